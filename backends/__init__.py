@@ -1,0 +1,1 @@
+"""The adapters that ship with moespec. Each registers as a vendor's would."""

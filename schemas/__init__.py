@@ -1,0 +1,1 @@
+"""The JSON files that define the operators and the stored formats."""

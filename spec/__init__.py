@@ -1,0 +1,1 @@
+"""The specification as code: registry, constraints, inference, reference and ONNX support."""

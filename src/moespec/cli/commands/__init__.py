@@ -1,0 +1,4 @@
+"""One module a command, named as the command, with a function ``command``.
+
+Every module here is imported for ``--help``, so each imports heavy packages inside its function.
+"""
