@@ -1,0 +1,66 @@
+"""What a vendor writes: the adapter between the suite and a kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Literal
+
+from ..spec.errors import MoespecError
+from ..spec.tensors import Attrs, Tensors
+
+
+class Unsupported(Exception):
+    """Raised by `Backend.run` for a call that the kernel cannot take. Inside a claim, it is no pass."""
+
+
+class Unavailable(MoespecError):
+    """Raised by a backend's constructor when it cannot run here. Say why, and what to install."""
+
+
+class Backend(ABC):
+    """An adapter. `name`, `supports` and `run` are all that it needs.
+
+    It is constructed without arguments in a worker process, once on every rank. Keep the claims at
+    class level and import device libraries in the constructor: `moespec backends` can then show the
+    claims on a machine that lacks the device.
+    """
+
+    name: str
+    supports: Mapping[str, Sequence[str]]
+    """Operator -> the dtypes of its first input."""
+
+    limits: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """Operator -> expressions in the constraint language. The claim covers calls for which all hold."""
+
+    options: Sequence[str] = ()
+    """Arithmetic that the specification allows only when it is declared, such as "tf32"."""
+
+    refuses_invalid: bool = False
+    """The claim that `run` raises an exception for a call that breaks a constraint."""
+
+    simulated: bool = False
+    """The kernels run on the CPU in place of their device, so that a run certifies no device."""
+
+    launcher: Literal["mpi", "torch"] = "mpi"
+    """What starts the processes of a case on several ranks: mpiexec or torchrun."""
+
+    torch_backend: str = "gloo"
+    """With the torch launcher, what `init_process_group` is given after the constructor has run."""
+
+    groups: Mapping[str, Any] = MappingProxyType({})
+    """Set before each call on several ranks: this rank's communicators, by the names in the attributes.
+
+    They are `mpi4py.MPI.Comm` or `torch.distributed.ProcessGroup` objects, as `launcher` says.
+    """
+
+    @abstractmethod
+    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
+        """Compute this rank's outputs from this rank's inputs. `attrs` has its defaults filled in."""
+
+    def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
+        """Override to compute all ranks of a case in one process. No launcher is used then."""
+        raise NotImplementedError
+
+    def describe(self) -> Mapping[str, str]:
+        """The device and library versions, for the certificate: {"device": "...", "driver": "..."}."""
+        return {}
