@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/error.h"
+#include "core/tensor.h"
+
+namespace moespec {
+
+// What the runtime lends to one call: threads and memory. Concurrent calls have separate contexts.
+// Use it only from the thread that entered the kernel, never from inside a parallel_for.
+class Context {
+ public:
+  // An upper bound on the threads that parallel_for uses. The session may have fewer.
+  virtual int thread_count() const = 0;
+
+  // Runs `body(task, worker)` for each task in [0, tasks), handed out in order to whichever thread is free.
+  // `worker` is below min(tasks, thread_count()) and no two threads hold the same one, so it can index
+  // scratch memory. The first exception is rethrown here.
+  template <class Body>
+  void parallel_for(int64_t tasks, const Body& body) {
+    run_tasks(tasks, &body, [](const void* closure, int64_t task, int worker) {
+      (*static_cast<const Body*>(closure))(task, worker);
+    });
+  }
+
+  // Uninitialised memory for the product of `extents` values, aligned to 64 bytes, freed when the call
+  // returns. Throws if the product overflows or the memory cannot be had.
+  template <class T, class... Extents>
+  T* scratch(Extents... extents) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    size_t bytes = sizeof(T);
+    for (size_t extent : {static_cast<size_t>(extents)...}) {
+      if (extent != 0 && bytes > kMaxScratchBytes / extent) fail("the working memory would exceed 1 TiB");
+      bytes *= extent;
+    }
+    return static_cast<T*>(allocate_scratch(bytes));
+  }
+
+  // Only for an output whose shape depends on data. The others arrive allocated.
+  virtual OutputTensor allocate_output(size_t index, const Shape& shape) = 0;
+
+ protected:
+  using Task = void (*)(const void* closure, int64_t task, int worker);
+  static constexpr size_t kMaxScratchBytes = size_t{1} << 40;
+
+  ~Context() = default;
+  virtual void run_tasks(int64_t tasks, const void* closure, Task task) = 0;
+  virtual void* allocate_scratch(size_t bytes) = 0;
+};
+
+}  // namespace moespec
