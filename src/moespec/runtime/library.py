@@ -1,0 +1,35 @@
+"""The compiled library, and the C functions that it offers beside the operators."""
+
+import ctypes
+import sys
+from functools import cache
+from pathlib import Path
+
+from .. import __path__ as package_folders
+from ..spec.errors import MoespecError
+
+_FILE_NAME = {"darwin": "libmoespec.dylib", "win32": "moespec.dll"}.get(sys.platform, "libmoespec.so")
+
+
+def library_path() -> str:
+    """The file to give to `SessionOptions.register_custom_ops_library`."""
+    # An editable install spreads the package over the checkout and site-packages.
+    for folder in package_folders:
+        path = Path(folder, "lib", _FILE_NAME)
+        if path.is_file():
+            return str(path)
+    raise MoespecError(f"{_FILE_NAME} is not built: install moespec with `pip install .`, which compiles it")
+
+
+@cache
+def c_library() -> ctypes.CDLL:
+    """The functions of custom_ops_cpp/include/moespec.h."""
+    return ctypes.CDLL(library_path())
+
+
+def instruction_set() -> str:
+    """The family of microkernels that the library chose for this processor."""
+    function = c_library().MoespecInstructionSet
+    function.restype = ctypes.c_char_p
+    name: bytes = function()
+    return name.decode()

@@ -1,0 +1,82 @@
+"""onnxruntime sessions with our kernels loaded."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+
+from ..spec.errors import ConstraintError, MoespecError
+from ..spec.tensors import BFLOAT16, Array, Tensors
+from .library import library_path
+from .values import BFLOAT16_TENSOR, dense, to_array, to_value
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_LOG_ONLY_FATAL = 4
+# onnxruntime puts the node's name before a kernel's own message.
+_KERNEL_MESSAGE = re.compile(r"Status Message: (\w+\.C\d+): (.*)", re.DOTALL)
+# onnxruntime refuses options on which a library was registered twice.
+_registered: WeakSet[onnxruntime.SessionOptions] = WeakSet()
+
+
+def session(
+    model_or_path: "ModelProto | bytes | str | os.PathLike[str]",
+    options: onnxruntime.SessionOptions | None = None,
+    *,
+    threads: int | None = None,
+    providers: Sequence[Any] = ("CPUExecutionProvider",),
+) -> onnxruntime.InferenceSession:
+    """An `onnxruntime.InferenceSession` that can run our operators.
+
+    `threads` is the number that one operator may use; by default onnxruntime takes one a core. It is set on
+    `options`, where the library is registered too.
+    """
+    source: str | bytes
+    if isinstance(model_or_path, str | os.PathLike):
+        source = os.fspath(model_or_path)
+        if not os.path.isfile(source):
+            raise MoespecError(f"{source} is not a file: expected an ONNX model")
+    else:
+        source = model_or_path if isinstance(model_or_path, bytes) else model_or_path.SerializeToString()
+    if options is None:
+        options = onnxruntime.SessionOptions()
+    if threads is not None:
+        if threads < 1:
+            raise MoespecError(f"threads must be at least 1, not {threads}")
+        options.intra_op_num_threads = threads
+    if options not in _registered:
+        options.register_custom_ops_library(library_path())
+        _registered.add(options)
+    return onnxruntime.InferenceSession(source, options, providers=list(providers))
+
+
+def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Tensors:
+    """Every output by name. Unlike `session.run`, this takes and returns bfloat16 arrays too.
+
+    Raises `ConstraintError` when one of our nodes refuses its inputs.
+    """
+    arrays = {name: dense(array) for name, array in feeds.items()}
+    outputs = session.get_outputs()
+    names = [output.name for output in outputs]
+    has_bfloat16 = any(array.dtype == BFLOAT16 for array in arrays.values()) or any(
+        output.type == BFLOAT16_TENSOR for output in outputs
+    )
+    # The exception carries the message; onnxruntime would print it as well.
+    quiet = onnxruntime.RunOptions()
+    quiet.log_severity_level = _LOG_ONLY_FATAL
+    try:
+        if has_bfloat16:
+            values = {name: to_value(array) for name, array in arrays.items()}
+            results = [to_array(value) for value in session.run_with_ort_values(names, values, quiet)]
+        else:
+            results = session.run(names, arrays, quiet)
+    except (Fail, InvalidArgument) as error:
+        if refusal := _KERNEL_MESSAGE.search(str(error)):
+            raise ConstraintError(refusal[1], refusal[2]) from None
+        raise
+    return dict(zip(names, results, strict=True))
