@@ -1,0 +1,112 @@
+"""What the adapters built on torch share: choosing the device, and moving tensors to it and back."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from abc import abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType, ModuleType
+from typing import TYPE_CHECKING
+
+from ...conformance.backend import Backend, Unavailable
+from ...spec.tensors import FLOAT_TYPES, Attrs, Tensors
+
+if TYPE_CHECKING:
+    import torch
+
+    from .tensors import TorchTensors
+
+EVERY_OPERATOR = MappingProxyType(
+    {
+        "TopKRouter": FLOAT_TYPES,
+        "RandomRouting": ("float16", "float32", "float64"),
+        "GateDispatchPartial": (*FLOAT_TYPES, "float64"),
+        "Dispatch": FLOAT_TYPES,
+        "RaggedMatMul": FLOAT_TYPES,
+        "Combine": FLOAT_TYPES,
+        "Experts": FLOAT_TYPES,
+        "QuantizedExperts": FLOAT_TYPES,
+        "ExpertChoiceMoE": FLOAT_TYPES,
+        "DispatchFFNCombine": FLOAT_TYPES,
+        "AlltoAllAllGatherBatchMatMul": ("float16", "bfloat16"),
+        "BatchMatMulReduceScatterAlltoAll": ("float16", "bfloat16"),
+    }
+)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a library that an adapter needs, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise Unavailable(
+            f"{module} cannot be imported ({error}); install it with: pip install 'moespec[{extra}]'"
+        ) from error
+
+
+class TorchDeviceBackend(Backend):
+    """An adapter whose kernels take and return torch tensors on one device. Subclasses write `compute`."""
+
+    launcher = "torch"
+
+    def __init__(self, device: str, extra: str = "torch") -> None:
+        """`device` is a torch device such as "cuda" or "xpu:1". Without an index, LOCAL_RANK gives it."""
+        require("torch", extra)
+        self.device = _select_device(device)
+        transports = require("torch.distributed", extra).Backend.default_device_backend_map
+        self.torch_backend = transports.get(self.device.type, self.torch_backend)
+
+    @abstractmethod
+    def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
+        """`run`, on contiguous tensors that are on the device. The outputs must be there too."""
+
+    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
+        import torch
+
+        from .tensors import float32_precision, same_bytes, to_numpy, to_torch
+
+        tensors = {name: to_torch(array, self.device) for name, array in inputs.items()}
+        with torch.no_grad(), float32_precision(tf32="tf32" in self.options):
+            outputs = self.compute(op, dict(tensors), attrs)
+        # The kernels saw copies, so the suite's own check of the inputs cannot see this.
+        for name, array in inputs.items():
+            if not same_bytes(to_numpy(tensors[name]), array):
+                raise RuntimeError(f"{op} modified its input {name} on the device")
+        for name, tensor in outputs.items():
+            if tensor.device.type != self.device.type:
+                raise RuntimeError(f"{op} left its output {name} on {tensor.device}, not on {self.device}")
+        return {name: to_numpy(tensor) for name, tensor in outputs.items()}
+
+    def describe(self) -> Mapping[str, str]:
+        import torch
+
+        device_name = getattr(torch.get_device_module(self.device), "get_device_name", None)
+        device = f"{device_name(self.device)} ({self.device})" if device_name else str(self.device)
+        return {"device": device, "torch": str(torch.__version__)}
+
+
+def _select_device(name: str) -> torch.device:
+    import torch
+
+    try:
+        device = torch.device(name)
+        module = torch.get_device_module(device)
+    except RuntimeError as error:
+        raise Unavailable(f"torch {torch.__version__} has no device {name!r}: {error}") from error
+    if device.type == "cpu":
+        return device
+    if not module.is_available():
+        raise Unavailable(
+            f"torch {torch.__version__} finds no {device.type} device; "
+            f"it needs the hardware, its driver and a build of torch for {device.type}"
+        )
+    index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
+    if index >= module.device_count():
+        raise Unavailable(
+            f"this process needs {device.type}:{index}, but torch finds {module.device_count()} "
+            f"{device.type} device(s); each rank needs its own"
+        )
+    if hasattr(module, "set_device"):
+        module.set_device(index)
+    return torch.device(device.type, index)
