@@ -1,0 +1,129 @@
+"""For each numbered constraint, calls that break it and no other, made from the schema's example."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .call import Call, TensorInfo
+from .constraints import violations, world_size
+from .registry import Attribute, Constraint, Operator, operator
+from .tensors import Tensors, dtype_of
+
+_Variant = tuple[str, Tensors, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """``inputs`` are one rank's, except for a constraint on ranks, where they are a list."""
+
+    constraint: str
+    label: str
+    inputs: Tensors | list[Tensors]
+    attrs: dict[str, Any]
+
+
+def example(
+    op: str, dtype: str | None = None, **changes: Mapping[str, Any]
+) -> tuple[Tensors, dict[str, Any]]:
+    """The schema's small call with every optional input: floats are 1, and integers 0.
+
+    ``dtype`` is the first input's. ``changes`` are ``sizes``, ``attrs``, ``types`` and ``last``, as in
+    a schema's counterexample.
+    """
+    schema = operator(op)
+    attrs = {**schema.example["attrs"], **changes.get("attrs", {})}
+    sizes = {**schema.example["sizes"], **changes.get("sizes", {})}
+    types = _types(schema, dtype or schema.dtypes[0]) | dict(changes.get("types", {}))
+    # A rank of 0 selects the last layout of a tensor that may have several ranks.
+    call = Call(schema, dict.fromkeys(schema.inputs, TensorInfo(None, ())), attrs, sizes)
+    inputs = {}
+    for name, tensor in schema.inputs.items():
+        shape = [int(dim or 0) for dim in call.shape(tensor) or ()]
+        element = dtype_of(types.get(tensor.type, tensor.type))
+        inputs[name] = np.full(shape, element.kind not in "iu", element)
+    for name, value in changes.get("last", {}).items():
+        inputs[name].flat[-1] = value
+    return inputs, attrs
+
+
+def counterexamples(op: str, dtype: str | None = None) -> list[Counterexample]:
+    """In the order of the constraints. The first input is of ``dtype`` unless its type is the fault."""
+    schema = operator(op)
+    found = []
+    for constraint in schema.constraints:
+        if constraint.check == "ranks":
+            found += _disagreeing_ranks(schema, constraint, dtype)
+            continue
+        for label, inputs, attrs in _candidates(schema, constraint, dtype):
+            if [error.constraint for error in violations(op, inputs, attrs)] == [constraint.id]:
+                found.append(Counterexample(constraint.id, label, inputs, attrs))
+    return found
+
+
+def _types(op: Operator, dtype: str) -> dict[str, str]:
+    """Each type variable follows the first input where it can, and is otherwise its widest."""
+    return {name: dtype if dtype in dtypes else dtypes[-1] for name, dtypes in op.types.items()}
+
+
+def _candidates(op: Operator, constraint: Constraint, dtype: str | None) -> Iterator[_Variant]:
+    inputs, attrs = example(op.name, dtype)
+    subject = constraint.of
+    match constraint.check:
+        case "names":
+            last = [name for name, tensor in op.inputs.items() if not tensor.optional][-1]
+            yield f"no-{last}", {name: each for name, each in inputs.items() if name != last}, attrs
+        case "attribute":
+            if op.attributes[subject].required:
+                yield "missing", inputs, {name: each for name, each in attrs.items() if name != subject}
+            for label, value in _wrong_values(op.attributes[subject]):
+                yield label, inputs, attrs | {subject: value}
+        case "dtype":
+            names = [name for name, tensor in op.inputs.items() if tensor.type == subject]
+            allowed = op.inputs[names[0]].dtypes
+            wrong = next(each for each in ("float64", "int64", "int32") if each not in allowed)
+            if inputs[names[0]].dtype.kind in "iub":
+                wrong = "int32" if "int64" in allowed else "int64"
+            yield wrong, inputs | {name: inputs[name].astype(wrong) for name in names}, attrs
+            others = [each for each in allowed if each != inputs[names[-1]].dtype.name]
+            if others and len(names) > 1:
+                yield "mixed", inputs | {names[-1]: inputs[names[-1]].astype(dtype_of(others[0]))}, attrs
+        case "shape":
+            array = inputs[subject]
+            yield "rank", inputs | {subject: array[np.newaxis]}, attrs
+            for axis in range(array.ndim):
+                shorter = np.delete(array, -1, axis)
+                yield f"axis{axis}", inputs | {subject: shorter}, attrs
+        case _:
+            yield "value", *example(op.name, dtype, **constraint.counterexample)
+            if constraint.check == "data":
+                for name in constraint.counterexample["last"]:
+                    limits = np.iinfo(inputs[name].dtype)
+                    for label, value in (("minus2", -2), ("lowest", limits.min), ("highest", limits.max)):
+                        yield label, *example(op.name, dtype, last={name: value})
+
+
+def _wrong_values(attribute: Attribute) -> Iterator[tuple[str, object]]:
+    schema = attribute.schema
+    number = float if attribute.type == "number" else int
+    if "enum" in schema:
+        yield "unlisted", "other" if attribute.type == "string" else max(schema["enum"]) + 1
+    if "minimum" in schema:
+        yield "low", number(schema["minimum"] - 1)
+    if "exclusiveMinimum" in schema:
+        yield "low", number(schema["exclusiveMinimum"])
+    if "maximum" in schema:
+        yield "high", number(schema["maximum"] + 1)
+    if attribute.type == "number":
+        yield "infinite", math.inf
+    elif attribute.type == "string" and "enum" not in schema:
+        yield "number", 1
+
+
+def _disagreeing_ranks(op: Operator, constraint: Constraint, dtype: str | None) -> Iterator[Counterexample]:
+    group = constraint.counterexample.get("attrs", {})
+    inputs, attrs = example(op.name, dtype, attrs=group)
+    odd, _ = example(op.name, dtype, **constraint.counterexample)
+    yield Counterexample(constraint.id, "sizes", [inputs] * (world_size(op.name, attrs) - 1) + [odd], attrs)

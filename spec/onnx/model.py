@@ -1,0 +1,143 @@
+"""Writing and reading nodes of our domains."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ..call import TensorInfo, call_with_arrays
+from ..constraints import broken_constraints
+from ..errors import ConstraintError
+from ..inference import output_types
+from ..registry import DISTRIBUTED_DOMAIN, DOMAIN, OPSET_VERSION, Operator, operator
+from ..tensors import Attrs, dtype_of
+
+STANDARD_OPSET = 21
+IR_VERSION = 10
+DOMAINS = (DOMAIN, DISTRIBUTED_DOMAIN)
+OPSET_IMPORTS = (
+    helper.make_opsetid("", STANDARD_OPSET),
+    *(helper.make_opsetid(domain, OPSET_VERSION) for domain in DOMAINS),
+)
+
+
+def element_type(dtype: str) -> int:
+    """ONNX's code for a dtype."""
+    return int(helper.np_dtype_to_tensor_dtype(dtype_of(dtype)))
+
+
+def make_node(
+    op: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    attrs: Attrs | None = None,
+    name: str | None = None,
+) -> onnx.NodeProto:
+    """A node, unvalidated. Inputs and outputs are in the signature's order, with "" for an absent one."""
+    schema = operator(op)
+    stored = schema.with_defaults(attrs)
+    node = helper.make_node(op, _trimmed(inputs), _trimmed(outputs), name, domain=schema.domain)
+    for key in attrs or {}:
+        try:
+            node.attribute.append(helper.make_attribute(key, stored[key]))
+        except (TypeError, ValueError):
+            rules = (each for each in schema.constraints if each.check == "attribute" and each.of == key)
+            rule = next(rules, schema.constraints[0])
+            raise ConstraintError(
+                rule.id, f"{rule.text}; ONNX cannot store {key} = {stored[key]!r}"
+            ) from None
+    return node
+
+
+def make_model(
+    op: str, inputs: Mapping[str, Any], attrs: Attrs | None = None, constants: Iterable[str] = ()
+) -> onnx.ModelProto:
+    """A model of one node, with the signature's input and output names. The call is not validated.
+
+    The inputs named in ``constants`` become initializers; the others lend only their dtype and shape.
+    """
+    schema = operator(op)
+    call = call_with_arrays(schema, inputs, attrs)
+    constants = [constants] if isinstance(constants, str) else list(constants)
+    names = schema.constraints[0]
+    for name in call.given:
+        if name not in schema.inputs or name not in call.inputs:
+            raise ConstraintError(names.id, f"{names.text}; {name!r} is not an input, or not a NumPy array")
+    for name in constants:
+        if name not in schema.inputs:
+            raise ConstraintError(names.id, f"{names.text}; the constant {name!r} is not an input")
+
+    given = {name: call.inputs[name] for name in schema.inputs if name in call.inputs}
+    # An invalid call must still load, so that the kernel gets to refuse it: promise no shape that may be wrong.
+    valid = next(broken_constraints(call), None) is None
+    results = {
+        name: TensorInfo(dtype or _declared_type(schema, given, name), shape if valid else None)
+        for name, (dtype, shape) in output_types(call).items()
+    }
+    node = make_node(
+        op,
+        [name if name in given else "" for name in schema.inputs],
+        [name if name in results else "" for name in schema.outputs],
+        attrs,
+        name=op,
+    )
+    graph = helper.make_graph(
+        [node],
+        op,
+        [_value_info(name, info) for name, info in given.items() if name not in constants],
+        [_value_info(name, info) for name, info in results.items()],
+        [numpy_helper.from_array(np.asarray(inputs[name]), name) for name in given if name in constants],
+    )
+    opsets = [each for each in OPSET_IMPORTS if each.domain in ("", schema.domain)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="moespec")
+
+
+def node_attrs(node: onnx.NodeProto) -> dict[str, Any]:
+    """The attributes that a node states, with strings decoded. Defaults are not filled in."""
+    return {each.name: attribute_value(each) for each in node.attribute}
+
+
+def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def tensor_info(value_type: onnx.TypeProto | None) -> TensorInfo:
+    """What an ONNX type says about a tensor."""
+    kind = None if value_type is None else value_type.WhichOneof("value")
+    if value_type is None or kind != "tensor_type":
+        return TensorInfo(kind, None)
+    tensor = value_type.tensor_type
+    dims = (
+        each.dim_value if each.HasField("dim_value") else each.dim_param or None for each in tensor.shape.dim
+    )
+    return TensorInfo(dtype_name(tensor.elem_type), tuple(dims) if tensor.HasField("shape") else None)
+
+
+def dtype_name(code: int) -> str | None:
+    if code == onnx.TensorProto.UNDEFINED:
+        return None
+    try:
+        return str(helper.tensor_dtype_to_np_dtype(code).name)
+    except KeyError:
+        return f"type {code}"
+
+
+def _declared_type(op: Operator, given: Mapping[str, TensorInfo], output: str) -> str:
+    """Where no input has a legal type, an output follows the first one that it shares a type with."""
+    tensor = op.outputs[output]
+    siblings = (info.dtype for name, info in given.items() if op.inputs[name].type == tensor.type)
+    return next(siblings, None) or tensor.dtypes[0]
+
+
+def _value_info(name: str, info: TensorInfo) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, element_type(info.dtype or ""), info.shape)
+
+
+def _trimmed(names: Sequence[str]) -> list[str]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
