@@ -1,0 +1,54 @@
+"""Bodies of the operators that choose experts."""
+
+import math
+
+import numpy as np
+
+from ...tensors import Attrs
+from .builder import DOUBLE, FLOAT, INT32, Builder, Value
+
+
+def scores_of(g: Builder, logits: Value, function: str) -> Value:
+    """Scores along the last axis, in float64.
+
+    A vectorised exp may differ in its last bit between the middle and the tail of an array. Rounding from
+    float64 to float32 removes that difference, so that equal logits tie.
+    """
+    wide = logits.to(DOUBLE)
+    if function == "softmax":
+        return g.Softmax(wide, axis=-1)
+    return g.Reciprocal(g.Exp(g.Neg(wide)) + np.float64(1))
+
+
+def top_k(g: Builder, values: Value, k: Value | list[int]) -> list[Value]:
+    """The best values along the last axis, and their indices. TopK itself does not order NaN."""
+    return g.node("TopK", 2, g.Where(g.IsNaN(values), -math.inf, values), k)
+
+
+def top_k_router(g: Builder, attrs: Attrs, logits: Value, bias: Value | None = None) -> list[Value]:
+    scores = scores_of(g, logits, attrs["score"])
+    selection = scores.to(FLOAT) if bias is None else scores.to(FLOAT) + bias
+    if attrs["top_groups"] < attrs["num_groups"]:
+        selection = _within_best_groups(g, attrs, selection)
+    _, ids = top_k(g, selection, [attrs["k"]])
+    weights = g.GatherElements(scores, ids, axis=1)
+    if attrs["normalize"]:
+        weights = weights / g.Max(g.ReduceSum(weights, [1]), np.finfo(np.float64).tiny)
+    return [ids.to(INT32), (weights * np.float64(attrs["scale"])).to(FLOAT)]
+
+
+def _within_best_groups(g: Builder, attrs: Attrs, selection: Value) -> Value:
+    tokens, experts, groups = selection.size(0), selection.size(1), [attrs["num_groups"]]
+    grouped = selection.reshape(tokens, groups, experts / groups)
+    best, _ = top_k(g, grouped, [2 if attrs["group_score"] == "top2_sum" else 1])
+    _, chosen = top_k(g, g.ReduceSum(best, [2], keepdims=0), [attrs["top_groups"]])
+    nothing = g.full(g.Concat(tokens, groups, axis=0), np.False_)
+    is_chosen = g.ScatterElements(nothing, chosen, g.full(g.Shape(chosen), np.True_), axis=1)
+    return g.Where(is_chosen.column(), grouped, -math.inf).reshape(tokens, experts)
+
+
+def random_routing(g: Builder, attrs: Attrs, prob: Value, topk_value: Value, topk_idx: Value) -> list[Value]:
+    # Doubling is exact in float64; the cast back overflows just where the input's own type would.
+    doubled = g.CastLike(topk_value.to(DOUBLE) * np.float64(2), topk_value).to(DOUBLE)
+    second_slot = g.Equal(g.arange(topk_idx.size(1)), 1)
+    return [g.Where((doubled < prob.to(DOUBLE).column()) & second_slot, -1, topk_idx)]

@@ -1,0 +1,116 @@
+"""Rewrites a model on disk without reading its external data into memory."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, TensorProto
+from rich.console import Console
+from rich.progress import Progress
+
+from ..errors import MoespecError
+from .functions import scopes
+
+# Runtimes map external data into memory, so each file that is appended keeps its alignment to pages.
+_ALIGNMENT = 2**16
+
+
+def rewrite(
+    source: Path, target: Path, transform: Callable[[ModelProto], ModelProto], *, replace: bool = False
+) -> list[Path]:
+    """Save ``transform`` of a model, whole or not at all, and return the files written."""
+    model = _load(source)
+    # Checked before the transform, which may drop a tensor whose file other models still need.
+    files = dict.fromkeys(_data_file(source, tensor) for tensor in _external_tensors(model))
+    target_data = target.with_name(f"{target.name}.data")
+    copies_data = bool(files) and source.parent.resolve() != target.parent.resolve()
+    written = [target_data, target] if copies_data else [target]
+    for path in written:
+        if path.resolve() in files:
+            raise MoespecError(f"{path} holds weights of {source}: choose another name")
+        if path.is_dir():
+            raise MoespecError(f"{path} is a folder: name the file to write")
+        if os.path.lexists(path) and not replace:
+            raise MoespecError(f"{path} exists: pass --force to replace it")
+    model = transform(model)
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
+        if copies_data:
+            starts = _concatenate(list(files), Path(folder, target_data.name))
+            for tensor in _external_tensors(model):
+                file = _data_file(source, tensor)
+                _relocate(tensor, target_data.name, starts[file], file.stat().st_size)
+        Path(folder, target.name).write_bytes(model.SerializeToString())
+        if copies_data:
+            # An old model must never be found beside the new weights.
+            target.unlink(missing_ok=True)
+        for path in written:
+            Path(folder, path.name).replace(path)
+    return written
+
+
+def _load(path: Path) -> ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise MoespecError(f"{path} is not an ONNX model, or is cut short") from None
+    if not model.HasField("graph"):
+        raise MoespecError(f"{path} is not an ONNX model: it has no graph")
+    return model
+
+
+def _external_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for scope in (scope for root in (model.graph, *model.functions) for scope in scopes(root)):
+        attributes = [attribute for node in scope.node for attribute in node.attribute]
+        dense = [tensor for a in attributes for tensor in (a.t, *a.tensors)]
+        sparse = [tensor for a in attributes for tensor in (a.sparse_tensor, *a.sparse_tensors)]
+        if isinstance(scope, GraphProto):
+            dense += scope.initializer
+            sparse += scope.sparse_initializer
+        dense += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
+        yield from (tensor for tensor in dense if tensor.data_location == TensorProto.EXTERNAL)
+
+
+def _fields(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _data_file(model_path: Path, tensor: TensorProto) -> Path:
+    fields = _fields(tensor)
+    file = (model_path.parent / fields.get("location", "")).resolve()
+    # The second folder is where a download cache keeps the files that its links point to.
+    if not any(file.is_relative_to(f) for f in (model_path.parent.resolve(), model_path.resolve().parent)):
+        raise MoespecError(f"tensor {tensor.name!r} names {file}, which is outside the model's folder")
+    if not file.is_file():
+        raise MoespecError(f"tensor {tensor.name!r} is stored in {file}, which is missing")
+    extent = [fields.get(key, "0") for key in ("offset", "length")]
+    if not all(map(str.isdecimal, extent)) or sum(map(int, extent)) > file.stat().st_size:
+        raise MoespecError(f"tensor {tensor.name!r} does not lie within {file}, which may be cut short")
+    return file
+
+
+def _concatenate(files: list[Path], path: Path) -> dict[Path, int]:
+    starts = {}
+    console = Console(stderr=True)
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    with progress, path.open("wb") as joined:
+        for file in files:
+            joined.write(bytes(-joined.tell() % _ALIGNMENT))
+            starts[file] = joined.tell()
+            with progress.open(file, "rb", description="Copying weights") as part:
+                shutil.copyfileobj(part, joined, 2**24)
+    return starts
+
+
+def _relocate(tensor: TensorProto, location: str, start: int, file_size: int) -> None:
+    fields = _fields(tensor)
+    offset = int(fields.get("offset", 0))
+    length = int(fields.get("length", file_size - offset))
+    del tensor.external_data[:]
+    for key, value in {"location": location, "offset": start + offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,24 @@
+"""`moespec lower`: a model with nothing but standard operators."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..terminal import plain_text
+
+
+def command(
+    model: Annotated[Path, typer.Argument(help="An ONNX file, or a folder that holds model.onnx.")],
+    out: Annotated[Path, typer.Argument(help="The file to write.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
+) -> None:
+    """Replace a model's moespec nodes by their bodies in standard ONNX.
+
+    External data is shared when OUT is in the model's folder, and is otherwise copied to OUT.data.
+    """
+    from ...spec.onnx.files import rewrite
+    from ...spec.onnx.functions import lower
+
+    for path in rewrite(model / "model.onnx" if model.is_dir() else model, out, lower, replace=force):
+        print(f"wrote {plain_text(str(path))}")
