@@ -141,13 +141,18 @@ def _wrong_shape(call: Call, name: str) -> str | None:
     expected = None if found is None else call.shape(call.op.inputs[name])
     if found is None or expected is None:
         return None
-    if len(found) == len(expected) and all(map(_fits, found, expected)):
+    if fits(found, expected):
         return None
     call.unreadable.add(name)
     return f"expected {format_shape(expected)}, got {format_shape(found)}"
 
 
-def _fits(found: Dim, expected: Dim) -> bool:
+def fits(found: Sequence[Dim], expected: Sequence[Dim]) -> bool:
+    """Whether two shapes can be the same."""
+    return len(found) == len(expected) and all(map(_dim_fits, found, expected))
+
+
+def _dim_fits(found: Dim, expected: Dim) -> bool:
     if not isinstance(found, int):
         return True
     return found == expected if isinstance(expected, int) else found >= 0

@@ -70,7 +70,7 @@ def make_model(
             raise ConstraintError(names.id, f"{names.text}; the constant {name!r} is not an input")
 
     given = {name: call.inputs[name] for name in schema.inputs if name in call.inputs}
-    # An invalid call must still load, so that the kernel gets to refuse it: promise no shape that may be wrong.
+    # An invalid call must still load, for the kernel to refuse it: promise no shape that may be wrong.
     valid = next(broken_constraints(call), None) is None
     results = {
         name: TensorInfo(dtype or _declared_type(schema, given, name), shape if valid else None)

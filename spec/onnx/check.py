@@ -1,0 +1,132 @@
+"""Finding every constraint that a model's nodes are known to break."""
+
+import dataclasses
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx
+from onnx import inliner, numpy_helper, shape_inference
+
+from ..call import Call, TensorInfo
+from ..constraints import broken_constraints, fits, format_shape
+from ..errors import ConstraintError, MoespecError, UnknownOperatorError
+from ..inference import output_types
+from ..registry import OPSET_VERSION, Operator, operator
+from .model import DOMAINS, dtype_name, node_attrs, tensor_info
+from .schemas import register
+
+_UNKNOWN = TensorInfo(None, None)
+# Larger constants are weights, whose values no constraint reads.
+_MAX_CONSTANT_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class CheckedNode:
+    """One node of our domains. ``where`` is its name, or else its place, after those of enclosing nodes."""
+
+    where: str
+    op: str
+    errors: tuple[MoespecError, ...]
+
+
+def check_model(model: onnx.ModelProto) -> list[CheckedNode]:
+    """Check our nodes in the graph, its subgraphs and the functions that it calls.
+
+    Unknown sizes skip the constraints that need them. Data constraints are checked on constant inputs.
+    """
+    register()
+    imports = [*(entry for each in model.functions for entry in each.opset_import), *model.opset_import]
+    versions = {entry.domain: entry.version for entry in imports}
+    return list(_check_graph(_with_inferred_types(model).graph, {}, "", versions))
+
+
+def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        # A node in a function has types and attributes only where the function is called.
+        callers = [(each.domain, each.name) for each in model.functions if each.domain not in DOMAINS]
+        if callers:
+            model = inliner.inline_selected_functions(model, callers)
+        return shape_inference.infer_shapes(model, data_prop=True)
+    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
+        # Such as a domain that is not imported. The declared types still allow most checks.
+        return model
+
+
+def _check_graph(
+    graph: onnx.GraphProto, outer: Mapping[str, TensorInfo], path: str, versions: Mapping[str, int]
+) -> Iterator[CheckedNode]:
+    declared = {
+        each.name: tensor_info(each.type) for each in (*graph.output, *graph.value_info, *graph.input)
+    }
+    inputs = {each.name for each in graph.input}
+    # An initializer that is also an input is only a default.
+    constants = {each.name: each for each in graph.initializer if each.name not in inputs}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.domain in ("", "ai.onnx") and node.output:
+            constants |= {node.output[0]: each.t for each in node.attribute if each.name == "value"}
+    declared |= {name: TensorInfo(dtype_name(t.data_type), tuple(t.dims)) for name, t in constants.items()}
+    read = {name for node in graph.node if node.domain in DOMAINS for name in node.input}
+    for name in read & constants.keys():
+        declared[name] = _with_data(declared[name], constants[name])
+    known = ChainMap(declared, dict(outer))
+
+    for position, node in enumerate(graph.node):
+        where = path + (node.name or f"#{position}")
+        if node.domain in DOMAINS:
+            yield CheckedNode(where, node.op_type, tuple(_check_node(node, known, versions.get(node.domain))))
+        for attribute in node.attribute:
+            for subgraph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from _check_graph(subgraph, known, f"{where}/{attribute.name}/", versions)
+
+
+def _with_data(info: TensorInfo, tensor: onnx.TensorProto) -> TensorInfo:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL or tensor.ByteSize() > _MAX_CONSTANT_BYTES:
+        return info
+    try:
+        return dataclasses.replace(info, data=numpy_helper.to_array(tensor))
+    except (ValueError, TypeError, KeyError):
+        raise MoespecError(f"the constant {tensor.name!r} does not hold the data that it declares") from None
+
+
+def _check_node(
+    node: onnx.NodeProto, known: Mapping[str, TensorInfo], version: int | None
+) -> Iterator[MoespecError]:
+    if version is None:
+        yield MoespecError(f"the model does not import the domain {node.domain}")
+    elif not 1 <= version <= OPSET_VERSION:
+        yield MoespecError(f"the model imports {node.domain} {version}; this moespec knows {OPSET_VERSION}")
+        return
+    try:
+        op = operator(node.op_type)
+    except UnknownOperatorError as error:
+        yield error
+        return
+    if op.domain != node.domain:
+        yield MoespecError(f"{op.name} belongs to the domain {op.domain}, not {node.domain}")
+
+    names = [*op.inputs, *(f"input {index}" for index in range(len(op.inputs), len(node.input)))]
+    inputs = {
+        name: known.get(value, _UNKNOWN) for name, value in zip(names, node.input, strict=False) if value
+    }
+    call = Call(op, inputs, node_attrs(node))
+    yield from list(broken_constraints(call)) or _wrong_outputs(op, call, node, known)
+
+
+def _wrong_outputs(
+    op: Operator, call: Call, node: onnx.NodeProto, known: Mapping[str, TensorInfo]
+) -> Iterator[MoespecError]:
+    rule, expected = op.constraints[0].id, output_types(call)
+    given = {name: value for name, value in zip(op.outputs, node.output, strict=False) if value}
+    if len(node.output) > len(op.outputs) or given.keys() != expected.keys():
+        yield ConstraintError(rule, f"the outputs are {', '.join(expected)}; got {list(node.output)}")
+        return
+    for name, (dtype, shape) in expected.items():
+        found = known.get(given[name], _UNKNOWN)
+        if dtype and found.dtype and dtype != found.dtype:
+            yield ConstraintError(rule, f"{name} is {dtype}; the model declares {found.dtype}")
+        elif shape is not None and found.shape is not None and not fits(found.shape, shape):
+            declared = format_shape(found.shape)
+            yield ConstraintError(
+                rule, f"{name} has shape {format_shape(shape)}; the model declares {declared}"
+            )

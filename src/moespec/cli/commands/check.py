@@ -1,0 +1,21 @@
+"""`moespec check`: the constraints that a model breaks."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..terminal import plain_text
+
+
+def command(model: Annotated[Path, typer.Argument(help="An ONNX model. External data is not read.")]) -> None:
+    """List each constraint that a model's moespec nodes break. Exits 1 if there is any."""
+    from ...spec.onnx.check import check_model
+    from ...spec.onnx.files import load_model
+
+    nodes = check_model(load_model(model))
+    problems = [f"node {node.where} ({node.op}): {error}" for node in nodes for error in node.errors]
+    for problem in problems:
+        print(plain_text(problem))
+    print(f"moespec nodes: {len(nodes)}, problems: {len(problems)}")
+    raise typer.Exit(1 if problems else 0)
