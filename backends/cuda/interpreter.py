@@ -1,0 +1,69 @@
+"""Corrections to Triton's interpreter, so that the kernels need no second version of any line for it."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from ...spec.tensors import BFLOAT16
+
+
+@functools.cache
+def repair() -> None:
+    """Patch the interpreter of this process, once."""
+    _repair_bfloat16()
+    _repair_loops()
+    _skip_repeated_patching()
+
+
+def _repair_bfloat16() -> None:
+    """It holds bfloat16 as uint16, multiplies those integers in a dot, and truncates where a GPU rounds."""
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def widen(handle: Any) -> Any:
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle(handle.data.view(BFLOAT16).astype(np.float32), tl.float32)
+
+    def rounding_cast(self: Any, source: Any, target: Any) -> Any:
+        source = widen(source)
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        return interpreter.TensorHandle(source.data.astype(BFLOAT16).view(np.uint16), tl.bfloat16)
+
+    builder.cast_impl = rounding_cast
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
+
+
+def _repair_loops() -> None:
+    """Triton 3.6 reads a loop's bound with int(array), which NumPy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
+def _skip_repeated_patching() -> None:
+    """Each call of a helper such as tl.sum patches all of triton.language again, which is slow."""
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    scopes: dict[str, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> None:
+        scopes.clear()
+        # A GPU overflows and divides by zero in silence, and masked lanes do both.
+        with np.errstate(all="ignore"):
+            launch(self, *args, **kwargs)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh

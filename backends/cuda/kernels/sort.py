@@ -1,0 +1,104 @@
+"""Grouping slots by expert, in one launch and without telling the host how many each expert got."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Sorted(NamedTuple):
+    order: Tensor
+    """Row -> slot. The slots of no expert come last."""
+    index: Tensor
+    """Slot -> row, or -1."""
+    starts: Tensor
+    """Each expert's first row, and then the number of rows."""
+
+
+@triton.jit
+def _keys(
+    ids: tl.tensor, slot: tl.tensor, slots: tl.tensor, first: tl.tensor, experts: tl.tensor
+) -> tl.tensor:
+    """A slot's local expert, or `experts` if it has none. Past the last slot, a key that nobody owns."""
+    key = tl.load(ids + slot, mask=slot < slots, other=-1) - first
+    key = tl.where((key >= 0) & (key < experts), key, experts)
+    return tl.where(slot < slots, key, 2**30)
+
+
+@triton.jit(do_not_specialize=["slots", "blocks", "first", "experts"])
+def _sort(
+    ids: tl.tensor,
+    order: tl.tensor,
+    index: tl.tensor,
+    starts: tl.tensor,
+    slots: tl.tensor,
+    blocks: tl.tensor,
+    first: tl.tensor,
+    experts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Each program reads all ids twice: to count the slots before its experts', and to place its own.
+
+    The ids stay in the L2 cache, so this is cheaper than the three launches of a histogram, scan and scatter.
+    """
+    expert = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)
+    before = tl.zeros((EXPERTS, SLOTS), tl.int32)
+    for block in range(blocks):
+        slot = block * SLOTS + tl.arange(0, SLOTS)[None, :]
+        before += (_keys(ids, slot, slots, first, experts) < expert[:, None]).to(tl.int32)
+    next_row = tl.sum(before, axis=1)
+    tl.store(starts + expert, next_row, mask=expert <= experts)
+
+    for block in range(blocks):
+        slot = block * SLOTS + tl.arange(0, SLOTS)[None, :]
+        mine = _keys(ids, slot, slots, first, experts) == expert[:, None]
+        row = next_row[:, None] + tl.cumsum(mine.to(tl.int32), axis=1) - 1
+        slots_by_expert = tl.broadcast_to(slot, (EXPERTS, SLOTS))
+        tl.store(order + row, slots_by_expert, mask=mine)
+        tl.store(index + slots_by_expert, tl.where(expert[:, None] < experts, row, -1), mask=mine)
+        next_row += tl.sum(mine.to(tl.int32), axis=1)
+
+
+def sort_slots(ids: Tensor, experts: int, first: int = 0) -> Sorted:
+    """A stable sort of the slots whose id is in [first, first + experts)."""
+    slots = ids.numel()
+    result = Sorted(
+        ids.new_empty(slots), torch.empty_like(ids), ids.new_empty(experts + 1, dtype=torch.int64)
+    )
+    expert_block, slot_block = (16, 256) if slots <= 1024 else (1, 4096)
+    _sort[(triton.cdiv(experts + 1, expert_block),)](
+        ids,
+        *result,
+        slots,
+        triton.cdiv(slots, slot_block),
+        first,
+        experts,
+        expert_block,
+        slot_block,
+        num_warps=8,
+    )
+    return result
+
+
+@triton.jit(do_not_specialize=["experts", "rows"])
+def _starts(
+    counts: tl.tensor, starts: tl.tensor, experts: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    total = tl.zeros((1,), tl.int64)
+    for block in range(0, experts + 1, BLOCK):
+        expert = block + tl.arange(0, BLOCK)
+        count = tl.load(counts + expert, mask=expert < experts, other=0)
+        count = tl.minimum(tl.maximum(count, 0), rows)
+        start = total + tl.cumsum(count, axis=0) - count
+        tl.store(starts + expert, tl.minimum(start, rows), mask=expert <= experts)
+        total += tl.sum(count, axis=0)
+
+
+def starts_of(counts: Tensor, rows: int) -> Tensor:
+    """`Sorted.starts` for rows that are grouped already."""
+    starts = counts.new_empty(len(counts) + 1)
+    _starts[(1,)](counts, starts, len(counts), rows, BLOCK=1024)
+    return starts

@@ -1,0 +1,46 @@
+"""Tile shapes. They are chosen from shapes alone, so that nothing is tuned or read back at run time."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def matmul_tile(
+    rows_per_expert: float, depth: int, operand: torch.Tensor, *, aligned: bool, packed: bool
+) -> Tile:
+    """All but the largest fit the 99 KiB of shared memory that every GPU since sm_80 gives a program."""
+    if not aligned:
+        # Loads go element by element and cannot be pipelined, so a larger tile would only spill registers.
+        return Tile(32, 64, 32, 4, 2)
+    size = operand.element_size()
+    if rows_per_expert <= 12:
+        # Reading the weights is the cost: narrow tiles spread it over the GPU, deep ones keep it in flight.
+        return Tile(16, 64, 32, 4, 3) if size == 4 else Tile(16, 64, 256 // size, 4, 4)
+    if size == 4:
+        return Tile(64, 64, 32, 4, 3)
+    if rows_per_expert <= 64:
+        return Tile(64, 128, 128 // size, 4, 4)
+    if size == 2 and not packed and depth >= 1024 and is_hopper(operand.device):
+        # One program fills a multiprocessor and nothing hides its start and end, so its loop must be long.
+        return Tile(128, 256, 64, 8, 4)
+    return Tile(128, 128, 128 // size, 8, 3)
+
+
+def row_tile(width: int) -> dict[str, int]:
+    """For kernels that stream rows: 16 bytes a thread in 16-bit types, with few lanes idle on narrow rows."""
+    return {"ROWS": 1, "COLUMNS": 1024} if width > 256 else {"ROWS": 16, "COLUMNS": 64}
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """The interpreter counts as one, so that it runs the largest tile too."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
