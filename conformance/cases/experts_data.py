@@ -1,0 +1,131 @@
+"""The inputs of Experts and QuantizedExperts.
+
+Two patterns are exact. "integers" is for relu and relu2. "saturated" is for any activation: each gate is 0
+or so large that the activation is the gate itself, to within its allowance; as no term is negative, nothing
+cancels, and the rounding of a 16-bit output removes what is left. With ``activation_bits`` 8, x and h have
+one magnitude a token besides, which int8 holds in blocks of any size.
+"""
+
+import numpy as np
+
+from ...spec.tensors import Array, Tensors
+from .case import Signature
+from .generator import Settings
+from .integers import STORAGE_BUDGET, Pairing, nonzero_integers, thin_out, with_scales
+from .random import Random
+from .routing import expert_ids, poison_unread, routing_weights
+from .values import biases, matrices, quantized_matrices, tokens
+
+_SATURATED_GATE = 64
+
+
+def signature(s: Settings, rank: int) -> Signature:
+    T, H, I, L, W = s["T"], s["H"], s["I"], s["L"], s["weight_dtype"]
+    N = I if s["gating"] == "none" else 2 * I
+    inputs: Signature = {
+        "x": (s["dtype"], (T, H)),
+        "ids": ("int32", (T, s["k"])),
+        "weights": ("float32", (T, s["k"])),
+    }
+    for layer, rows, columns in (("1", N, H), ("2", H, I)):
+        if "bits" in s:
+            inputs["w" + layer] = ("uint8", (L, rows, columns * s["bits"] // 8))
+            inputs["s" + layer] = ("float32", (L, rows, _blocks(s, columns)))
+        else:
+            inputs["w" + layer] = (W, (L, rows, columns))
+    return inputs | {name: (W, (L, rows)) for name, rows in (("b1", N), ("b2", H)) if s[name]}
+
+
+def draw(s: Settings, rank: int, random: Random) -> Tensors:
+    local = range(s["expert_start"], s["expert_start"] + s["L"])
+    ids = expert_ids(random, s["routing"], (s["T"], s["k"]), s["num_experts"] or local.stop, local)
+    inputs = (_exact if s["matrix"] in ("integers", "saturated") else _real)(s, random, ids)
+    if "bits" in s:
+        inputs |= {name: _packed(inputs[name], s["bits"]) for name in ("w1", "w2")}
+    unread = (inputs["ids"] < local.start) | (inputs["ids"] >= local.stop)
+    return inputs | {"weights": poison_unread(s["weights"], inputs["weights"], unread)}
+
+
+def fit_attributes_to_integers(s: Settings, random: Random) -> None:
+    saturated = s["matrix"] == "saturated"
+    if "up_offset" in s:
+        s["up_offset"] = 1.0 if saturated else random.pick((1.0, -1.0))
+    if "limit" in s:
+        s["limit"] = float(_SATURATED_GATE) if saturated else random.pick((1.0, 2.0))
+
+
+def _real(s: Settings, random: Random, ids: Array) -> Tensors:
+    H, I, L, pattern = s["H"], s["I"], s["L"], s["matrix"]
+    N = I if s["gating"] == "none" else 2 * I
+    inputs = {
+        "x": tokens(random, s["tokens"], (s["T"], H), s["dtype"]),
+        "ids": ids,
+        "weights": routing_weights(random, s["weights"], ids.shape),
+        "b1": biases(random, pattern, (L, N)),
+        "b2": biases(random, pattern, (L, H)),
+    }
+    for layer, shape in (("1", (L, N, H)), ("2", (L, H, I))):
+        if "bits" in s:
+            drawn = quantized_matrices(random, pattern, shape, s["bits"], _blocks(s, shape[2]))
+            inputs["w" + layer], inputs["s" + layer] = drawn
+        else:
+            inputs["w" + layer] = matrices(random, pattern, shape, s["weight_dtype"])
+    return inputs
+
+
+def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
+    H, I, L = s["H"], s["I"], s["L"]
+    signed, one_magnitude = s["matrix"] == "integers", bool(s.get("activation_bits"))
+    unit = 1 if signed else _SATURATED_GATE
+    # The widest ranges of x and of the routing weights under which a token's sum fits the budget.
+    for largest_x, largest_weight in ((3, 3), (2, 3), (2, 2), (1, 2), (1, 1))[3 * one_magnitude :]:
+        largest_z = largest_x * (largest_weight if s["weight_on_input"] else 1)
+        largest_h, largest_term = _largest_h_and_term(s, largest_z, largest_weight)
+        if largest_term * s["k"] <= STORAGE_BUDGET:
+            break
+
+    # With their scales' shifts, quantized backgrounds must fit the codes.
+    background, shift = {4: (3, 1), 8: (15, 3), None: (3072 // unit, 0)}[s.get("bits")]
+    columns, units = Pairing.draw(random, H), Pairing.draw(random, I)
+    halves = 1 if s["gating"] == "none" else 2
+    signal = nonzero_integers(random, 1, (L, halves, I), signed=signed)
+    w1 = columns.weights(random, signal, largest_z, 0 if one_magnitude else background)[:, :, units.pair]
+    b1 = units.inputs(random, (L, halves), -signed, 1)
+    signal = nonzero_integers(random, 1, (L, H), signed=signed)
+    w2 = units.weights(random, signal, largest_h, background if signed else 0)
+    row_unit = np.broadcast_to(np.array([unit, 1][:halves])[:, None], b1.shape)
+    if s["gating"] == "interleaved":
+        w1, b1, row_unit = w1.swapaxes(1, 2), b1.swapaxes(1, 2), row_unit.swapaxes(1, 2)
+    w1, row_unit = w1.reshape(L, -1, H), row_unit.reshape(L, -1, 1)
+
+    weights = nonzero_integers(random, largest_weight, ids.shape, signed=signed)
+    inputs = {
+        "x": columns.inputs(random, (s["T"],), -largest_x * signed, largest_x),
+        "ids": thin_out(random, ids, STORAGE_BUDGET // largest_term),
+        "weights": weights if s["weight_on_input"] else weights / 4,
+        "b1": b1.reshape(L, -1, 1) * row_unit,
+        "b2": random.integers(-signed, 1, (L, H)) * unit,
+    }
+    if "bits" not in s:
+        return inputs | {"w1": w1 * row_unit, "w2": w2}
+    w1, s1 = with_scales(random, w1, _blocks(s, H), shift)
+    w2, s2 = with_scales(random, w2, _blocks(s, I), shift)
+    return inputs | {"w1": w1, "s1": s1 * row_unit, "w2": w2, "s2": s2}
+
+
+def _largest_h_and_term(s: Settings, largest_product: int, largest_weight: int) -> tuple[int, int]:
+    z = largest_product + s["b1"]
+    h = z * z if s["activation"] == "relu2" else z
+    if s["gating"] != "none":
+        h *= z + int(abs(s["up_offset"]))
+    return h, (h + s["b2"]) * (1 if s["weight_on_input"] else largest_weight)
+
+
+def _blocks(s: Settings, columns: int) -> int:
+    return columns // int(s["block_size"] or columns)
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    unsigned = codes.astype(np.int8, copy=False).view(np.uint8)
+    unsigned += np.uint8(1 << (bits - 1))
+    return unsigned if bits == 8 else unsigned[..., ::2] | (unsigned[..., 1::2] << 4)

@@ -1,0 +1,49 @@
+"""Factors and sizes that several operators share."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ...spec.tensors import FLOAT_TYPES
+from .generator import Factor, Settings
+
+# Either side of the vector widths and tile sizes that kernels use, and the sizes of register blocks.
+TILES = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257)
+ALIGNED = (32, 64, 96, 128)
+
+
+def levels(setting: str, values: Iterable[str]) -> Factor:
+    return {value: {setting: value} for value in values}
+
+
+def flag(setting: str) -> Factor:
+    return {"": {}, setting: {setting: 1}}
+
+
+def only(factor: Factor, *labels: str) -> Factor:
+    return {label: factor[label] for label in labels}
+
+
+def past(threshold: int) -> range:
+    """Odd sizes just above a threshold, so that there is always a partial last tile."""
+    return range(threshold + 1, threshold + 2 + max(threshold // 16, 4), 2)
+
+
+def around_tiles(*names: str, sizes: tuple[int, ...] = TILES) -> Factor:
+    """Each named size takes every value once, out of step with the others so that their product stays small."""
+    stride = len(sizes) // len(names)
+    rows: list[Settings] = [
+        {name: sizes[(first + place * stride) % len(sizes)] for place, name in enumerate(names)}
+        for first in range(len(sizes))
+    ]
+    return {"_".join(f"{name}{size}" for name, size in row.items()): row for row in rows}
+
+
+def float32s(*values: float) -> tuple[float, ...]:
+    """Choices for a float attribute, which is a float32 value."""
+    return tuple(float(np.float32(value)) for value in values)
+
+
+FLOATS = levels("dtype", FLOAT_TYPES)
+NARROW_FLOATS = only(FLOATS, "float16", "bfloat16")
+BFLOAT16_ONLY = only(FLOATS, "bfloat16")

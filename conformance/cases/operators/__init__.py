@@ -1,0 +1,1 @@
+"""One module an operator or family. Each maps operator names to generators in ``GENERATORS``."""

@@ -1,0 +1,125 @@
+"""Cases of RaggedMatMul."""
+
+import numpy as np
+
+from ....spec.tensors import Tensors
+from ..case import Signature
+from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, flag, only, past
+from ..generator import Factor, Generator, Group, Settings
+from ..integers import Pairing, nonzero_integers
+from ..models import layers
+from ..random import Random
+from ..routing import ROUTINGS, expert_ids
+from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
+
+
+def _draw(s: Settings, rank: int, random: Random) -> Tensors:
+    R, K, N, E = s["R"], s["K"], s["N"], s["E"]
+    ids = expert_ids(random, s["routing"], (R, 1), E)
+    counts = np.bincount(ids[ids >= 0], minlength=E)
+    if s["matrix"] == "integers":
+        columns = Pairing.draw(random, K)
+        rows = columns.inputs(random, (R,), -15, 15).astype(np.float32)
+        weights = columns.weights(random, nonzero_integers(random, 7, (E, N)), largest_input=15)
+        bias = random.integers(-100, 100, (E, N))
+    else:
+        rows = tokens(random, s["tokens"], (R, K), s["dtype"])
+        weights = matrices(random, s["matrix"], (E, N, K), s["dtype"])
+        bias = biases(random, s["matrix"], (E, N))
+    rows[counts.sum() :] = np.nan
+    return {"rows": rows, "weights": weights if s["transB"] else weights.mT, "counts": counts, "bias": bias}
+
+
+def _signature(s: Settings, rank: int) -> Signature:
+    dtype, K, N, E = s["dtype"], s["K"], s["N"], s["E"]
+    signature: Signature = {
+        "rows": (dtype, (s["R"], K)),
+        "weights": (dtype, (E, N, K) if s["transB"] else (E, K, N)),
+        "counts": ("int64", (E,)),
+    }
+    return {**signature, "bias": (dtype, (E, N))} if s["bias"] else signature
+
+
+def _models(*, real_size: bool) -> Factor:
+    return {
+        name: {"K": layer["H"], "N": 2 * layer["I"], "E": layer["L"]}
+        for name, layer in layers(real_size=real_size).items()
+    }
+
+
+_INTEGERS: Settings = {"matrix": "integers"}
+_SMALL: Settings = {"R": range(8, 20), "K": range(5, 40), "N": range(3, 20)}
+_SHAPES: Factor = {
+    "": {},
+    "aligned": {"R": range(100, 200), "K": ALIGNED, "N": ALIGNED},
+    "decode": {"R": range(1, 5), "K": range(30, 200), "N": range(60, 200)},
+}
+_EDGES: Factor = {
+    **only(ROUTINGS, "no_expert", "first", "last", "ends"),
+    "runs": {"routing": "runs", "R": 420, "E": 12},
+    "no_rows": {"R": 0},
+    "one_expert": {"E": 1},
+    **only(HARD_TOKENS, "scaled", "vanishing", "poisoned"),
+}
+_LONG: Factor = {
+    "R4096": {"R": past(4096), "K": range(8, 40), "N": range(8, 20)},
+    "R65536": {"R": past(65536), "K": (2, 3, 4), "N": (1, 2), "routing": "skewed"},
+    "K1024": {"K": past(1024), "R": range(30, 70), "E": 2},
+    "K16384": {"K": past(16384), "R": range(4, 9), "N": range(3, 9), "E": 2},
+    "N8192": {"N": past(8192), "R": range(4, 9), "K": range(4, 12), "E": 2},
+    "E384": {"E": 384, "R": range(400, 600), "K": range(4, 12), "N": range(4, 12)},
+    "E1024": {"E": past(1024), "R": range(100, 200), "K": range(4, 12), "N": range(4, 12)},
+    "all256": {"R": past(512), "K": past(256), "N": past(256), "E": 2},
+}
+
+GENERATORS = {
+    "RaggedMatMul": Generator(
+        defaults={
+            "R": range(20, 100),
+            "K": range(5, 90),
+            "N": range(5, 90),
+            "E": range(2, 7),
+            "tokens": "normal",
+            "matrix": "normal",
+            "routing": "distinct",
+            "bias": 0,
+        },
+        options={
+            "dtype": FLOATS,
+            "transB": flag("transB"),
+            "bias": flag("bias"),
+            "rows": {"": {}, "spare_rows": {"routing": "mixed"}},
+        },
+        groups=[
+            Group("dense", "small", settings=_SMALL, tier="quick"),
+            Group(
+                "exact", "small", cross=("dtype", "transB"), settings={**_SMALL, **_INTEGERS}, tier="quick"
+            ),
+            Group("dense", "mix", {"shape": _SHAPES}, cross=("dtype", "transB", "bias"), strength=4),
+            Group(
+                "exact", "tiles", {"sizes": around_tiles("R", "K", "N")}, settings={**_INTEGERS, "E": (1, 2)}
+            ),
+            Group("edge", "at", {"edge": _EDGES}),
+            Group("precision", "fine", {"data": FINE_SUMS}, settings={"K": past(2048), "N": 16, "E": 2}),
+            Group("exact", "long", {"size": _LONG}, cross=("dtype", "transB"), settings=_INTEGERS),
+            Group("dense", "long", {"size": only(_LONG, "R4096", "K1024", "all256")}),
+            Group("model", "", {"model": _models(real_size=False)}, cross=()),
+            Group(
+                "model",
+                "real",
+                {"model": _models(real_size=True), "dtype": BFLOAT16_ONLY},
+                settings={"R": past(128)},
+                tier="large",
+            ),
+            Group(
+                "dense",
+                "past_int32",
+                {"dtype": BFLOAT16_ONLY, "transB": {"transB": {"transB": 1}}},
+                settings={"E": 129, "K": 4096, "N": 4096, "R": 16, "routing": "ends"},
+                tier="large",
+            ),
+        ],
+        signature=_signature,
+        draw=_draw,
+    )
+}

@@ -1,0 +1,187 @@
+"""Cases of TopKRouter. None is exact, since no score is."""
+
+import numpy as np
+
+from ....spec.tensors import Array, Tensors
+from ..case import Signature
+from ..factors import FLOATS, TILES, around_tiles, flag, float32s, levels, past
+from ..generator import Factor, Generator, Group, Settings
+from ..models import MODELS
+from ..random import Random, Shape
+
+_ROWS = (
+    "ties",
+    "equal",
+    "minus_infinity",
+    "few_finite",
+    "poisoned",
+    "huge",
+    "spread",
+    "low",
+    "underflow",
+    "close",
+    "ascending",
+)
+
+
+def _logits(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
+    T, E = shape
+    logits = random.normal(shape, 1.5).astype(np.float64)
+    match pattern:
+        case "assorted":
+            patterns = random.shuffled((*_ROWS, "ties", "ties", "normal", "normal", "normal"))
+            for first, name in enumerate(patterns):
+                rows = logits[first :: len(patterns)]
+                rows[:] = _logits(random, name, rows.shape, dtype)
+        case "ties":
+            logits = np.take_along_axis(logits, random.integers(0, min(E, 3) - 1, shape), axis=1)
+        case "equal":
+            logits[:] = logits[:, :1]
+        case "minus_infinity" | "few_finite":
+            logits[random.chances(0.3 if pattern == "minus_infinity" else 0.9, shape)] = -np.inf
+            logits[np.arange(T), random.integers(0, E - 1, (T,))] = 0.5
+        case "poisoned":
+            poison = random.integers(0, 4, (T, 1))
+            one = np.arange(E) == random.choices((0, E // 2, E - 1), (T, 1))
+            kinds = [poison == 0, poison == 1, (poison == 2) & one, (poison == 3) & one]
+            logits = np.select(kinds, [np.nan, -np.inf, np.nan, np.inf], logits)
+        case "huge":
+            logits += random.choices((12, 60, 100, 1000, 30000), (T, 1))
+        case "spread":
+            logits *= random.choices((4, 30, 3000), (T, 1))
+        case "low":
+            logits -= random.uniform(5, 26, (T, 1))
+        case "underflow":
+            logits -= random.choices((50, 110, 200, 30000), (T, 1))
+        case "close":
+            # Neither scores nor float32 logits survive rounding to 16 bits, and float32 scores do.
+            logits = random.permutations(shape) / 8192 + (dtype == "float32")
+        case "ascending":
+            logits.sort(axis=1)
+    return logits
+
+
+def _bias(random: Random, s: Settings) -> Array:
+    E = s["E"]
+    bias = random.normal((E,), 0.2 if s["score"] == "sigmoid" else 1 / E)
+    match s["bias"]:
+        case "negative":
+            # Few values, so that ties survive; and every selection score is below any sentinel of 0 or -1.
+            return random.choices(bias[:2], (E,)) - 3
+        case "abyss":
+            return random.uniform(-2e30, -1e30, (E,))
+        case "fine":
+            return 1 + random.permutations((E,)) / 8192
+        case "poisoned":
+            bias[random.integer(0, E - 1)] = random.pick((np.nan, np.inf, -np.inf))
+    return bias
+
+
+def _draw(s: Settings, rank: int, random: Random) -> Tensors:
+    return {"logits": _logits(random, s["logits"], (s["T"], s["E"]), s["dtype"]), "bias": _bias(random, s)}
+
+
+def _signature(s: Settings, rank: int) -> Signature:
+    bias: Signature = {"bias": ("float32", (s["E"],))} if s["bias"] else {}
+    return {"logits": (s["dtype"], (s["T"], s["E"])), **bias}
+
+
+def _finish(s: Settings, random: Random) -> None:
+    groups = s.get("num_groups", 1)
+    size = max(s["E"] // groups, 2 if s.get("group_score") == "top2_sum" else 1)
+    if groups > 1:
+        s["top_groups"] = min(s.get("top_groups", random.integer(1, groups - 1)), groups)
+    s["E"] = size * groups
+    s["k"] = min(s["k"], size * s.get("top_groups", 1))
+
+
+_ALL = 1 << 20
+_GROUPS = (2, 3, 4, 5, 8)
+_OPTIONS: dict[str, Factor] = {
+    "dtype": FLOATS,
+    "score": levels("score", ("softmax", "sigmoid")),
+    "normalize": flag("normalize"),
+    "scale": {"": {}, "scale": {"scale": float32s(2.5, 2.827, 0.37, 16, 1.01)}},
+    "groups": {
+        "": {},
+        "max": {"num_groups": _GROUPS},
+        "top2_sum": {"num_groups": _GROUPS, "group_score": "top2_sum"},
+    },
+    "bias": {"": {}, "bias": {"bias": "small"}, "negative_bias": {"bias": "negative"}},
+}
+_EDGES: Factor = {
+    "no_tokens": {"T": 0},
+    "one_token": {"T": 1, "logits": "normal"},
+    "one_slot": {"k": 1},
+    "every_expert": {"k": _ALL},
+    "smallest_groups": {"E": 1},
+    "every_group": {"num_groups": _GROUPS, "top_groups": _ALL},
+    "many_groups": {"num_groups": (16, 33, 40, 64), "E": 256},
+    "abyss_bias": {"bias": "abyss"},
+    "poisoned_bias": {"bias": "poisoned"},
+    **levels("logits", ("ties", "minus_infinity", "poisoned", "underflow")),
+}
+_FINE: Factor = {
+    **levels("logits", ("close", "low")),
+    "fine_bias": {"bias": "fine", "logits": "equal"},
+}
+_LONG: Factor = {
+    "T1024": {"T": past(1024), "E": range(33, 70), "logits": "normal"},
+    "T4096": {"T": past(4096), "E": range(6, 17)},
+    "E384": {"E": 384},
+    "E512": {"E": 512, "T": past(128)},
+    "E1024": {"E": past(1024), "T": range(16, 24)},
+    "k32": {"k": past(32), "E": range(300, 400), "T": range(16, 24)},
+}
+_HUGE: Factor = {
+    "T65536": {"T": past(65536), "E": (6, 7), "k": 2, "logits": "normal"},
+    "E4096": {"E": past(4096), "T": range(16, 20), "k": past(128)},
+}
+_MODELS: Factor = {
+    name: {"E": model.E, "k": model.k, "normalize": 1, **model.router} for name, model in MODELS.items()
+}
+_NO_OPTIONS: dict[str, Factor] = {name: {"": {}} for name in _OPTIONS if name != "dtype"}
+_ASSORTED = {"logits": "assorted", "T": range(48, 80)}
+
+GENERATORS = {
+    "TopKRouter": Generator(
+        defaults={
+            "T": range(20, 70),
+            "E": (*range(8, 72, 3), 8, 16, 32, 64, 128),
+            "k": range(2, 10),
+            "logits": "normal",
+            "bias": None,
+        },
+        options=_OPTIONS,
+        groups=[
+            Group("dense", "small", strength=1, cross=None, settings={"T": range(3, 9)}, tier="quick"),
+            Group("edge", "small", settings={**_ASSORTED, "T": 16, "E": range(8, 20)}, tier="quick"),
+            Group("dense", "mix", cross=None, strength=3),
+            Group("edge", "assorted", cross=None, strength=4, settings=_ASSORTED),
+            Group("edge", "at", {"edge": _EDGES}, settings=_ASSORTED),
+            Group(
+                "edge",
+                "tiles",
+                {"sizes": around_tiles("T", "E", sizes=(*TILES[1:], 4)), "groups": {"": {}}},
+                cross=(),
+                settings={**_ASSORTED, "k": range(1, 18)},
+            ),
+            Group("precision", "fine", {"data": _FINE}, cross=("dtype", "score")),
+            Group("edge", "long", {"size": _LONG}, cross=None, settings=_ASSORTED),
+            Group("edge", "huge", {"size": _HUGE}, settings=_ASSORTED),
+            Group("model", "", {"model": _MODELS, **_NO_OPTIONS}, settings={"T": range(100, 200)}),
+            Group(
+                "model",
+                "prefill",
+                {"model": _MODELS, **_NO_OPTIONS},
+                cross=(),
+                settings={"T": past(16384)},
+                tier="large",
+            ),
+            Group("dense", "T65536_E384", settings={"T": past(65536), "E": 384}, tier="large"),
+        ],
+        finish=_finish,
+        signature=_signature,
+        draw=_draw,
+    )
+}
