@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import MoespecError
-from .functions import scopes
+from .graphs import scopes
 
 # Runtimes map external data into memory, so each file that is appended keeps its alignment to pages.
 _ALIGNMENT = 2**16
@@ -23,8 +23,7 @@ def rewrite(
     source: Path, target: Path, transform: Callable[[ModelProto], ModelProto], *, replace: bool = False
 ) -> list[Path]:
     """Save ``transform`` of a model, whole or not at all, and return the files written."""
-    model = _load(source)
-    # Checked before the transform, which may drop a tensor whose file other models still need.
+    model = load_model(source)
     files = dict.fromkeys(_data_file(source, tensor) for tensor in _external_tensors(model))
     target_data = target.with_name(f"{target.name}.data")
     copies_data = bool(files) and source.parent.resolve() != target.parent.resolve()
@@ -54,7 +53,7 @@ def rewrite(
     return written
 
 
-def _load(path: Path) -> ModelProto:
+def load_model(path: Path) -> ModelProto:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
@@ -65,7 +64,7 @@ def _load(path: Path) -> ModelProto:
 
 
 def _external_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    for scope in (scope for root in (model.graph, *model.functions) for scope in scopes(root)):
+    for scope in scopes(model.graph, *model.functions):
         attributes = [attribute for node in scope.node for attribute in node.attribute]
         dense = [tensor for a in attributes for tensor in (a.t, *a.tensors)]
         sparse = [tensor for a in attributes for tensor in (a.sparse_tensor, *a.sparse_tensors)]
