@@ -1,5 +1,6 @@
 """Corrections to Triton's interpreter, so that the kernels need no second version of any line for it."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -16,6 +17,9 @@ def repair() -> None:
     _repair_bfloat16()
     _repair_loops()
     _skip_repeated_patching()
+    # Outside debug mode these overflow checks are computed, at great cost, and then never looked at.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _repair_bfloat16() -> None:

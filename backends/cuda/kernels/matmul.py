@@ -28,7 +28,7 @@ class Groups(NamedTuple):
 
 class Weights(NamedTuple):
     matrices: Tensor
-    """[experts, outputs, inputs]: contiguous, or the transposed view of a contiguous tensor."""
+    """[experts, outputs, inputs]: contiguous or, unless gates are interleaved, a transposed view."""
     bias: Tensor | None = None
     scales: Tensor | None = None
     """[experts, outputs, blocks] if `bits` is set, and [experts, outputs] for a product of int8 by int8."""
@@ -158,11 +158,16 @@ def _grouped_matmul(
     if order is not None or starts is None:
         row = slot.to(tl.int32) // slots_per_row
 
-    # A gated tile takes gate and up in turn, whatever the layout, so that each thread ends up with pairs.
-    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)
-    inside = column < outputs
+    # A gated tile has gates on its left and their ups on its right, so that one product serves both.
+    WRITTEN: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    column = column_tile * WRITTEN + tl.arange(0, COLUMNS) % WRITTEN
+    inside = column < width
     if GATED:
-        column = tl.where(interleaved != 0, column, column // 2 + column % 2 * width)
+        is_up = tl.arange(0, COLUMNS) // WRITTEN
+        if DEPTH_CONTIGUOUS:
+            column = tl.where(interleaved != 0, 2 * column + is_up, column + is_up * width)
+        else:
+            column += is_up * width
     first_channel = expert.to(tl.int64) * outputs
     channel = first_channel + column
 
@@ -204,14 +209,13 @@ def _grouped_matmul(
     if not INTEGER:
         z += tl.load(bias + channel, mask=inside & (has_bias != 0), other=0).to(tl.float32)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(z, (ROWS, COLUMNS // 2, 2)))
+        gate, up = tl.split(tl.permute(tl.reshape(z, (ROWS, 2, WRITTEN)), (0, 2, 1)))
         limit = tl.minimum(limit_before, limit_after)
         gate = tl.minimum(activate(tl.minimum(gate, limit_before), activation, alpha), limit_after)
         z = gate * (tl.minimum(tl.maximum(up, -limit), limit) + up_offset)
     elif ACTIVATED:
         z = activate(z, activation, alpha)
 
-    WRITTEN: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     target = column_tile * WRITTEN + tl.arange(0, WRITTEN)
     address = out + slot.to(tl.int64)[:, None] * width + target[None, :]
     tl.store(address, z, mask=live[:, None] & (target[None, :] < width))

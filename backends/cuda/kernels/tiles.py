@@ -29,10 +29,12 @@ def matmul_tile(
         return Tile(64, 64, 32, 4, 3)
     if rows_per_expert <= 64:
         return Tile(64, 128, 128 // size, 4, 4)
-    if size == 2 and not packed and depth >= 1024 and is_hopper(operand.device):
+    if size == 1 or packed or not is_hopper(operand.device):
+        return Tile(128, 128, 128 // size, 8, 3)
+    if depth >= 1024:
         # One program fills a multiprocessor and nothing hides its start and end, so its loop must be long.
         return Tile(128, 256, 64, 8, 4)
-    return Tile(128, 128, 128 // size, 8, 3)
+    return Tile(128, 128, 64, 4, 3)
 
 
 def row_tile(width: int) -> dict[str, int]:
