@@ -1,0 +1,1 @@
+"""Certificates: the report, its folder, and checking them without the hardware."""

@@ -1,0 +1,82 @@
+"""Joining the shards of one run into one certificate."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ...spec.errors import MoespecError
+from ..execution import shorten
+from .folder import REPORT, CertificateWriter, evidence_names
+from .report import Report
+from .verify import Certificate
+from .waivers import waive
+
+_MAX_EVIDENCE_BYTES = 32 << 30
+
+
+def merge(folders: Sequence[Path], out: Path) -> tuple[Report, str]:
+    """Write the whole run's certificate. Returns its report and fingerprint. Nothing is judged again."""
+    if any(out.resolve() == folder.resolve() for folder in folders):
+        raise MoespecError(f"{out} is one of the shards; merge into another folder")
+    shards = _in_order([Certificate(folder) for folder in folders])
+    reports = [shard.report for shard in shards]
+    results = {}
+    for shard in shards:
+        shard.read(REPORT)
+        if [case.id for case in shard.report.cases] != [case.id for case in shard.report.selection.cases()]:
+            raise MoespecError(f"{shard.folder} does not list the cases of its shard")
+        results |= {case.id: case for case in shard.report.cases}
+    selection = replace(reports[0].selection, shard=None)
+    merged = replace(
+        reports[0],
+        created=min(report.created for report in reports),
+        seconds=round(sum(report.seconds for report in reports), 1),
+        selection=selection,
+        backend=replace(reports[0].backend, device=_united(report.backend.device for report in reports)),
+        host=_united(report.host for report in reports),
+        folder=str(out),
+    )
+    cases = [waive(results[case.id], merged.waivers, merged.day) for case in selection.cases()]
+    merged = replace(merged, cases=cases)
+    writer = CertificateWriter(out)
+    for shard in shards:
+        for name in evidence_names(shard.report):
+            writer.add(name, [shard.read(name, _MAX_EVIDENCE_BYTES)])
+    return merged, writer.finish(merged)
+
+
+def _in_order(shards: list[Certificate]) -> list[Certificate]:
+    """Shards 1 to n of one run, each once."""
+    by_index: dict[int, Certificate] = {}
+    for shard in shards:
+        if shard.report.selection.shard is None:
+            raise MoespecError(f"{shard.folder} is not a shard: it was made without --shard")
+        for what, value in _shared(shard.report).items():
+            if value != _shared(shards[0].report)[what]:
+                raise MoespecError(f"{shards[0].folder} and {shard.folder} differ in their {what}")
+        index, count = shard.report.selection.shard
+        if index in by_index:
+            raise MoespecError(f"{by_index[index].folder} and {shard.folder} are both shard {index}/{count}")
+        by_index[index] = shard
+    if missing := [f"{index}/{count}" for index in range(1, count + 1) if index not in by_index]:
+        raise MoespecError(f"shards are missing: {shorten(', '.join(missing), 200)}")
+    return [by_index[index] for index in sorted(by_index)]
+
+
+def _shared(report: Report) -> dict[str, object]:
+    return {
+        "versions": (report.moespec_version, report.opset_version, report.suite_version),
+        "tier, seed or selection": replace(report.selection, shard=None),
+        "number of shards": report.selection.shard and report.selection.shard[1],
+        "backend or its claims": replace(report.backend, device={}),
+        "waivers": report.waivers,
+    }
+
+
+def _united(descriptions: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Shards may run on different machines. Show every value."""
+    values: dict[str, dict[str, None]] = {}
+    for description in descriptions:
+        for key, value in description.items():
+            values.setdefault(key, {})[value] = None
+    return {key: shorten(" | ".join(seen)) for key, seen in values.items()}

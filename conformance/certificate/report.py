@@ -1,0 +1,148 @@
+"""report.json: one run of the suite on one backend, and what it amounts to."""
+
+import platform
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from ...spec.registry import OPSET_VERSION
+from ..cases import SUITE_VERSION
+from ..profile import Profile
+from ..results import STATUSES, CaseResult
+from ..selection import Selection
+from ..storage import FormatError, dump_json, read_json
+from .waivers import Waiver
+
+EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
+
+
+def tally(results: Iterable[CaseResult]) -> dict[str, int]:
+    counts = Counter(result.status for result in results)
+    return {status: counts[status] for status in STATUSES}
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _host() -> dict[str, str]:
+    return {"platform": platform.platform(), "python": platform.python_version(), "numpy": version("numpy")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """``adapter`` and ``folder`` are the command line's words, and serve only to write replay commands."""
+
+    moespec_version: str = field(default_factory=lambda: version("moespec"))
+    opset_version: int = OPSET_VERSION
+    suite_version: str = SUITE_VERSION
+    created: str = field(default_factory=_now)
+    seconds: float = 0.0
+    selection: Selection
+    backend: Profile
+    host: Mapping[str, str] = field(default_factory=_host)
+    adapter: str
+    folder: str
+    waivers: list[Waiver] = field(default_factory=list)
+    cases: list[CaseResult] = field(default_factory=list)
+
+    @property
+    def day(self) -> date:
+        return date.fromisoformat(self.created[:10])
+
+    @property
+    def interrupted(self) -> bool:
+        return any(case.cause == "interrupted" for case in self.cases)
+
+    @property
+    def verdict(self) -> Literal["passed", "failed", "incomplete"]:
+        counts = tally(self.cases)
+        if counts["failed"]:
+            return "failed"
+        # Refusals alone show nothing: a backend that only raises would earn them all.
+        computed = any(case.status == "passed" and case.kind != "negative" for case in self.cases)
+        shown = computed or (counts["passed"] and (self.selection.patterns or self.selection.shard))
+        return "passed" if shown and not counts["not_run"] else "incomplete"
+
+    @property
+    def reservations(self) -> list[str]:
+        """Why even a run that passes is no certificate."""
+        shard = self.selection.shard
+        reasons = {
+            "The quick tier never certifies.": self.selection.tier == "quick",
+            "Only some cases were selected.": bool(self.selection.patterns),
+            "This is one shard; merge them all to certify.": shard is not None and shard[1] > 1,
+            "The device was simulated: this ran on the CPU, and certifies no GPU or other accelerator.": (
+                self.backend.simulated
+            ),
+        }
+        return [reason for reason, applies in reasons.items() if applies]
+
+    @property
+    def certifies(self) -> bool:
+        return self.verdict == "passed" and not self.reservations
+
+    @property
+    def statement(self) -> str:
+        """The verdict in words."""
+        counts = tally(self.cases)
+        claimed = len(self.cases) - counts["outside"]
+        sentences = ["The run was interrupted, so this report is partial."] if self.interrupted else []
+        if counts["failed"]:
+            sentences.append(f"{counts['failed']:,} of {claimed:,} claimed cases failed.")
+        if counts["not_run"]:
+            sentences.append(f"{counts['not_run']:,} of {claimed:,} claimed cases did not run.")
+        if self.verdict == "passed":
+            sentences.append(f"{counts['passed']:,} of {claimed:,} claimed cases passed.")
+        elif not sentences:
+            sentences.append("No result was checked, and that is not a pass.")
+        if counts["waived"]:
+            sentences.append(f"{counts['waived']:,} did not pass and are waived.")
+        if self.certifies:
+            sentences.append("The backend conforms within its claims.")
+        return " ".join(sentences + self.reservations)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "certifies": self.certifies,
+            "interrupted": self.interrupted,
+            "statement": self.statement,
+            "total": len(self.cases),
+            **tally(self.cases),
+        }
+
+    def replay_command(self, case: CaseResult) -> str:
+        saved = [f"{self.folder}/failures/{case.id}"] if case.shrunk else [self.folder, "--case", case.id]
+        return shlex.join(["moespec", "replay", *saved, "--backend", self.adapter or "YOUR_ADAPTER"])
+
+    def to_bytes(self) -> bytes:
+        nested = {
+            "selection": self.selection.to_json(),
+            "backend": self.backend.to_json(),
+            "waivers": [waiver.to_json() for waiver in self.waivers],
+            "cases": [case.to_json() for case in self.cases],
+        }
+        return dump_json("report", {"summary": self.summary, **vars(self), **nested})
+
+
+def read_report(path: Path) -> tuple[Report, dict[str, Any]]:
+    """The report, and the summary that the file states, which only `verify` has a use for."""
+    document = read_json(path, "report")
+    del document["format"], document["version"]
+    stated = document.pop("summary")
+    try:
+        datetime.fromisoformat(document["created"])
+    except ValueError as error:
+        raise FormatError(f"{path}, at created: {error}") from None
+    document["selection"] = Selection.from_json(document["selection"])
+    document["backend"] = Profile.from_json(document["backend"], f"{path}, at backend")
+    document["waivers"] = [Waiver.from_json(entry, str(path)) for entry in document["waivers"]]
+    document["cases"] = [CaseResult(**entry) for entry in document["cases"]]
+    return Report(**document), stated

@@ -1,0 +1,198 @@
+"""Everything that is asked of one case. Every road to a verdict, with or without workers, leads here."""
+
+import math
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from ..spec.constraints import violations
+from ..spec.inference import infer
+from ..spec.reference import reference
+from ..spec.registry import operator
+from ..spec.tensors import Attrs, Tensors
+from .backend import Backend
+from .cases import Case, digest
+from .discovery import declared_by
+from .execution import MAX_LOG, Call, Executor, Outcome, execute, shorten
+from .judge import Expectation, expect
+from .profile import Profile
+from .results import CaseResult, Result
+
+LOSSES = ("crash", "timeout", "memory")
+
+# Room for an output of the wrong shape, so that the judge can name the shape.
+_SLACK_BYTES = 4 << 20
+_MAX_REPEATED_BYTES = 64 << 20
+_REPEAT_ONE_IN = 3
+_LARGEST_RATIO = 1e30
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A call to be checked. It keeps its float64 work, so share one among backends."""
+
+    op: str
+    inputs: list[Tensors]
+    attrs: Attrs
+    exact: bool = False
+    breaks: str | None = None
+    _expectations: dict[tuple[str, ...], Expectation] = field(default_factory=dict, init=False, repr=False)
+
+    @staticmethod
+    def of(case: Case) -> "Problem":
+        return Problem(case.op, case.inputs(), case.attrs, case.exact, case.breaks)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.inputs)
+
+    @cached_property
+    def input_bytes(self) -> int:
+        return sum(array.nbytes for tensors in self.inputs for array in tensors.values())
+
+    @cached_property
+    def max_output_bytes(self) -> int:
+        """Enough for the right number of elements in the widest type."""
+        if self.breaks:
+            return _SLACK_BYTES
+        elements = 0
+        for tensors in self.inputs:
+            types = {name: (array.dtype.name, array.shape) for name, array in tensors.items()}
+            for name, (_, shape) in infer(self.op, types, self.attrs).items():
+                known = [size for size in shape or () if isinstance(size, int)]
+                depends_on_data = shape is None or len(known) < len(shape)
+                elements += (
+                    reference(self.op, tensors, self.attrs)[name].size
+                    if depends_on_data
+                    else math.prod(known)
+                )
+        return _SLACK_BYTES + 8 * elements
+
+    @cached_property
+    def call(self) -> Call:
+        attrs = operator(self.op).with_defaults(self.attrs)
+        return Call(self.op, self.inputs, attrs, self.max_output_bytes, must_refuse=bool(self.breaks))
+
+    @cached_property
+    def decoy(self) -> Call | None:
+        """The same shapes with other values: what a cache or a reused buffer would mistake for this call."""
+        rotated = [{name: np.roll(array, 1) for name, array in tensors.items()} for tensors in self.inputs]
+        if self.input_bytes > _MAX_REPEATED_BYTES or violations(self.op, rotated, self.attrs):
+            return None
+        return replace(self.call, inputs=rotated)
+
+    def expectation(self, options: Sequence[str]) -> Expectation:
+        key = tuple(options)
+        if key not in self._expectations:
+            self._expectations[key] = expect(self.op, self.inputs, self.attrs, exact=self.exact, options=key)
+        return self._expectations[key]
+
+
+@dataclass(frozen=True)
+class Checked:
+    """``outputs`` are those that were judged, and are empty where the verdict does not rest on values."""
+
+    result: Result
+    outputs: list[Tensors] = field(default_factory=list)
+
+
+def check(problem: Problem, run: Executor, options: Sequence[str] = (), *, repeat: bool = False) -> Checked:
+    """Run the problem and judge it. With ``repeat`` it runs twice, each time after its decoy."""
+    decoy = problem.decoy if repeat and not problem.breaks else None
+    checked = _attempt(problem, decoy, run, options, None)
+    if decoy and checked.result.status == "passed":
+        again = _attempt(problem, decoy, run, options, checked)
+        if again.result.status != "passed":
+            message = f"right at first, but not when run again after another call: {again.result.message}"
+            cause = "stale" if again.result.cause == "wrong" else again.result.cause
+            checked = replace(again, result=replace(again.result, cause=cause, message=shorten(message)))
+    outputs = digest(checked.outputs) if checked.outputs else ""
+    return replace(checked, result=replace(checked.result, inputs=problem.digest, outputs=outputs))
+
+
+def judged(problem: Problem, outputs: list[Tensors], options: Sequence[str]) -> Result:
+    verdict = problem.expectation(options).judge(list(outputs))
+    lines = [f"rank {each.rank}, {each}" if len(outputs) > 1 else str(each) for each in verdict.failures]
+    result = Result("passed") if verdict.passed else Result("failed", "wrong", shorten("\n".join(lines)))
+    return replace(
+        result,
+        error_ratio=_figure(verdict.error_over_bound),
+        statistic_ratio=_figure(verdict.statistic_over_limit or None),
+    )
+
+
+def repeated(cases: Iterable[Case]) -> set[str]:
+    """The ids to ``repeat``: the first of each operator, kind and dtype, and a third of the rest."""
+    firsts: dict[tuple[str, str, str], str] = {}
+    sampled = set()
+    for case in cases:
+        firsts.setdefault((case.op, case.kind, case.dtype), case.id)
+        if zlib.crc32(case.id.encode()) % _REPEAT_ONE_IN == 0:
+            sampled.add(case.id)
+    return sampled | set(firsts.values())
+
+
+def profile_of(backend: Backend) -> Profile:
+    return Profile.from_json(declared_by(backend), f"the claims of {backend.name}")
+
+
+def in_process(backend: Backend) -> Executor:
+    """Run calls with no worker. Several ranks need a backend that overrides `run_ranks`."""
+    return partial(execute, backend)
+
+
+def check_backend(backend: Backend, cases: Sequence[Case]) -> Iterator[CaseResult]:
+    """Check a trusted backend in this process, one case at a time."""
+    profile, twice = profile_of(backend), repeated(cases)
+    for case in cases:
+        if exclusion := profile.excludes(case):
+            result = Result("outside", message=exclusion)
+        else:
+            result = check(
+                Problem.of(case), in_process(backend), profile.options, repeat=case.id in twice
+            ).result
+        yield CaseResult.of(case, result)
+
+
+def _attempt(
+    problem: Problem, decoy: Call | None, run: Executor, options: Sequence[str], earlier: Checked | None
+) -> Checked:
+    if decoy and (outcome := run(decoy)).trouble in LOSSES:
+        message = f"{outcome.message}, on this case's shapes with the values rotated by one place"
+        return Checked(Result("failed", outcome.trouble, message, outcome.log))
+    started = time.perf_counter()
+    outcome = run(problem.call)
+    seconds = round(time.perf_counter() - started, 4)
+    if problem.breaks or outcome.trouble:
+        checked = Checked(_without_values(problem, outcome))
+    elif earlier and digest(earlier.outputs) == digest(outcome.outputs):
+        checked = earlier
+    else:
+        checked = Checked(judged(problem, outcome.outputs, options), outcome.outputs)
+    log = "" if checked.result.status == "passed" else outcome.log[-MAX_LOG:]
+    return replace(checked, result=replace(checked.result, seconds=seconds, log=log))
+
+
+def _without_values(problem: Problem, outcome: Outcome) -> Result:
+    if outcome.trouble in ("unsupported", "unavailable"):
+        return Result("not_run", outcome.trouble, outcome.message)
+    if not problem.breaks or outcome.trouble in (*LOSSES, "modified"):
+        return Result("failed", outcome.trouble, outcome.message)
+    if outcome.trouble == "exception" and outcome.unanimous:
+        return Result("passed", message=shorten(f"refused: {outcome.message}", 300))
+    who = "not every rank refused" if outcome.trouble == "exception" else "the backend did not refuse"
+    broken = next(iter(violations(problem.op, _as_validated(problem), problem.attrs)), problem.breaks)
+    return Result("failed", "accepted", shorten(f"{who} a call that breaks {broken}"))
+
+
+def _as_validated(problem: Problem) -> Tensors | list[Tensors]:
+    return problem.inputs[0] if len(problem.inputs) == 1 else problem.inputs
+
+
+def _figure(ratio: float | None) -> float | None:
+    """Four digits, and finite, as JSON needs."""
+    return None if ratio is None else float(f"{ratio if ratio < _LARGEST_RATIO else _LARGEST_RATIO:.4g}")

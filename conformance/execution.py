@@ -1,0 +1,120 @@
+"""One call of a backend, and what came of it. A worker and an in-process run both go through here."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from ..spec.tensors import Array, Attrs, Tensors
+from .backend import Backend, Unsupported
+from .tensorfile import can_encode, raw_bytes
+
+MAX_MESSAGE = 2000
+MAX_LOG = 4000
+_MAX_OUTPUTS = 64
+
+Trouble: TypeAlias = Literal[
+    "modified", "malformed", "unsupported", "exception", "crash", "timeout", "memory", "unavailable"
+]
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    inputs: list[Tensors]
+    """One dict a rank."""
+    attrs: Attrs
+    max_output_bytes: int
+    must_refuse: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Each rank's outputs, or the trouble that came in their place."""
+
+    outputs: list[Tensors] = field(default_factory=list)
+    trouble: Trouble | None = None
+    message: str = ""
+    log: str = ""
+    """A traceback, and the end of what the backend printed."""
+    unanimous: bool = True
+    """Every rank had the same kind of trouble."""
+
+
+Executor: TypeAlias = Callable[[Call], Outcome]
+
+
+def describe_error(error: BaseException) -> str:
+    return shorten(traceback.format_exception_only(error)[-1].strip())
+
+
+def shorten(text: str, limit: int = MAX_MESSAGE) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def same_bytes(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape and np.array_equal(raw_bytes(a), raw_bytes(b))
+
+
+def execute(backend: Backend, call: Call) -> Outcome:
+    """Run the call on copies of its inputs, and check that they come back as they went."""
+    lent = [{name: array.copy() for name, array in tensors.items()} for tensors in call.inputs]
+    try:
+        if len(lent) == 1:
+            returned: object = [backend.run(call.op, dict(lent[0]), dict(call.attrs))]
+        else:
+            returned = backend.run_ranks(call.op, [dict(tensors) for tensors in lent], dict(call.attrs))
+        outcome = _collect(returned, call)
+    except Unsupported as error:
+        outcome = Outcome(trouble="unsupported", message=shorten(f"Unsupported: {error}"))
+    except Exception as error:
+        log = "".join(traceback.format_exception(error))[-MAX_LOG:]
+        outcome = Outcome(trouble="exception", message=describe_error(error), log=log)
+    for before, after in zip(call.inputs, lent, strict=True):
+        for name in before:
+            if not same_bytes(before[name], after[name]):
+                return Outcome(trouble="modified", message=f"the backend modified its input '{name}'")
+    return outcome
+
+
+def combine(outcomes: Mapping[int, Outcome], ranks: int) -> Outcome:
+    """The outcome of a call on several ranks, from those of the ranks that answered, in order of arrival."""
+    troubled = [(rank, outcome) for rank, outcome in outcomes.items() if outcome.trouble]
+    if not troubled:
+        return Outcome([tensors for rank in sorted(outcomes) for tensors in outcomes[rank].outputs])
+    # An exception is often only the echo of another rank's trouble.
+    rank, first = min(troubled, key=lambda entry: entry[1].trouble == "exception")
+    if ranks == 1:
+        return first
+    unanimous = sum(outcome.trouble == first.trouble for _, outcome in troubled) == ranks
+    return replace(first, message=f"rank {rank}: {first.message}", unanimous=unanimous)
+
+
+def _collect(returned: object, call: Call) -> Outcome:
+    if not isinstance(returned, Sequence) or len(returned) != len(call.inputs):
+        return Outcome(trouble="malformed", message="run_ranks must return a list with one dict a rank")
+    for tensors in returned:
+        if flaw := _flaw(tensors):
+            return Outcome(trouble="malformed", message=shorten(flaw))
+    if sum(array.nbytes for tensors in returned for array in tensors.values()) > call.max_output_bytes:
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in returned[0].items())
+        return Outcome(trouble="malformed", message=shorten(f"the outputs are far too large: {shapes}"))
+    return Outcome([{name: np.array(array, order="C") for name, array in t.items()} for t in returned])
+
+
+def _flaw(tensors: object) -> str | None:
+    """Why this cannot even be handed to the judge."""
+    if not isinstance(tensors, Mapping):
+        return f"run returned {type(tensors).__name__}, not a dict of arrays by output name"
+    if len(tensors) > _MAX_OUTPUTS:
+        return f"run returned {len(tensors)} outputs"
+    for name, array in tensors.items():
+        if not isinstance(name, str) or len(name) > 200:
+            return f"run returned the key {name!r}, which is not the name of an output"
+        if not isinstance(array, np.ndarray):
+            return f"output '{name}' is {type(array).__name__}, not a NumPy array"
+        if not can_encode(array):
+            return f"output '{name}' has dtype {array.dtype}, which no operator uses"
+    return None

@@ -1,0 +1,168 @@
+"""The road by files: cases in ONNX's test-data layout, and judging the outputs that a vendor wrote."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from ..spec.errors import MoespecError
+from ..spec.inference import infer
+from ..spec.onnx.model import make_model
+from ..spec.reference import reference
+from ..spec.registry import operators
+from ..spec.tensors import Array, Tensors
+from .cases import SUITE_VERSION, Case
+from .certificate.folder import CertificateWriter
+from .certificate.report import Report
+from .certificate.waivers import Waiver, waive
+from .checks import Problem, check
+from .execution import MAX_MESSAGE, Call, Outcome, combine, shorten
+from .profile import Profile
+from .results import CaseResult, Result
+from .selection import Selection
+from .storage import MAX_TYPED_BYTES, FormatError, dump_json, inside, read_bytes, read_json, write_bytes
+from .tensorfile import can_encode
+
+INDEX = "cases.json"
+REFUSED = "refused.txt"
+_DATA = "test_data_set_0"
+
+Track = Callable[[Sequence[Case]], Iterable[Case]]
+
+
+def read_claims(path: Path | None) -> Profile:
+    """Without a file, every operator and dtype is claimed."""
+    if path is None:
+        return Profile(name="unnamed backend", supports={op.name: list(op.dtypes) for op in operators()})
+    return replace(Profile.from_json(read_json(path, "claims", MAX_TYPED_BYTES), str(path)), launcher="files")
+
+
+def write_cases(selection: Selection, profile: Profile, out: Path, track: Track = iter) -> int:
+    """Write each claimed case with its golden outputs, and an index. Returns how many there are."""
+    if selection.tier == "large":
+        raise MoespecError("the large tier has tensors beyond the 2 GiB of a .pb file; it needs an adapter")
+    claimed = [case for case in selection.cases() if not profile.excludes(case)]
+    if not claimed:
+        raise MoespecError("none of the selected cases is inside the claims")
+    entries = []
+    for case in track(claimed):
+        problem = Problem.of(case)
+        golden = [{}] * case.ranks if case.breaks else reference(case.op, problem.inputs, case.attrs)
+        for rank, (inputs, outputs) in enumerate(zip(problem.inputs, golden, strict=True)):
+            folder = _rank_folder(case, rank)
+            model = make_model(case.op, inputs, case.attrs)
+            write_bytes(inside(out, f"{folder}/model.onnx"), [model.SerializeToString()])
+            for role, values, tensors in (
+                ("input", model.graph.input, inputs),
+                ("output", model.graph.output, outputs),
+            ):
+                for number, value in enumerate(values if tensors else ()):
+                    tensor = numpy_helper.from_array(tensors[value.name], value.name)
+                    write_bytes(
+                        inside(out, f"{folder}/{_DATA}/{role}_{number}.pb"), [tensor.SerializeToString()]
+                    )
+        entries.append(
+            {"id": case.id, "ranks": case.ranks, "must_refuse": bool(case.breaks), "inputs": problem.digest}
+        )
+    index = {"suite_version": SUITE_VERSION, "selection": selection.to_json(), "backend": profile.to_json()}
+    write_bytes(inside(out, INDEX), [dump_json("cases", {**index, "cases": entries})])
+    return len(entries)
+
+
+def judge_files(
+    cases_folder: Path, outputs_folder: Path, out: Path, waivers: Sequence[Waiver] = (), track: Track = iter
+) -> tuple[Report, str]:
+    """Judge the outputs and write a certificate. The inputs are generated again, never read."""
+    index_path = inside(cases_folder, INDEX)
+    index = read_json(index_path, "cases")
+    if index["suite_version"] != SUITE_VERSION:
+        raise FormatError(f"{index_path} is of suite {index['suite_version']}; this is suite {SUITE_VERSION}")
+    if not outputs_folder.is_dir():
+        raise FormatError(f"{outputs_folder} is not a folder")
+    if outputs_folder.samefile(cases_folder):
+        raise MoespecError(f"{cases_folder} holds the golden outputs; write yours to a folder of their own")
+    selection, profile = (
+        Selection.from_json(index["selection"]),
+        Profile.from_json(index["backend"], str(index_path)),
+    )
+    report = Report(selection=selection, backend=profile, adapter="", folder=str(out), waivers=list(waivers))
+    cases, results = selection.cases(), []
+    writer = CertificateWriter(out)
+    for case in track(cases):
+        if exclusion := profile.excludes(case):
+            result = Result("outside", message=exclusion)
+        else:
+            checked = check(Problem.of(case), _StoredRun(outputs_folder, case), profile.options)
+            result = replace(checked.result, seconds=None)
+            if checked.outputs:
+                writer.add_outputs(case.id, checked.outputs)
+        results.append(waive(CaseResult.of(case, result), waivers, report.day))
+    report = replace(report, cases=results)
+    return report, writer.finish(report)
+
+
+def _rank_folder(case: Case, rank: int) -> str:
+    return case.id if case.ranks == 1 else f"{case.id}/rank_{rank}"
+
+
+class _StoredRun:
+    """Answers a case's call with the files that the vendor's program left."""
+
+    def __init__(self, root: Path, case: Case) -> None:
+        self._root = root
+        self._case = case
+
+    def __call__(self, call: Call) -> Outcome:
+        ranks = len(call.inputs)
+        return combine({rank: self._rank_outcome(call, rank) for rank in range(ranks)}, ranks)
+
+    def _rank_outcome(self, call: Call, rank: int) -> Outcome:
+        folder = f"{_rank_folder(self._case, rank)}/{_DATA}"
+        try:
+            if (refusal := inside(self._root, f"{folder}/{REFUSED}")).exists():
+                text = read_bytes(refusal, MAX_TYPED_BYTES)[:MAX_MESSAGE].decode(
+                    "utf-8-sig", errors="replace"
+                )
+                return Outcome(trouble="exception", message=shorten(f"{REFUSED}: {' '.join(text.split())}"))
+            names = ["output"] if call.must_refuse else _output_names(call, call.inputs[rank])
+            paths = {
+                name: inside(self._root, f"{folder}/output_{number}.pb") for number, name in enumerate(names)
+            }
+            outputs = {
+                name: _read_tensor(path, call.max_output_bytes)
+                for name, path in paths.items()
+                if path.exists()
+            }
+        except FormatError as error:
+            return Outcome(trouble="malformed", message=shorten(str(error)))
+        if not outputs:
+            return Outcome(trouble="unavailable", message=f"there is no output_0.pb and no {REFUSED}")
+        return Outcome([outputs])
+
+
+def _output_names(call: Call, inputs: Tensors) -> list[str]:
+    return list(
+        infer(call.op, {name: (array.dtype.name, array.shape) for name, array in inputs.items()}, call.attrs)
+    )
+
+
+def _read_tensor(path: Path, limit: int) -> Array:
+    # Numbers in the typed fields take up to 10 bytes each, where the limit reckons with 8.
+    data = read_bytes(path, 2 * limit)
+    try:
+        tensor = onnx.TensorProto.FromString(data)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL or tensor.external_data:
+            raise ValueError("its data lies in another file")
+        if any(size < 0 for size in tensor.dims):
+            raise ValueError("it has a negative size")
+        array: Array = numpy_helper.to_array(tensor)
+    except (DecodeError, ValueError, TypeError, KeyError, OverflowError, MemoryError) as error:
+        raise FormatError(f"{path.name} is not an ONNX tensor that can be read: {error}") from None
+    if not can_encode(array):
+        raise FormatError(f"{path.name} has dtype {array.dtype}, which no operator uses")
+    if array.nbytes > limit:
+        raise FormatError(f"{path.name} is far too large: {list(array.shape)}")
+    return array

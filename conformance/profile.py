@@ -1,0 +1,86 @@
+"""Who a backend is and what it claims, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ..spec.call import Call, TensorInfo
+from ..spec.constraints import check_expression
+from ..spec.errors import MoespecError
+from ..spec.registry import operator
+from .cases import Case
+from .judge import checked_options
+from .storage import FormatError, check_format
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """``launcher`` is how several ranks ran. Cases on more than ``max_ranks`` are outside the claim."""
+
+    name: str
+    supports: Mapping[str, list[str]]
+    limits: Mapping[str, list[str]] = field(default_factory=dict)
+    options: list[str] = field(default_factory=list)
+    refuses_invalid: bool = False
+    simulated: bool = False
+    device: Mapping[str, str] = field(default_factory=dict)
+    launcher: str = "files"
+    max_ranks: int | None = None
+    max_ranks_reason: str = ""
+
+    @staticmethod
+    def from_json(document: Mapping[str, Any], source: str) -> "Profile":
+        """Check the claims, so that a slip of the pen cannot quietly narrow them."""
+        check_format(document, "claims", source)
+        profile = Profile(
+            **{key: value for key, value in document.items() if key not in ("format", "version")}
+        )
+        try:
+            profile._check()
+        except (MoespecError, ValueError) as error:
+            raise FormatError(f"{source}: {error}") from None
+        return profile
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def excludes(self, case: Case) -> str | None:
+        """Why the case is outside the claim, or None if it is inside."""
+        if not self.supports.get(case.op):
+            return f"{case.op} is not claimed"
+        if case.dtype not in self.supports[case.op]:
+            return f"{case.op} is not claimed in {case.dtype}"
+        if case.breaks and not self.refuses_invalid:
+            return "refusing invalid input is not claimed"
+        for limit in self.limits.get(case.op, ()):
+            if not _keeps_to(case, limit):
+                return f"{case.op} is limited to {limit}"
+        if self.max_ranks is not None and case.ranks > self.max_ranks:
+            return self.max_ranks_reason or f"at most {self.max_ranks} ranks are claimed"
+        return None
+
+    def _check(self) -> None:
+        for op, dtypes in self.supports.items():
+            allowed = operator(op).dtypes
+            for dtype in dtypes:
+                if dtype not in allowed:
+                    raise ValueError(f"the first input of {op} is {', '.join(allowed)}, never {dtype!r}")
+        for op, limits in self.limits.items():
+            for limit in limits:
+                check_expression(limit, operator(op).name)
+        checked_options(self.options)
+
+
+def _keeps_to(case: Case, limit: str) -> bool:
+    """A limit that the case gives no value, such as one on an absent input, does not exclude it."""
+    op, expression = operator(case.op), check_expression(limit, case.op)
+
+    def values(ranks: list[dict[str, TensorInfo]]) -> list[Any]:
+        return [Call(op, rank, case.attrs).evaluate(expression) for rank in ranks]
+
+    found = values([{name: TensorInfo(*spec) for name, spec in rank.items()} for rank in case.signatures()])
+    if any(value is None for value in found):
+        found = values(
+            [{name: TensorInfo.of(array) for name, array in rank.items()} for rank in case.inputs()]
+        )
+    return all(value is None or value for value in found)

@@ -1,0 +1,55 @@
+"""What became of a case."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeAlias, get_args
+
+from .cases import Case
+from .execution import Trouble
+from .storage import as_json
+
+Status: TypeAlias = Literal["passed", "failed", "not_run", "waived", "outside"]
+Cause: TypeAlias = Trouble | Literal["wrong", "stale", "accepted", "abandoned", "interrupted"]
+
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+@dataclass(frozen=True)
+class Result:
+    """``schemas/formats/report.json`` describes the fields."""
+
+    status: Status
+    cause: Cause | None = None
+    message: str = ""
+    log: str = ""
+    inputs: str = ""
+    outputs: str = ""
+    error_ratio: float | None = None
+    statistic_ratio: float | None = None
+    seconds: float | None = None
+    shrunk: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult(Result):
+    id: str
+    op: str
+    kind: str
+    dtype: str
+    ranks: int
+    attrs: dict[str, Any]
+    recipe: dict[str, Any]
+
+    @staticmethod
+    def of(case: Case, result: Result) -> "CaseResult":
+        found = {each.name: getattr(result, each.name) for each in fields(Result)}
+        return CaseResult(**identity(case), **found)
+
+    def to_json(self) -> dict[str, Any]:
+        entries = {"id": self.id, "status": self.status, **vars(self)}
+        return {key: value for key, value in entries.items() if value not in (None, "")}
+
+
+def identity(case: Case) -> dict[str, Any]:
+    """What a report says of the case itself."""
+    named = {"id": case.id, "op": case.op, "kind": case.kind, "dtype": case.dtype, "ranks": case.ranks}
+    return {**named, "attrs": as_json(case.attrs), "recipe": as_json(case.recipe)}

@@ -1,0 +1,1 @@
+"""Running the suite on a backend that lives in other processes."""

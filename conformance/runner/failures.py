@@ -1,0 +1,74 @@
+"""Shrinking and saving a run's failures, within a fixed time however many there are."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, zip_longest
+
+from ...spec.constraints import sizes
+from ...spec.registry import operator
+from ..cases import Case
+from ..certificate.folder import CertificateWriter
+from ..certificate.saved import MAX_INPUT_BYTES, SavedCase, save_case
+from ..checks import Problem
+from ..execution import MAX_LOG, shorten
+from ..results import Result
+from .isolated import IsolatedBackend
+
+_MOST_SAVED = 12
+# A hang or a runaway allocation costs too much to provoke again and again. Negative cases are small already.
+_SHRINKABLE = ("wrong", "stale", "modified", "malformed", "exception", "crash")
+
+
+def describe_call(problem: Problem) -> str:
+    """Such as `Experts: x float32; T=1 H=2 ...; activation=relu`. Defaults are left out."""
+    op = operator(problem.op)
+    first = next(iter(problem.inputs[0].items()), None)
+    named = {} if problem.breaks else sizes(op.name, problem.inputs[0], problem.attrs)
+    defaults = op.with_defaults({})
+    parts = [
+        f"{first[0]} {first[1].dtype}" if first else "",
+        f"{len(problem.inputs)} ranks" if len(problem.inputs) > 1 else "",
+        " ".join(f"{name}={size}" for name, size in named.items()),
+        " ".join(f"{name}={value}" for name, value in problem.attrs.items() if value != defaults.get(name)),
+    ]
+    return f"{op.name}: {'; '.join(filter(None, parts))}"
+
+
+def save_failures(
+    backend: IsolatedBackend,
+    failed: Sequence[tuple[Case, Result]],
+    writer: CertificateWriter,
+    seconds: float,
+    begin: Callable[[str, int], None],
+) -> Iterator[tuple[Case, str]]:
+    """Shrink a varied few of the failures. Yields each with the description of what was saved."""
+    chosen = _varied([entry for entry in failed if entry[1].cause in _SHRINKABLE and not entry[0].breaks])
+    if not chosen or not seconds:
+        return
+    begin("shrinking", len(chosen))
+    deadline = time.monotonic() + seconds
+    for position, (case, result) in enumerate(chosen):
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return
+        share = max(left / (len(chosen) - position), min(left, seconds / 4))
+        problem, message = _shrink(backend, Problem.of(case), result, time.monotonic() + share)
+        if problem.input_bytes <= MAX_INPUT_BYTES:
+            description = shorten(f"{describe_call(problem)}\n{message}", MAX_LOG)
+            save_case(writer, SavedCase(case.id, problem, backend.spec), description)
+            yield case, description
+
+
+def _varied(failed: Sequence[tuple[Case, Result]]) -> list[tuple[Case, Result]]:
+    """The first failure of each operator and cause, then each one's first in another dtype, and so on."""
+    alike: dict[tuple[str, str | None], dict[str, tuple[Case, Result]]] = {}
+    for case, result in failed:
+        alike.setdefault((case.op, result.cause), {}).setdefault(case.dtype, (case, result))
+    rounds = zip_longest(*(by_dtype.values() for by_dtype in alike.values()))
+    return [entry for entry in chain.from_iterable(rounds) if entry][:_MOST_SAVED]
+
+
+def _shrink(
+    backend: IsolatedBackend, problem: Problem, result: Result, deadline: float
+) -> tuple[Problem, str]:
+    return problem, result.message

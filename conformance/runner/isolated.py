@@ -1,0 +1,181 @@
+"""A backend behind workers, which are started as calls need them and again when they are lost."""
+
+import contextlib
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from ...spec.errors import MoespecError
+from ..backend import Unavailable
+from ..cases import Case
+from ..checks import Checked, Problem, check
+from ..discovery import IN_PROCESS
+from ..execution import Call, Outcome, shorten
+from ..profile import Profile
+from .launch import missing_launcher
+from .workers import Limits, StartError, Workers
+
+_SECONDS = {"quick": 30.0, "full": 60.0, "large": 1800.0}
+_SMALL_TIER_BYTES = 8 << 30
+_MAX_SECONDS = 1e6
+# With no case that passed to try it on, a worker that raises is replaced this often and then believed.
+_BLIND_RESTARTS = 2
+
+
+def limits_for(tier: str, seconds: float | None = None, gibibytes: float | None = None) -> Limits:
+    """The user's limits, or else the tier's."""
+    for what, value in (("time", seconds), ("memory", gibibytes)):
+        if value is not None and not 0 < value <= _MAX_SECONDS:
+            raise MoespecError(
+                f"the {what} limit must be above 0 and at most {_MAX_SECONDS:,.0f}; got {value:g}"
+            )
+    available = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    default = available * 3 // 4 if tier == "large" else min(available * 3 // 4, _SMALL_TIER_BYTES)
+    return Limits(seconds or _SECONDS[tier], int(gibibytes * 2**30) if gibibytes else default)
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where ranks that the user starts find the runner, and the secret that they must know."""
+
+    listener: socket.socket
+    token: str
+
+
+class IsolatedBackend:
+    """Starts the backend at once, and raises `Unavailable` if it cannot. Use it in a `with` block."""
+
+    def __init__(
+        self, spec: str, limits: Limits, *, max_ranks: int | None = None, meeting: Meeting | None = None
+    ) -> None:
+        self.spec = spec
+        self.printed = False
+        self.joined: dict[str, str] = {}
+        """A description of the ranks that joined."""
+        self._limits = limits
+        self._meeting = meeting
+        self._guests: Workers | None = None
+        self._cannot_start: dict[int, str] = {}
+        self._last_passed: Problem | None = None
+        self._blind_restarts = 0
+        try:
+            self._local = Workers.start(spec, limits)
+        except StartError as error:
+            raise StartError(error.reason, error.declared, spec) from None
+        try:
+            self.profile = self._within_reach(
+                Profile.from_json(self._local.declared, f"the claims of '{spec}'"), max_ranks
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        try:
+            self._local.close()
+        finally:
+            if self._guests:
+                self._guests.close()
+
+    def restart(self) -> None:
+        """Let the next call be the first of a fresh process. Ranks that joined are not ours to restart."""
+        self._local.close()
+
+    def processes_for(self, ranks: int) -> int:
+        return 1 if self.profile.launcher == IN_PROCESS else ranks
+
+    def in_launch_order(self, cases: Iterable[Case]) -> list[Case]:
+        """By size, so that one launch serves all the cases of a world size."""
+        return sorted(cases, key=lambda case: self.processes_for(case.ranks))
+
+    def run(self, call: Call) -> Outcome:
+        try:
+            workers = self._workers_for(self.processes_for(len(call.inputs)))
+        except Unavailable as error:
+            return Outcome(trouble="unavailable", message=shorten(str(error)))
+        outcome = workers.run(call)
+        self.printed |= bool(outcome.log) and not outcome.trouble
+        return outcome
+
+    def check(self, problem: Problem, *, repeat: bool = True) -> Checked:
+        checked = check(problem, self.run, self.profile.options, repeat=repeat)
+        if checked.result.status == "passed" and not problem.breaks and problem.decoy:
+            self._last_passed = problem
+        elif checked.result.cause == "exception" and self._local.alive and self._seems_spoilt():
+            self.restart()
+        return checked
+
+    def _seems_spoilt(self) -> bool:
+        """After a device error, every later call of the process may raise. One fault must fail one case."""
+        probe = self._last_passed
+        if probe and self.processes_for(len(probe.inputs)) == self._local.size:
+            return self._local.run(probe.call).trouble is not None
+        self._blind_restarts += 1
+        return self._blind_restarts <= _BLIND_RESTARTS
+
+    def _within_reach(self, profile: Profile, max_ranks: int | None) -> Profile:
+        if profile.launcher not in ("mpi", "torch", IN_PROCESS):
+            raise Unavailable(f"the launcher of '{self.spec}' must be 'mpi' or 'torch'")
+        if profile.launcher == IN_PROCESS and self._meeting:
+            raise MoespecError(f"'{self.spec}' computes all ranks in one process, so no ranks can join")
+        launched_here = profile.launcher != IN_PROCESS and not self._meeting
+        if launched_here and (missing := missing_launcher(profile.launcher)):
+            return replace(profile, max_ranks=1, max_ranks_reason=missing)
+        return replace(profile, max_ranks=max_ranks)
+
+    def _workers_for(self, processes: int) -> Workers:
+        if processes > 1 and self._meeting:
+            return self._guests_for(processes, self._meeting)
+        if processes in self._cannot_start:
+            raise Unavailable(self._cannot_start[processes])
+        if self._local.size != processes:
+            # One group at a time, since each holds device memory.
+            self._local.close()
+            try:
+                self._local = Workers.start(self.spec, self._limits, self.profile.launcher, processes)
+            except StartError as error:
+                what = f"on {processes} ranks" if processes > 1 else "again"
+                self._cannot_start[processes] = f"the backend did not start {what}: {error}"
+                raise Unavailable(self._cannot_start[processes]) from None
+        return self._local
+
+    def _guests_for(self, processes: int, meeting: Meeting) -> Workers:
+        if self._guests is None:
+            self._local.close()
+            self._guests = Workers(self._limits)
+            try:
+                self._guests = Workers.join(meeting.listener, meeting.token, self._limits)
+            except StartError as error:
+                self._cannot_start[0] = f"no ranks joined: {error}"
+            else:
+                self._introduce(self._guests)
+        if not self._guests.alive:
+            raise Unavailable(self._cannot_start.get(0, "the ranks that joined were lost on an earlier case"))
+        if self._guests.size < processes:
+            raise Unavailable(f"it needs {processes} ranks, and {self._guests.size} joined")
+        return self._guests
+
+    def _introduce(self, guests: Workers) -> None:
+        theirs = Profile.from_json(guests.declared, "the claims of the ranks that joined")
+        if replace(theirs, device={}) != replace(self.profile, device={}, max_ranks=None):
+            guests.close()
+            self._cannot_start[0] = (
+                f"the ranks that joined run '{theirs.name}', whose claims are not the same"
+            )
+            return
+        devices = ", ".join(f"{key} {value}" for key, value in theirs.device.items())
+        self.joined = {
+            "joined ranks": shorten(f"{guests.size} from {', '.join(guests.hosts)}; {devices}".strip("; "))
+        }

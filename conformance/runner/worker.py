@@ -1,0 +1,129 @@
+"""The process in which a backend lives: one rank, which runs the calls that the runner sends."""
+
+import contextlib
+import faulthandler
+import os
+import queue
+import socket
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ...spec.errors import MoespecError
+from ...spec.tensors import Tensors
+from ..backend import Backend
+from ..discovery import declared_by, find_backend
+from ..execution import Call, Outcome, describe_error, execute, shorten
+from . import wire
+from .groups import World, join_world
+
+# The runner enforces the time limit. Out of its reach, a worker ends itself this much later.
+_GRACE_SECONDS = 10
+
+
+def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
+    """Start the backend and run calls until the runner says stop. Returns the exit status."""
+    faulthandler.enable()
+    with contextlib.suppress(OSError):
+        # If memory runs out, the kernel should end this process and not the runner.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    wire.hasten(runner)
+    wire.send(runner, {"token": os.environ.get(wire.TOKEN_VARIABLE, ""), "pid": os.getpid()})
+    requests: queue.SimpleQueue[tuple[dict[str, Any], list[Tensors]]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(runner, requests), daemon=True).start()
+
+    declared = None
+    try:
+        backend_class = find_backend(spec)
+        with contextlib.suppress(Exception):
+            declared = declared_by(backend_class)
+        backend = backend_class()
+        declared = declared_by(backend)
+        world = join_world(backend) if among_ranks else None
+    except Exception as error:
+        reason = shorten(str(error)) if isinstance(error, MoespecError) else _with_place(error)
+        wire.send(runner, {"unavailable": reason, "backend": declared})
+        return 2
+    rank, ranks = (world.rank, world.size) if world else (0, 1)
+    wire.send(runner, {"rank": rank, "ranks": ranks, "backend": declared})
+
+    try:
+        while "stop" not in (request := requests.get())[0]:
+            outcome = _run(backend, world, *request)
+            wire.send(
+                runner,
+                {"trouble": outcome.trouble, "message": outcome.message, "log": outcome.log},
+                outcome.outputs,
+            )
+    except SystemExit as error:
+        _leave(error.code if isinstance(error.code, int) else int(error.code is not None))
+    except BaseException:
+        traceback.print_exc()
+        _leave(1)
+    if world:
+        world.close()
+    return 0
+
+
+def _run(backend: Backend, world: World | None, request: dict[str, Any], inputs: list[Tensors]) -> Outcome:
+    # This timer needs no interpreter lock, so it also ends a hang inside a C extension.
+    faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True)
+    try:
+        if world:
+            backend.groups = world.groups(request["attrs"], request["ranks"])
+        if not inputs:
+            return Outcome()
+        return execute(backend, Call(request["op"], inputs, request["attrs"], request["max_output_bytes"]))
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        _flush()
+
+
+def _listen(runner: socket.socket, requests: queue.SimpleQueue[tuple[dict[str, Any], list[Tensors]]]) -> None:
+    """Pass requests on. Reading in a thread of its own, a worker notices at once that the runner is gone."""
+    try:
+        while True:
+            request = wire.receive(runner, sys.maxsize)
+            requests.put(request)
+            if "stop" in request[0]:
+                return
+    except (OSError, MemoryError) as error:
+        with contextlib.suppress(OSError):
+            print(f"moespec worker: lost the runner: {describe_error(error)}", file=sys.stderr)
+        _leave(1)
+
+
+def _with_place(error: Exception) -> str:
+    """An error in an adapter's own code, with the line that raised it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[:1] != "<"]
+    if isinstance(error, SyntaxError):
+        return f"{describe_error(error)} ({error.filename}, line {error.lineno})"
+    if Path(frames[-1].filename).parent in Path(__file__).parents:
+        return describe_error(error)
+    return f"{describe_error(error)} ({frames[-1].filename}, line {frames[-1].lineno})"
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _leave(status: int) -> NoReturn:
+    """Exit without waiting for the backend's threads, or for other ranks in MPI_Finalize."""
+    _flush()
+    os._exit(status)
+
+
+def _main(spec: str, socket_path: str, ranks: str) -> int:
+    inherited = os.environ.pop(wire.PATH_VARIABLE, "").split(os.pathsep)
+    sys.path.extend(entry for entry in inherited if entry and entry not in sys.path)
+    runner = socket.socket(socket.AF_UNIX)
+    runner.connect(socket_path)
+    return serve(spec, runner, among_ranks=int(ranks) > 1)
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*sys.argv[1:]))

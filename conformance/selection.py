@@ -1,0 +1,74 @@
+"""Which of the suite's cases a run covers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..spec.errors import MoespecError
+from ..spec.registry import operator
+from .cases import TIERS, Case, suite
+
+_MAX_SHARDS = 100_000
+
+
+def matches(case_id: str, patterns: Sequence[str]) -> bool:
+    """A pattern is an id, a folder of ids such as `Experts/edge`, or a shell pattern."""
+    return any(
+        case_id.startswith(pattern.rstrip("/") + "/") or fnmatchcase(case_id, pattern) for pattern in patterns
+    )
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if not found:
+        raise MoespecError(f"a shard is written i/n, such as 2/4; got '{text}'")
+    return int(found[1]), int(found[2])
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Empty ``ops`` and ``patterns`` select everything. ``shard`` is (i, n) with i from 1 to n."""
+
+    tier: str = "full"
+    seed: int = 0
+    ops: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    shard: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.tier not in TIERS:
+            raise MoespecError(f"the tier is one of {', '.join(TIERS)}; got '{self.tier}'")
+        if not 0 <= self.seed < 2**63:
+            raise MoespecError(f"the seed is from 0 to 2^63 - 1; got {self.seed}")
+        if self.shard and not 1 <= self.shard[0] <= self.shard[1] <= _MAX_SHARDS:
+            index, count = self.shard
+            raise MoespecError(f"shard i/n needs 1 <= i <= n <= {_MAX_SHARDS}; got {index}/{count}")
+        for op in self.ops:
+            operator(op)
+
+    def cases(self) -> list[Case]:
+        cases = suite(self.tier, self.seed, sorted(set(self.ops)) or None)
+        for pattern in self.patterns:
+            if not any(matches(case.id, [pattern]) for case in cases):
+                raise MoespecError(f"no selected case of the {self.tier} tier matches '{pattern}'")
+        cases = [case for case in cases if not self.patterns or matches(case.id, self.patterns)]
+        index, count = self.shard or (1, 1)
+        return cases[index - 1 :: count]
+
+    def to_json(self) -> dict[str, Any]:
+        shard = self.shard and list(self.shard)
+        return {
+            "tier": self.tier,
+            "seed": self.seed,
+            "ops": [*self.ops],
+            "cases": [*self.patterns],
+            "shard": shard,
+        }
+
+    @staticmethod
+    def from_json(document: Mapping[str, Any]) -> "Selection":
+        shard = document["shard"] and (int(document["shard"][0]), int(document["shard"][1]))
+        ops, patterns = tuple(document["ops"]), tuple(document["cases"])
+        return Selection(document["tier"], int(document["seed"]), ops, patterns, shard)

@@ -1,0 +1,140 @@
+"""Reading and writing the stored formats. Whatever is read may come from a stranger."""
+
+import json
+import math
+import os
+import stat
+import tempfile
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from referencing import Registry, Resource
+
+from ..spec.errors import MoespecError
+from ..spec.registry import SCHEMAS
+from .execution import shorten
+
+FORMAT_VERSION = 1
+MAX_JSON_BYTES = 32 << 20
+MAX_TYPED_BYTES = 1 << 20
+
+
+class FormatError(MoespecError):
+    """A file is missing, too large, or not what it should be."""
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The path of a folder's file. No name or link may lead out of the folder."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or "\\" in name or "\0" in name:
+        raise FormatError(f"{name!r} is not a path inside {folder}")
+    path = folder
+    for part in relative.parts:
+        path = path / part
+        if path.is_symlink():
+            raise FormatError(f"{path} is a symbolic link, which is not followed here")
+    return path
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"{path} is not a regular file")
+        if status.st_size > limit:
+            raise FormatError(f"{path} has {status.st_size:,} bytes, more than its limit of {limit:,}")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise FormatError(f"{path} is missing") from None
+    except OSError as error:
+        raise FormatError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def write_bytes(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """Write a whole file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
+        draft = Path(scratch, path.name)
+        with draft.open("wb") as file:
+            file.writelines(pieces)
+        os.replace(draft, path)
+
+
+def read_json(path: Path, kind: str, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    """Read a file of the format ``schemas/formats/KIND.json``, in any encoding that an editor saves."""
+    data = read_bytes(path, limit)
+    try:
+        document = json.loads(data, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
+    except json.JSONDecodeError as error:
+        raise FormatError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except UnicodeDecodeError:
+        raise FormatError(f"{path} is not Unicode text; save it as UTF-8") from None
+    except RecursionError:
+        raise FormatError(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise FormatError(f"{path}: {error}") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FormatError(f"{path} has format version {version}; upgrade moespec to read it")
+    check_format(document, kind, str(path))
+    return dict(document)
+
+
+def check_format(document: object, kind: str, source: str) -> None:
+    try:
+        error = next(_validator(kind).iter_errors(document), None)
+    except RecursionError:
+        raise FormatError(f"{source} is nested too deeply") from None
+    if error is not None:
+        error = best_match([error])
+        place = "" if error.json_path == "$" else f", at {error.json_path.removeprefix('$.')}"
+        # The message quotes the offending value first, and that may be most of the file.
+        message = (
+            error.message if len(error.message) < 300 else f"{error.message[:100]} ... {error.message[-150:]}"
+        )
+        raise FormatError(f"{source}{shorten(place, 200)}: {message}")
+
+
+def dump_json(kind: str, document: Mapping[str, Any]) -> bytes:
+    """The document under its format's name and version, with each entry of a list on one line."""
+    entries = []
+    for key, value in {"format": f"moespec-{kind}", "version": FORMAT_VERSION, **document}.items():
+        if isinstance(value, list) and value:
+            text = "[\n" + ",\n".join(f"  {json.dumps(item, allow_nan=False)}" for item in value) + "\n]"
+        else:
+            text = json.dumps(value, indent=2, allow_nan=False)
+        entries.append(f'"{key}": {text}'.replace("\n", "\n  "))
+    return ("{\n  " + ",\n  ".join(entries) + "\n}\n").encode()
+
+
+def as_json(value: Any) -> Any:
+    """The value as it reads back from strict JSON, with NaN and the infinities as strings."""
+    return json.loads(json.dumps(value, default=dict), parse_constant=str)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {shorten(key, 100)!r} appears twice in one object")
+        found[key] = value
+    return found
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{shorten(text, 30)} is not a finite number")
+    return value
+
+
+@cache
+def _validator(kind: str) -> Draft202012Validator:
+    schemas = {path.name: json.loads(path.read_bytes()) for path in (SCHEMAS / "formats").glob("*.json")}
+    registry: Registry[Any] = Registry().with_resources(
+        (name, Resource.from_contents(schema)) for name, schema in schemas.items()
+    )
+    return Draft202012Validator(schemas[f"{kind}.json"], registry=registry.crawl())

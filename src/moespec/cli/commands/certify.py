@@ -1,0 +1,99 @@
+"""moespec certify"""
+
+import contextlib
+import os
+import secrets
+import shlex
+import socket
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...spec.errors import MoespecError
+from ...spec.text import plain_text
+from .. import options
+
+if TYPE_CHECKING:
+    from ...conformance.runner.isolated import Meeting
+
+
+def command(
+    backend: options.BackendOption = "cpu",
+    op: options.OpOption = None,
+    tier: options.TierOption = options.Tier.full,
+    seed: options.SeedOption = 0,
+    out: options.OutOption = options.DEFAULT_OUT,
+    case: options.CaseOption = None,
+    shard: options.ShardOption = None,
+    waivers: options.WaiversOption = None,
+    timeout: options.TimeoutOption = None,
+    memory: options.MemoryOption = None,
+    shrink: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="The time for shrinking failures, in all.")
+    ] = 20,
+    max_ranks: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Put cases on more ranks outside the claim.")
+    ] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Start no ranks, but let yours join. See `moespec worker`."),
+    ] = None,
+) -> None:
+    """Run the conformance suite on a backend, and write its certificate.
+
+    Exits 0 if every claimed case passed, 1 if any failed, 2 if the backend cannot start, and 3 if none
+    failed but some did not run.
+    """
+    from ...conformance.certificate.waivers import read_waivers
+    from ...conformance.runner.certify import certify, interruptible
+    from ...conformance.runner.isolated import IsolatedBackend, limits_for
+    from ..progress import ProgressDisplay
+    from ..summary import conclude
+
+    selection = options.select(tier, seed, op, case, shard)
+    limits = limits_for(tier, timeout, memory)
+    granted = read_waivers(waivers) if waivers else []
+    with (
+        interruptible(),
+        _meeting(listen, backend) as meeting,
+        IsolatedBackend(backend, limits, max_ranks=max_ranks, meeting=meeting) as isolated,
+        ProgressDisplay() as display,
+    ):
+        report, fingerprint = certify(
+            isolated, selection, out, waivers=granted, shrink_seconds=shrink, observer=display
+        )
+    if isolated.printed:
+        print(
+            "The backend printed while it ran. The report keeps that text for failed cases.", file=sys.stderr
+        )
+    conclude(report, out, fingerprint)
+
+
+@contextlib.contextmanager
+def _meeting(address: str | None, backend: str) -> Iterator["Meeting | None"]:
+    from ...conformance.runner.isolated import Meeting
+    from ...conformance.runner.wire import TOKEN_VARIABLE, parse_address
+
+    if address is None:
+        yield None
+        return
+    host, port = parse_address(address)
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise MoespecError(f"cannot listen on {address}: {error}") from None
+    with listener:
+        given = os.environ.get(TOKEN_VARIABLE)
+        token = given or secrets.token_hex(16)
+        address = f"{address.rpartition(':')[0]}:{listener.getsockname()[1]}"
+        worker = shlex.join(["moespec", "worker", "--backend", backend, "--connect", address])
+        setting = f"{TOKEN_VARIABLE}=${TOKEN_VARIABLE}" if given else f"{TOKEN_VARIABLE}={token}"
+        print(
+            plain_text(f"Have your launcher run this on every rank:\n    env {setting} {worker}"),
+            file=sys.stderr,
+        )
+        yield Meeting(listener, token)

@@ -1,0 +1,45 @@
+"""moespec replay"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...spec.errors import MoespecError
+from .. import options
+
+_EXIT_CODES = {"passed": 0, "failed": 1, "not_run": 3}
+
+
+def command(
+    path: Annotated[Path, typer.Argument(help="A folder under failures/, or a certificate with --case.")],
+    case: Annotated[
+        str | None, typer.Option(metavar="ID", help="A case of the certificate, as it ran.")
+    ] = None,
+    backend: options.BackendOption = "",
+    timeout: options.TimeoutOption = None,
+    memory: options.MemoryOption = None,
+) -> None:
+    """Run one saved case again. Exits 0 if it passes now, 1 if it fails, and 3 if it did not run."""
+    from ...conformance.certificate.saved import load_case
+    from ...conformance.discovery import registered
+    from ...conformance.runner.certify import interruptible
+    from ...conformance.runner.failures import describe_call
+    from ...conformance.runner.isolated import IsolatedBackend, limits_for
+    from ..progress import one_line
+    from ..summary import indented, make_console
+
+    saved = load_case(path, case)
+    if not backend and saved.adapter not in registered():
+        # The folder may be a stranger's, so it does not get to choose code to run.
+        raise MoespecError(f"add --backend; the case was saved from '{saved.adapter or 'files'}'")
+    limits = limits_for(saved.tier, timeout, memory)
+    with interruptible(), IsolatedBackend(backend or saved.adapter, limits) as isolated:
+        result = isolated.check(saved.problem).result
+    console = make_console()
+    status = result.status.replace("_", " ").upper()
+    console.print(one_line(f"{status} {saved.id} on {isolated.profile.name}"), style="bold")
+    for text in (describe_call(saved.problem), result.message, result.log):
+        if text:
+            console.print(indented(text.rstrip()))
+    raise typer.Exit(_EXIT_CODES[result.status])

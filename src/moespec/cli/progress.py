@@ -1,0 +1,72 @@
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Self, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from ..conformance.execution import shorten
+from ..conformance.results import Result
+from ..conformance.runner.certify import Observer
+from ..spec.text import plain_text
+
+_LOG_EVERY_SECONDS = 10
+
+Item = TypeVar("Item")
+
+
+class ProgressDisplay(Observer):
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._interactive = console.is_interactive
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[note]}", style="red"),
+            console=console,
+            transient=True,
+        )
+        self._task = TaskID(0)
+        self._failed = 0
+        self._logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._interactive:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._interactive:
+            self._bar.stop()
+
+    def begin(self, task: str, total: int) -> None:
+        self._task = self._bar.add_task(shorten(one_line(task), 40), total=total, note="")
+        self._failed = 0
+
+    def advance(self, result: Result | None = None) -> None:
+        self._failed += result is not None and result.status == "failed"
+        note = f"{self._failed} failed" if self._failed else ""
+        self._bar.update(self._task, advance=1, note=note)
+        if not self._interactive and time.monotonic() - self._logged >= _LOG_EVERY_SECONDS:
+            self._logged = time.monotonic()
+            task = self._bar.tasks[-1]
+            print(
+                f"{task.description}: {task.completed:.0f}/{task.total:.0f} {note}".strip(), file=sys.stderr
+            )
+
+
+def one_line(text: str) -> str:
+    return plain_text(" ".join(text.split()))
+
+
+def tracked(task: str, items: Sequence[Item]) -> Iterator[Item]:
+    with ProgressDisplay() as display:
+        display.begin(task, len(items))
+        for item in items:
+            yield item
+            display.advance()

@@ -1,0 +1,115 @@
+"""A report in the terminal."""
+
+import textwrap
+from collections import Counter
+from itertools import groupby
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..conformance.certificate.report import EXIT_CODES, Report, tally
+from ..conformance.results import CaseResult
+from ..spec.text import plain_text
+from .progress import one_line
+
+INTERRUPTED = 130
+
+_COLUMNS = {
+    "passed": "green",
+    "failed": "bold red",
+    "not_run": "yellow",
+    "waived": "yellow",
+    "outside": "dim",
+}
+_VERDICTS = {"passed": "bold green", "failed": "bold red", "incomplete": "bold yellow"}
+_SHOWN = 5
+
+
+def make_console() -> Console:
+    """It takes no text for markup, and never breaks a line, so that commands can be copied."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def indented(text: str) -> str:
+    return textwrap.indent(plain_text(text), "    ")
+
+
+def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
+    """Print the report, and exit as its verdict says."""
+    console = make_console()
+    _print_table(console, report)
+    _print_failures(console, report)
+    for status, title in (("not_run", "Claimed, but not run"), ("outside", "Outside the claim")):
+        _print_reasons(console, title, [case for case in report.cases if case.status == status])
+    for waiver in report.waivers:
+        state = "expired on" if waiver.expires < report.day else "until"
+        console.print(
+            one_line(f"Waiver {state} {waiver.expires}: {', '.join(waiver.cases)}: {waiver.reason}")
+        )
+    print_verdict(console, report)
+    console.print(plain_text(f"Report: {folder / 'report.html'}"))
+    console.print(f"Fingerprint: {fingerprint}", style="dim")
+    raise typer.Exit(INTERRUPTED if report.interrupted else EXIT_CODES[report.verdict])
+
+
+def print_verdict(console: Console, report: Report) -> None:
+    console.print(Text.assemble((f"{report.verdict.upper()} ", _VERDICTS[report.verdict]), report.statement))
+
+
+def _print_table(console: Console, report: Report) -> None:
+    name, selection, totals = one_line(report.backend.name), report.selection, tally(report.cases)
+    console.print(
+        f"{name}: {selection.tier} tier, seed {selection.seed}, {report.seconds:g} s",
+        style="bold",
+    )
+    shown = [status for status in _COLUMNS if totals[status] or status in ("passed", "failed")]
+    table = Table(box=box.SIMPLE, show_footer=True, pad_edge=False, collapse_padding=True)
+    table.add_column("Operator", "Total")
+    for status in shown:
+        table.add_column(status.replace("_", " ").capitalize(), f"{totals[status]:,}", justify="right")
+    table.add_column("Error/bound", justify="right")
+    for op, group in groupby(report.cases, key=lambda case: case.op):
+        cases = list(group)
+        counts = tally(cases)
+        worst = max((case.error_ratio for case in cases if case.error_ratio is not None), default=None)
+        cells = [Text(f"{counts[each]:,}", _COLUMNS[each] if counts[each] else "dim") for each in shown]
+        table.add_row(Text(one_line(op)), *cells, "" if worst is None else f"{worst:.2g}")
+    console.print(table)
+
+
+def _print_failures(console: Console, report: Report) -> None:
+    failed = sorted(
+        (case for case in report.cases if case.status == "failed"), key=lambda case: not case.shrunk
+    )
+    for case in failed[:_SHOWN]:
+        console.print(Text.assemble(("FAILED ", "bold red"), one_line(case.id)))
+        console.print(indented(case.shrunk or case.message))
+        if report.adapter:
+            console.print(indented(report.replay_command(case)), style="cyan")
+    if failed:
+        console.print(
+            f"... and {len(failed) - _SHOWN:,} more in the report.\n" if len(failed) > _SHOWN else ""
+        )
+
+
+def _print_reasons(console: Console, title: str, cases: list[CaseResult]) -> None:
+    # The table already shows an operator that is not claimed at all. What can be installed comes first.
+    counts = Counter(case.message for case in cases if case.message != f"{case.op} is not claimed")
+    reasons = sorted(counts.most_common(), key=lambda entry: "install" not in entry[0])
+    if reasons:
+        console.print(f"{title}:", style="bold")
+        for reason, count in reasons[:_SHOWN]:
+            console.print(f"{count:>7,}  {one_line(reason)}")
+        console.print(
+            f"... and {len(reasons) - _SHOWN:,} more reasons in the report.\n"
+            if len(reasons) > _SHOWN
+            else ""
+        )
