@@ -1,0 +1,51 @@
+"""Correct backends that differ as much as the specification lets them, and how the judge treats them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...spec.registry import operator
+from ..backend import Backend
+from ..cases import Case
+from ..judge import Expectation, Verdict, expect
+from .backends import CorrectBackend, correct_backends
+
+__all__ = ["CorrectBackend", "Score", "calibrate", "correct_backends", "verdicts"]
+
+
+@dataclass
+class Score:
+    """How near one correct backend came to failing. ``false_alarms`` should stay empty."""
+
+    backend: str
+    cases: int = 0
+    false_alarms: tuple[str, ...] = ()
+    error_over_bound: float = 0.0
+    statistic_over_limit: float = 0.0
+
+    def add(self, case: Case, verdict: Verdict) -> None:
+        self.cases += 1
+        self.false_alarms += tuple(f"{case.id}: {failure}" for failure in verdict.failures[:1])
+        self.error_over_bound = max(self.error_over_bound, verdict.error_over_bound)
+        self.statistic_over_limit = max(self.statistic_over_limit, verdict.statistic_over_limit)
+
+
+def calibrate(cases: Iterable[Case], backends: Sequence[Backend] | None = None) -> list[Score]:
+    """Run the cases, of any number of seeds, on the correct backends. Negative cases are left out."""
+    backends = correct_backends() if backends is None else backends
+    scores = [Score(backend.name) for backend in backends]
+    for case in cases:
+        if case.kind != "negative":
+            for score, verdict in zip(scores, verdicts(case, backends), strict=True):
+                score.add(case, verdict)
+    return scores
+
+
+def verdicts(case: Case, backends: Sequence[Backend]) -> Iterator[Verdict]:
+    """One for each backend. Those with the same options share the float64 work."""
+    inputs, attrs = case.inputs(), operator(case.op).with_defaults(case.attrs)
+    expectations: dict[tuple[str, ...], Expectation] = {}
+    for backend in backends:
+        options = tuple(backend.options)
+        if options not in expectations:
+            expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)
+        yield expectations[options].judge(backend.run_ranks(case.op, inputs, attrs))

@@ -1,0 +1,45 @@
+"""The correct backends."""
+
+from importlib.util import find_spec
+
+import numpy as np
+
+from ...spec.reference import reference
+from ...spec.registry import operators
+from ...spec.tensors import Attrs, Tensors
+from ..backend import Backend
+from .collective_kernels import COLLECTIVE_KERNELS
+from .kernels import KERNELS
+from .styles import STYLES, Style
+
+
+class CorrectBackend(Backend):
+    """Every operator, in one style of arithmetic, with all ranks in this process."""
+
+    def __init__(self, style: Style) -> None:
+        self.style = style
+        self.name = style.name
+        self.supports = {op.name: op.dtypes for op in operators()}
+        self.options = ("tf32",) if style.tf32 else ()
+
+    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
+        return self.run_ranks(op, [inputs], attrs)[0]
+
+    def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
+        with np.errstate(all="ignore"):
+            if op in COLLECTIVE_KERNELS:
+                return COLLECTIVE_KERNELS[op](self.style, inputs, attrs)
+            if op in KERNELS:
+                return [KERNELS[op](self.style, inputs[0], attrs)]
+        # The others have no arithmetic, and no freedom.
+        return reference(op, inputs, attrs)
+
+
+def correct_backends() -> list[CorrectBackend]:
+    """Eight in NumPy, and one on torch's operators if torch is installed."""
+    styles = list(STYLES)
+    if find_spec("torch"):
+        from .torch_style import TorchStyle
+
+        styles.append(TorchStyle())
+    return [CorrectBackend(style) for style in styles]

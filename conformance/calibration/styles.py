@@ -1,0 +1,170 @@
+"""Ways of doing arithmetic that all conform. They share no code with the judge."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ...spec.tensors import BFLOAT16, Array, round_to
+
+ALL_ROUNDINGS = frozenset(
+    {"x", "weight", "product", "z", "activation", "offset", "h", "y", "term", "partial sum"}
+    | {"scale", "dequantised", "c1", "c2", "rank"}
+)
+
+
+@dataclass(frozen=True)
+class Style:
+    name: str
+    roundings: frozenset[str] = frozenset()
+    """The intermediates that are rounded to the storage type."""
+    working_type: str = "float32"
+    dot_order: Literal["blas", "sequential", "blocked", "truncating", "one sign first"] = "blas"
+    slot_order: Literal["forward", "backward", "tree"] = "forward"
+    functions: Literal["libm", "exp2", "approximate"] = "libm"
+    ties_away: bool = False
+    flushes: bool = False
+    int8_block: int | None = None
+    """Where it may, it quantises activations in blocks of this size; 0 is the size of the weights' blocks."""
+    cuts_scales: bool = False
+    tf32: bool = False
+
+    def read(self, array: Array) -> Array:
+        return self._flushed(array.astype(self.working_type), array.dtype)
+
+    def store(self, values: Array, dtype: np.dtype[Any]) -> Array:
+        values = self._flushed(values, dtype)
+        if self.ties_away and dtype != np.float32:
+            values = values.astype(np.float64) * (1 + 2.0**-40)
+        return round_to(values, dtype)
+
+    def cast(self, values: Array, dtype: np.dtype[Any], site: str) -> Array:
+        return self.read(self.store(values, dtype)) if site in self.roundings else values
+
+    def dot(self, rows: Array, weights: Array, dtype: np.dtype[Any]) -> Array:
+        """[count, depth] times the transpose of [results, depth]."""
+        if self.tf32:
+            rows, weights = cut_to_ten_bits(rows), cut_to_ten_bits(weights)
+        depth, product = rows.shape[1], np.zeros((len(rows), len(weights)), rows.dtype)
+        if self.dot_order == "blas":
+            product = rows @ weights.T
+        elif self.dot_order == "one sign first":
+            signs = [(np.maximum(each, 0), np.minimum(each, 0)) for each in (rows, weights.T)]
+            for left, right in ((0, 0), (1, 1), (0, 1), (1, 0)):
+                product += signs[0][left] @ signs[1][right]
+        elif self.dot_order == "sequential" and rows.size * len(weights) <= 2**18:
+            product = np.multiply(rows.T[:, :, None], weights.T[:, None, :], order="C").sum(axis=0)
+        else:
+            step = max(8, depth // (16 if self.dot_order == "sequential" else 5))
+            for start in reversed(range(0, depth, step)):
+                part = rows[:, start : start + step] @ weights[:, start : start + step].T
+                product = _truncated_sum(product, part) if self.dot_order == "truncating" else product + part
+        return self._flushed(product, product.dtype)
+
+    def total(self, terms: Iterable[Array], dtype: np.dtype[Any]) -> Array:
+        """The sum of one or more terms, not yet stored."""
+        pending = list(terms)[:: -1 if self.slot_order == "backward" else 1]
+        while len(pending) > 1:
+            summed = self.cast(pending.pop(0) + pending.pop(0), dtype, "partial sum")
+            pending.insert(len(pending) if self.slot_order == "tree" else 0, summed)
+        return pending[0]
+
+    def exp(self, z: Array) -> Array:
+        power: Array = np.exp2(z * math.log2(math.e)) if self.functions == "exp2" else np.exp(z)
+        return self._flushed(power, power.dtype)
+
+    def sigmoid(self, z: Array) -> Array:
+        result: Array = (
+            0.5 + 0.5 * np.tanh(z / 2) if self.functions == "approximate" else 1 / (1 + self.exp(-z))
+        )
+        return result
+
+    def softmax(self, logits: Array, epsilon: float = 0.0) -> Array:
+        powers = self.exp(logits - logits.max(axis=-1, keepdims=True))
+        total = powers.sum(axis=-1, keepdims=True) + epsilon
+        scores: Array = powers / total if self.functions == "libm" else powers * (1 / total)
+        return scores
+
+    def activate(self, z: Array, name: str, alpha: float = 1.0) -> Array:
+        result: Array
+        if name == "silu":
+            result = z * self.sigmoid(alpha * z)
+        elif name == "gelu":
+            result = 0.5 * z * (1 + self._erf(z * math.sqrt(0.5)))
+        elif name == "gelu_tanh":
+            result = 0.5 * z * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z * z * z)))
+        else:
+            result = np.maximum(z, 0) ** (2 if name == "relu2" else 1)
+        return result
+
+    def quantize(self, rows: Array) -> tuple[Array, Array]:
+        """Symmetric int8 codes and their scale, along the last axis."""
+        scales = self._flushed(np.abs(rows).max(axis=-1, keepdims=True) / 127, rows.dtype)
+        ratio = np.where(scales == 0, 0, rows / scales).astype(np.float64)
+        codes = np.rint(ratio * (1 + 2.0**-40) if self.ties_away else ratio)
+        return np.clip(codes, -127, 127).astype(rows.dtype), scales
+
+    def _erf(self, z: Array) -> Array:
+        if self.working_type == "float64":
+            return np.vectorize(math.erf, otypes=[z.dtype])(z)  # type: ignore[no-any-return]
+        # Abramowitz and Stegun, formula 7.1.26.
+        t = 1 / (1 + 0.3275911 * np.abs(z))
+        series = t * (
+            0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))
+        )
+        result: Array = np.sign(z) * (1 - series * self.exp(-z * z))
+        return result
+
+    def _flushed(self, values: Array, dtype: np.dtype[Any]) -> Array:
+        if not self.flushes:
+            return values
+        tiny = np.finfo(np.float32 if dtype == BFLOAT16 else dtype).smallest_normal
+        return np.where(np.abs(values) < tiny, 0, values)
+
+
+def cut_to_ten_bits(values: Array) -> Array:
+    return (
+        (values.astype(np.float32).view(np.int32) & np.int32(-(2**13))).view(np.float32).astype(values.dtype)
+    )
+
+
+def _truncated_sum(left: Array, right: Array) -> Array:
+    """As a tensor core adds: toward zero."""
+    exact = left.astype(np.float64) + right
+    return (exact.view(np.int64) & np.int64(-(2**29))).view(np.float64).astype(np.float32)
+
+
+STYLES = (
+    Style("float64", working_type="float64"),
+    Style("fused", frozenset({"h"}), functions="exp2", slot_order="backward"),
+    Style("every-rounding", ALL_ROUNDINGS, dot_order="sequential", int8_block=0),
+    Style(
+        "every-rounding-ties-away",
+        ALL_ROUNDINGS,
+        dot_order="blocked",
+        slot_order="backward",
+        functions="approximate",
+        ties_away=True,
+        flushes=True,
+        cuts_scales=True,
+    ),
+    Style(
+        "tensor-core",
+        frozenset({"z", "h", "y", "dequantised", "c2"}),
+        dot_order="truncating",
+        functions="exp2",
+        flushes=True,
+        cuts_scales=True,
+    ),
+    Style("int8-activations", frozenset({"scale", "c1"}), slot_order="tree", ties_away=True, int8_block=32),
+    Style(
+        "narrow-sums",
+        frozenset({"weight", "term", "partial sum", "product", "rank"}),
+        dot_order="one sign first",
+        slot_order="tree",
+        functions="approximate",
+    ),
+    Style("tf32", frozenset({"activation", "y"}), tf32=True),
+)

@@ -1,0 +1,34 @@
+"""Arithmetic by torch's own operators, in the storage type as eager model code has it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ...spec.tensors import Array
+from .styles import ALL_ROUNDINGS, Style
+
+
+@dataclass(frozen=True)
+class TorchStyle(Style):
+    name: str = "torch"
+    roundings: frozenset[str] = ALL_ROUNDINGS - {"scale"}
+
+    def dot(self, rows: Array, weights: Array, dtype: np.dtype[Any]) -> Array:
+        left, right = (torch.tensor(each).to(getattr(torch, dtype.name)) for each in (rows, weights))
+        return functional.linear(left, right).float().numpy()
+
+    def sigmoid(self, z: Array) -> Array:
+        return torch.tensor(z).sigmoid().numpy()
+
+    def softmax(self, logits: Array, epsilon: float = 0.0) -> Array:
+        return torch.tensor(logits).softmax(-1).numpy()
+
+    def activate(self, z: Array, name: str, alpha: float = 1.0) -> Array:
+        if name in ("gelu", "gelu_tanh"):
+            return functional.gelu(torch.tensor(z), approximate="none" if name == "gelu" else "tanh").numpy()
+        if name == "silu" and alpha == 1:
+            return functional.silu(torch.tensor(z)).numpy()
+        return super().activate(z, name, alpha)

@@ -1,0 +1,97 @@
+"""The judge: whether a kernel's outputs are among those that the specification permits.
+
+``spec/rounding.md`` derives every bound and test in this package.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ...spec.tensors import BFLOAT16, Attrs, Tensors
+from .expectation import OPTIONS, Expectation, checked_options
+from .verdict import ConformanceWarning, Failure, Verdict
+
+__all__ = [
+    "OPTIONS",
+    "ConformanceWarning",
+    "Expectation",
+    "Failure",
+    "Verdict",
+    "assert_conforms",
+    "checked_options",
+    "expect",
+    "judge",
+]
+
+_FAILURES_SHOWN = 8
+
+
+def expect(
+    op: str, inputs: Sequence[Tensors], attrs: Attrs, *, exact: bool = False, options: Iterable[str] = ()
+) -> Expectation:
+    """Prepare to judge a call, given one dict of inputs a rank. Raises ``ConstraintError`` if it is invalid.
+
+    ``exact`` says that no step of the call can round, so that float results are compared by value.
+    """
+    return Expectation(op, inputs, attrs, exact, options)
+
+
+def judge(
+    op: str,
+    inputs: Sequence[Tensors],
+    attrs: Attrs,
+    outputs: Sequence[object],
+    *,
+    exact: bool = False,
+    options: Iterable[str] = (),
+) -> Verdict:
+    return expect(op, inputs, attrs, exact=exact, options=options).judge(outputs)
+
+
+def assert_conforms(
+    op: str,
+    inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    attrs: Attrs | None,
+    outputs: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    options: Iterable[str] = (),
+) -> Verdict:
+    """Raise ``AssertionError`` unless a conforming kernel could have given these outputs.
+
+    ``inputs`` and ``outputs`` are dicts of NumPy arrays or torch tensors, or lists of them, one a rank.
+    ``options`` declares arithmetic such as "tf32". A ``ConformanceWarning`` says when the data is too small
+    or too degenerate for a test to apply. An invalid call raises ``ConstraintError``.
+    """
+    __tracebackhide__ = True
+    ranks = _as_ranks(inputs)
+    verdict = judge(op, ranks, attrs or {}, _as_ranks(outputs), options=options)
+    if not verdict.passed:
+        lines = [f"rank {each.rank}, {each}" if len(ranks) > 1 else str(each) for each in verdict.failures]
+        if len(lines) > _FAILURES_SHOWN:
+            lines[_FAILURES_SHOWN:] = [f"and {len(lines) - _FAILURES_SHOWN} more"]
+        raise AssertionError("\n  ".join([f"{op} does not conform:", *lines]))
+    if verdict.notes:
+        warnings.warn(f"{op}: {'; '.join(verdict.notes)}", ConformanceWarning, stacklevel=2)
+    return verdict
+
+
+def _as_ranks(given: object) -> list[Any]:
+    """Anything that is not a dict is passed on as it is, for validation to name."""
+    ranks = (
+        given if isinstance(given, list | tuple) and all(isinstance(r, Mapping) for r in given) else [given]
+    )
+    return [
+        {name: _as_array(tensor) for name, tensor in rank.items() if tensor is not None}
+        if isinstance(rank, Mapping)
+        else rank
+        for rank in ranks
+    ]
+
+
+def _as_array(tensor: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return tensor
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)

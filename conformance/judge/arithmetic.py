@@ -1,0 +1,193 @@
+"""The steps that the specification permits, each with the error that it adds. See ``spec/rounding.md``."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ...spec.tensors import Array
+from .estimate import Estimate, crowded, quotient
+from .formats import FLOAT32, TF32, Format, format_of
+from .functions import DIVISION_RELATIVE, Activation
+from .matrices import Matrices
+
+INT8_PEAK = 127
+_PROBED_PAIRS = np.triu_indices(9, 1)
+
+
+class Arithmetic:
+    """Bounds every conforming kernel at once. ``site`` names a rounding that a kernel may take or leave."""
+
+    def __init__(self, storage: Format, *, tf32: bool = False) -> None:
+        self.storage = storage
+        self.tf32 = tf32
+
+    def read(self, array: Array) -> Estimate:
+        """An input: exact, except that a subnormal may flush, and that an infinity specifies nothing."""
+        value = array.astype(np.float64)
+        magnitude = np.abs(value)
+        if not magnitude.max(initial=0) < np.inf:
+            value[np.isinf(value)] = np.nan
+        small = magnitude < format_of(array.dtype).tiny
+        if not (small.any() and magnitude[small].any()):
+            return Estimate(value)
+        flushed = np.where(small, magnitude, 0.0)
+        return Estimate(value, flushed, flushed**2)
+
+    def narrow(self, array: Array, site: str) -> Estimate:
+        """An input that may be rounded to the storage type. That error is known, not estimated."""
+        given = self.read(array)
+        if format_of(array.dtype) == self.storage:
+            return given
+        magnitude = np.abs(given.value)
+        error = np.abs(self.storage.nearest(given.value) - given.value)
+        error = np.where(magnitude < self.storage.tiny, magnitude, error)
+        return Estimate(given.value, error, error**2).within(self.storage, magnitude)
+
+    def either(self, value: Array, other: Array, site: str) -> Estimate:
+        """``value``, for which a kernel may use ``other``."""
+        return Estimate(value, np.abs(other - value), (other - value) ** 2)
+
+    def round(self, number: Estimate, site: str, target: Format | None = None) -> Estimate:
+        """A result that may be rounded to ``target``, by default the storage type, and then flushed."""
+        target = target or self.storage
+        if target == FLOAT32:
+            return number
+        magnitude = np.abs(number.value)
+        low, high = magnitude - number.bound, magnitude + number.bound
+        bound = np.maximum(target.nearest_up(high) - magnitude, magnitude + target.nearest_up(-low))
+        may_flush = low < target.tiny
+        bound = np.maximum(np.maximum(bound, number.bound), magnitude * may_flush)
+        variance = (target.unit * magnitude) ** 2 / 3 + np.minimum(high, target.tiny) ** 2 * may_flush
+        return Estimate(number.value, bound, number.variance + variance, number.shared).within(target, high)
+
+    def activate(self, z: Estimate, activation: Activation) -> Estimate:
+        image = z.through(activation.function, activation.turning_point)
+        error = activation.allowance(z.reach, image.reach)
+        return image.widened(error, error**2 / 3).in_float32()
+
+    def dequantize(self, codes: Array, scales: Array) -> Estimate:
+        """Signed ``codes`` [rows, blocks, block] times ``scales`` [rows, blocks], as [rows, depth]."""
+        scale = self.narrow(scales[..., None], "scale")
+        rounding = (self.storage.unit + 2 * FLOAT32.unit) * scale.reach
+        sizes = np.abs(codes)
+        weights = Estimate(
+            codes * scale.value,
+            sizes * (scale.bound + rounding),
+            sizes**2 * (scale.variance + rounding**2 / 3),
+        )
+        if scale.reach.max() * (INT8_PEAK + 1) > self.storage.largest:
+            weights = weights.within(self.storage, weights.reach)
+        return weights.arranged(lambda array: array.reshape(len(codes), -1))
+
+    def coarsen(self, rows: Estimate, block: int, site: str) -> Estimate:
+        """Rows that may be quantised to int8, in blocks of at most ``block`` elements."""
+        reach = rows.reach
+        widest = block_peaks(reach, block) / INT8_PEAK
+        error = np.minimum(widest * (0.5 + 2 * INT8_PEAK * DIVISION_RELATIVE), reach)
+        variance = np.minimum((block_peaks(np.abs(rows.value), block) / INT8_PEAK) ** 2 / 8, 2 * error**2)
+        # The block's scale may round to the storage type, and may flush in float32.
+        of_scale = self.storage.unit * (reach + error) + np.minimum(reach, INT8_PEAK * FLOAT32.tiny)
+        return rows.widened(error + of_scale, variance + of_scale**2 / 3)
+
+    def dot(
+        self, rows: Estimate, experts: Array, matrices: Matrices, bias: Estimate | None = None
+    ) -> Estimate:
+        """Each row times its expert's matrix, plus its bias, rounded. Rows of one expert are adjacent."""
+        product = self.accumulate(rows, experts, matrices, 0.0 if bias is None else np.abs(bias.value))
+        if bias is None:
+            return self.round(product, "result")
+        return self.round(self.round(product, "product").plus(bias), "result")
+
+    def accumulate(
+        self,
+        rows: Estimate,
+        experts: Array,
+        matrices: Matrices,
+        start: Array | float = 0.0,
+        *,
+        integers: bool = False,
+    ) -> Estimate:
+        """The dot products, in any order, in an accumulator that may begin as large as ``start``."""
+        rows = self._operand(rows)
+        count, depth = rows.value.shape
+        value, absolute, bound, inherited, of_weights = np.zeros((5, count, matrices.width))
+        first, second = (pick * (min(matrices.width, 64) - 1) // 8 for pick in _PROBED_PAIRS)
+        covariance = np.zeros((count, len(first)))
+        _, row_bound, row_variance, row_shared = rows.fields()
+        reach = rows.reach
+        for run, results, weights in matrices.slabs(experts, depth):
+            weights = self._operand(weights)
+            sizes = np.abs(weights.value).T
+            value[run, results] = rows.value[run] @ weights.value.T
+            absolute[run, results] = reach[run] @ sizes
+            if not rows.is_exact:
+                bound[run, results] = row_bound[run] @ sizes
+                inherited[run, results] = row_variance[run] @ (sizes * sizes)
+                if results.start == 0:
+                    covariance[run] = row_variance[run] @ (weights.value[first] * weights.value[second]).T
+            if not weights.is_exact:
+                bound[run, results] += reach[run] @ weights.bound.T
+                of_weights[run, results] = (rows.value[run] ** 2 + row_variance[run]) @ weights.variance.T
+
+        # No partial sum exceeds the sum of the terms of one sign.
+        largest = (absolute + np.abs(value)) / 2 + bound + start
+        rounds = largest > 2**FLOAT32.digits if integers else absolute > 0
+        step = (FLOAT32.unit * largest + np.minimum(largest, FLOAT32.tiny)) * rounds
+        bound += 2 * (depth + 2) * step
+        variance = inherited + of_weights + (depth + 2) * step**2
+        shared = np.zeros(())
+        if not rows.is_exact:
+            squared = quotient(covariance**2, inherited[:, first] * inherited[:, second])
+            overlap = squared[:, first != second].sum(axis=1) / max(1, np.count_nonzero(first != second))
+            overlap += quotient(row_shared.sum(axis=1), row_variance.sum(axis=1)) ** 2
+            shared = np.sqrt(np.minimum(overlap, 1))[:, None] * inherited
+            if not integers:
+                variance[crowded(rows.value * (row_bound > 0), self.storage)] = np.nan
+        return Estimate(value, bound, variance, shared).within(FLOAT32, largest)
+
+    def total(self, terms: Estimate) -> Estimate:
+        """The sum over axis 1, in any order. Partial sums may round to the storage type."""
+        partial = self.storage
+        summed = Estimate(*(array.sum(axis=1) for array in terms.fields()))
+        if terms.value.shape[1] > 2:
+            inner = np.maximum(np.count_nonzero(terms.reach, axis=1) - 2, 0)
+            unit = partial.unit + FLOAT32.unit
+            largest = (np.abs(terms.value).sum(axis=1) + np.abs(summed.value)) / 2 + summed.bound
+            largest *= (1 + unit) ** inner
+            flush = np.minimum(largest, partial.tiny)
+            typical = np.minimum(_partial_sum_energy(terms.value), largest**2)
+            error = partial.spacing(largest) / 2 + FLOAT32.unit * largest + flush
+            summed = summed.widened(inner * error, inner * (typical * unit**2 + flush**2) / 3)
+            summed = summed.within(partial, largest)
+        # A fused multiply-add spares a rounding; a term that is alone is not added to anything.
+        return summed if terms.value.shape[1] == 1 else self.round(summed.in_float32(), "sum")
+
+    def _operand(self, number: Estimate) -> Estimate:
+        """With the tf32 option, an operand of a dot product may be rounded or cut to 10 mantissa bits."""
+        if not self.tf32:
+            return number
+        changes = (number.bound > 0) | (TF32.truncated(number.value) != number.value)
+        error = 2 * TF32.unit * number.reach * changes
+        return number.widened(error, error**2)
+
+
+def common_factor(number: Estimate) -> Estimate:
+    """A number for each row, as a column whose error the whole row shares."""
+    column = number[:, None]
+    return replace(column, shared=column.variance)
+
+
+def block_peaks(magnitudes: Array, block: int) -> Array:
+    count, depth = magnitudes.shape
+    return np.repeat(magnitudes.reshape(count, depth // block, block).max(axis=2), block, axis=1)
+
+
+def _partial_sum_energy(terms: Array) -> Array:
+    """The mean square that a partial sum of terms [tokens, slots, width] can have, whichever it holds."""
+    energy = (terms * terms).sum(axis=1)
+    directions = quotient(terms, np.sqrt(energy)[:, None])
+    if terms.shape[1] > terms.shape[2]:
+        return energy * terms.shape[1]  # type: ignore[no-any-return]
+    agreement = np.maximum(directions @ directions.transpose(0, 2, 1), 0).sum(axis=(1, 2))
+    bounded: Array = energy * quotient(agreement, np.count_nonzero(energy, axis=1))[:, None]
+    return bounded

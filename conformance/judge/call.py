@@ -1,0 +1,40 @@
+"""A valid call, as the operators' checks see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...spec.tensors import Array, Attrs, Tensors
+from .arithmetic import Arithmetic
+from .checks import Bounded
+from .estimate import Estimate
+from .formats import format_of
+
+
+@dataclass(frozen=True)
+class Call:
+    ranks: Sequence[Tensors]
+    attrs: Attrs
+    exact: bool
+    tf32: bool
+
+    @property
+    def inputs(self) -> Tensors:
+        return self.ranks[0]
+
+    def arithmetic(self, stored_like: Array) -> Arithmetic:
+        return Arithmetic(format_of(stored_like.dtype), tf32=self.tf32)
+
+    def bounded(
+        self,
+        output: str,
+        like: Array,
+        model: Callable[[Arithmetic, slice], Sequence[Estimate]],
+        *,
+        count: int,
+        cost: int,
+        rank: int = 0,
+        stored_like: Array | None = None,
+    ) -> Bounded:
+        """The check of an output with the dtype of ``like``, which is by default the storage type too."""
+        arithmetic = self.arithmetic(like if stored_like is None else stored_like)
+        return Bounded(rank, output, like.dtype.name, count, cost, arithmetic, model, self.exact)

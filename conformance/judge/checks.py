@@ -1,0 +1,232 @@
+"""The two ways in which an output is compared: exactly, or within derived bounds."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from ...spec.tensors import Array, Tensors, round_to
+from .arithmetic import Arithmetic
+from .estimate import Estimate, crowded, quotient
+from .formats import format_of
+from .statistics import FEW_DEGREES, RULES, Statistic, Tally, limit_after_witnesses
+from .verdict import Failure, Verdict
+from .witnesses import witnesses
+
+BLOCK_ELEMENTS = 2**20
+"""The size of the largest float64 intermediate of a block of tokens, unless one token needs more."""
+KEPT_ELEMENTS = 2**22
+"""Golden results up to this size are kept for the next backend; larger ones are computed again."""
+
+
+class Check(Protocol):
+    def judge(self, outputs: Sequence[Tensors]) -> Verdict:
+        """``outputs`` has one dict a rank, with the right names, dtypes and shapes."""
+
+
+def blocks(count: int, cost: int) -> Iterator[slice]:
+    """Ranges of ``count`` rows, when a row's intermediates have ``cost`` elements."""
+    step = max(1, BLOCK_ELEMENTS // max(1, cost))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+@dataclass
+class Exact:
+    """Indices, counts or moved data, compared by value. Rows from ``count`` on are unspecified."""
+
+    rank: int
+    output: str
+    count: int
+    golden: Callable[[slice], Array]
+
+    @classmethod
+    def equal_to(cls, rank: int, output: str, golden: Array) -> "Exact":
+        return cls(rank, output, len(golden), golden.__getitem__)
+
+    def judge(self, outputs: Sequence[Tensors]) -> Verdict:
+        output = outputs[self.rank][self.output]
+        for rows in blocks(self.count, math.prod(output.shape[1:])):
+            expected, got = self.golden(rows), output[rows]
+            if expected.tobytes() == got.tobytes():
+                continue
+            wrong = (expected != got) & ((expected == expected) | (got == got))
+            if wrong.any():
+                at = tuple(map(int, np.argwhere(wrong)[0]))
+                index, detail = (rows.start + at[0], *at[1:]), "indices, counts and moved data are exact"
+                failure = Failure(
+                    self.rank, self.output, "exact", detail, index, expected[at].item(), got[at].item()
+                )
+                return Verdict((failure,))
+        return Verdict()
+
+
+@dataclass
+class Bounded:
+    """A float output whose last axis is a token's result. Tokens from ``count`` on are unspecified.
+
+    ``model`` computes a range of tokens with the given arithmetic. It returns several results where the
+    specification has several golden ones; each token is then held to the one that fits it best.
+    """
+
+    rank: int
+    output: str
+    dtype: str
+    count: int
+    cost: int
+    arithmetic: Arithmetic
+    model: Callable[[Arithmetic, slice], Sequence[Estimate]]
+    exact: bool = False
+    _kept: dict[int, list[Estimate]] = field(default_factory=dict, init=False)
+
+    def judge(self, outputs: Sequence[Tensors]) -> Verdict:
+        output = outputs[self.rank][self.output]
+        tokens = output.reshape(-1, output.shape[-1])
+        tally, census = Tally(self.count, output.shape[-1]), _Census()
+        worst: Failure | None = None
+        ratio, wrong = 0.0, 0
+        for rows in blocks(self.count, self.cost):
+            got = tokens[rows].astype(np.float64)
+            golden = _best_fit(self._goldens(rows), got)
+            ratios = error_over_bound(golden, got)
+            wrong += np.count_nonzero(ratios > 1)
+            token, column = np.unravel_index(ratios.argmax(), ratios.shape)
+            if ratios[token, column] > ratio:
+                ratio = float(ratios[token, column])
+                index = (*_token_index(rows.start + token, output), int(column))
+                figures = (float(each[token, column]) for each in (golden.value, got, golden.bound))
+                worst = Failure(self.rank, self.output, "", "", index, *figures)
+            if not (self.exact or wrong):
+                tally.add(rows, golden, got)
+                census.add(golden)
+        if wrong and worst:
+            return Verdict((self._beyond_bounds(worst, wrong, self.count * output.shape[-1]),), ratio)
+        if self.exact:
+            return Verdict()
+        return self._statistical_verdict(tally, output, ratio, census.notes(self.output, self.count, tally))
+
+    def _goldens(self, rows: slice) -> list[Estimate]:
+        if rows.start in self._kept:
+            return self._kept[rows.start]
+        goldens = [self._finished(each) for each in self.model(self.arithmetic, rows)]
+        if self.count * goldens[0].value.shape[1] <= KEPT_ELEMENTS:
+            self._kept[rows.start] = goldens
+        return goldens
+
+    def _finished(self, golden: Estimate) -> Estimate:
+        """Without NaN: an unspecified token has an infinite bound, and an untested one no variance."""
+        value, bound, variance, shared = golden.fields()
+        free = ~np.isfinite(value + bound).all(axis=1, keepdims=True)
+        value = np.where(free, 0.0, value)
+        if self.exact:
+            value, bound = round_to(value, self.dtype).astype(np.float64), np.zeros_like(value)
+        untested = free | ~np.isfinite(variance + shared).all(axis=1, keepdims=True)
+        untested |= crowded(value, format_of(self.dtype))[:, None]
+        return Estimate(
+            value,
+            np.where(free, np.inf, bound),
+            np.where(untested, 0.0, variance),
+            np.where(untested, 0.0, shared),
+        )
+
+    def _beyond_bounds(self, worst: Failure, wrong: int, elements: int) -> Failure:
+        if self.exact:
+            rule, detail = (
+                "exact",
+                f"every step of this case is exact, yet {wrong} of {elements} elements differ",
+            )
+        else:
+            rule = "hard bound"
+            detail = (
+                f"{wrong} of {elements} elements are further off than the permitted roundings can take them"
+            )
+        return replace(worst, rule=rule, detail=detail)
+
+    def _statistical_verdict(self, tally: Tally, output: Array, ratio: float, notes: list[str]) -> Verdict:
+        if not tally.degrees_of_freedom:
+            return Verdict(error_over_bound=ratio, notes=tuple(notes))
+        statistics = tally.statistics()
+        failures, closest = [], 0.0
+        for rule, statistic in statistics.items():
+            observed, limit = np.atleast_1d(statistic.observed, statistic.limit)
+            if (observed > limit).any():
+                limit = limit_after_witnesses(limit, [each[rule].observed for each in self._testimony])
+            observed, limit = np.broadcast_arrays(observed, limit)
+            at = int((observed / limit).argmax())
+            closest = max(closest, float(observed[at] / limit[at]))
+            if observed[at] > limit[at]:
+                index = _token_index(at, output) if rule in ("token variance", "outlier") else ()
+                figures = {"got": float(observed[at]), "bound": float(limit[at])}
+                failures.append(
+                    Failure(self.rank, self.output, rule, RULES[rule].format(at), index, **figures)
+                )
+        return Verdict(tuple(failures), ratio, float(statistics["variance"].observed), closest, tuple(notes))
+
+    @cached_property
+    def _testimony(self) -> list[dict[str, Statistic]]:
+        """The statistics of each witness."""
+        kernels = list(witnesses(self.arithmetic))
+        tallies: list[Tally] = []
+        for rows in blocks(self.count, self.cost):
+            golden = self._goldens(rows)[0]
+            tallies = tallies or [Tally(self.count, golden.value.shape[1]) for _ in kernels]
+            for kernel, tally in zip(kernels, tallies, strict=True):
+                tally.add(rows, golden, format_of(self.dtype).nearest(self.model(kernel, rows)[0].value))
+        return [tally.statistics() for tally in tallies]
+
+
+@dataclass
+class _Census:
+    """Counts the tokens on which the tests have no grip."""
+
+    unspecified: int = 0
+    degenerate: int = 0
+    faint: int = 0
+
+    def add(self, golden: Estimate) -> None:
+        free = np.isinf(golden.bound[:, 0])
+        inexact = golden.bound.any(axis=1) & ~free
+        noise, signal = golden.variance.sum(axis=1), (golden.value**2).sum(axis=1)
+        self.unspecified += np.count_nonzero(free)
+        self.degenerate += np.count_nonzero(inexact & (noise == 0))
+        self.faint += np.count_nonzero((signal > 0) & (noise > signal / 4))
+
+    def notes(self, output: str, count: int, tally: Tally) -> list[str]:
+        if not count:
+            return [f"{output} has no specified element, so only its dtype and shape were checked"]
+        causes = [
+            (self.unspecified, "are unspecified (a non-finite input, or overflow) and were not judged"),
+            (self.degenerate, "are too degenerate (few distinct values) for the variance test to apply"),
+            (self.faint, "are so small beside their permitted error that zeros might pass"),
+        ]
+        notes = [f"{output}: {tokens} of {count} tokens {cause}" for tokens, cause in causes if tokens]
+        if tally.degrees_of_freedom < FEW_DEGREES and self.unspecified + self.degenerate < count:
+            notes.append(
+                f"{output}: the data is too small or repetitive for the variance test "
+                f"({tally.degrees_of_freedom:.0f} degrees of freedom), so little but the hard bound applies"
+            )
+        return notes
+
+
+def error_over_bound(golden: Estimate, got: Array) -> Array:
+    """Infinite for NaN, and for any error where none is permitted; 0 where the bound is infinite."""
+    error = np.abs(got - golden.value)
+    ratios = np.where(error == 0, 0.0, error / golden.bound)
+    return np.where(np.isinf(golden.bound), 0.0, np.where(np.isnan(ratios), np.inf, ratios))
+
+
+def _best_fit(goldens: Sequence[Estimate], got: Array) -> Estimate:
+    if len(goldens) == 1:
+        return goldens[0]
+    # First by the hard bound, and among those that meet it by the squared error.
+    beyond = [np.maximum(error_over_bound(each, got).max(axis=1), 1) for each in goldens]
+    squares = [quotient((got - each.value) ** 2, each.variance).sum(axis=1) for each in goldens]
+    best = np.lexsort((squares, beyond), axis=0)[0]
+    fields = zip(*(each.fields() for each in goldens), strict=True)
+    return Estimate(*(np.stack(same)[best, np.arange(len(got))] for same in fields))
+
+
+def _token_index(token: int, output: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(token, output.shape[:-1])))

@@ -1,0 +1,99 @@
+"""What a call's outputs must be."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ...spec.constraints import format_shape, validate
+from ...spec.errors import MoespecError
+from ...spec.inference import infer
+from ...spec.registry import operator
+from ...spec.tensors import Attrs, Tensors
+from .call import Call
+from .checks import Exact
+from .operators import CHECKS
+from .verdict import Failure, Verdict, merge
+
+OPTIONS = {"tf32": "the operands of a dot product may be rounded or cut to 10 mantissa bits"}
+"""Arithmetic that conforms only if the backend declares it."""
+
+
+class UnknownOptionError(MoespecError, ValueError):
+    """The name is not that of an option in the specification."""
+
+
+class Expectation:
+    """Judges any number of backends' outputs for one call, and shares the float64 work among them.
+
+    It reads the inputs when it first needs them, so do not change them while it is in use.
+    """
+
+    def __init__(
+        self, op: str, inputs: Sequence[Tensors], attrs: Attrs, exact: bool, options: Iterable[str]
+    ) -> None:
+        options = checked_options(options)
+        validate(op, list(inputs), attrs)
+        attrs = operator(op).with_defaults(attrs)
+        # In DispatchFFNCombine the operands are int8, which tf32 holds exactly.
+        call = Call(inputs, attrs, exact, tf32="tf32" in options and op != "DispatchFFNCombine")
+        with np.errstate(all="ignore"):
+            self._checks = CHECKS[op](call)
+        self._types = [
+            infer(op, {name: (array.dtype.name, array.shape) for name, array in rank.items()}, attrs)
+            for rank in inputs
+        ]
+        # Where the data decides an output's length, so does its golden.
+        for check in self._checks:
+            if isinstance(check, Exact):
+                dtype, shape = self._types[check.rank][check.output]
+                if shape and not isinstance(shape[0], int):
+                    self._types[check.rank][check.output] = dtype, (check.count, *shape[1:])
+
+    def judge(self, outputs: Sequence[object]) -> Verdict:
+        """``outputs`` holds whatever each rank returned."""
+        if len(outputs) != len(self._types):
+            detail = f"expected the outputs of {len(self._types)} ranks, got {len(outputs)}"
+            return Verdict((Failure(0, "outputs", "signature", detail),))
+        if failures := tuple(each for rank, got in enumerate(outputs) for each in self._malformed(rank, got)):
+            return Verdict(failures)
+        arrays = [
+            {name: np.asarray(array) for name, array in got.items()}
+            for got in outputs
+            if isinstance(got, Mapping)
+        ]
+        with np.errstate(all="ignore"):
+            return merge(check.judge(arrays) for check in self._checks)
+
+    def _malformed(self, rank: int, outputs: object) -> Iterator[Failure]:
+        types = self._types[rank]
+        if not isinstance(outputs, Mapping):
+            detail = f"expected a dict with {', '.join(types)}, got {type(outputs).__name__}"
+            yield Failure(rank, "outputs", "signature", detail)
+            return
+        for name in outputs:
+            if name not in types:
+                yield Failure(
+                    rank, str(name), "signature", f"this call's only outputs are {', '.join(types)}"
+                )
+        for name, (dtype, shape) in types.items():
+            got, wanted = outputs.get(name), f"{dtype}{format_shape(shape or ())}"
+            if name not in outputs:
+                yield Failure(rank, name, "signature", f"expected {wanted}, but the output is missing")
+            elif not isinstance(got, np.ndarray):
+                yield Failure(rank, name, "signature", f"expected a NumPy array, got {type(got).__name__}")
+            elif (got.dtype.name, got.shape) != (dtype, shape):
+                yield Failure(
+                    rank,
+                    name,
+                    "signature",
+                    f"expected {wanted}, got {got.dtype.name}{format_shape(got.shape)}",
+                )
+
+
+def checked_options(options: Iterable[str]) -> frozenset[str]:
+    names = frozenset([options] if isinstance(options, str) else options)
+    if unknown := names - OPTIONS.keys():
+        raise UnknownOptionError(
+            f"no option is called {min(map(repr, unknown))}; there is {', '.join(OPTIONS)}"
+        )
+    return names

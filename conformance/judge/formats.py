@@ -1,0 +1,60 @@
+"""Float formats, and rounding to them in float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from ...spec.tensors import Array, dtype_of, largest
+
+_EXPONENT_BITS = np.int64(0x7FF0_0000_0000_0000)
+
+
+@dataclass(frozen=True)
+class Format:
+    digits: int
+    """Significant bits, the hidden one included."""
+    tiny: float
+    """The smallest normal value. Anything smaller may flush to zero."""
+    largest: float
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of rounding a normal value to nearest."""
+        return 2.0**-self.digits
+
+    def spacing(self, values: Array) -> Array:
+        """The distance between the format's two values on either side of each float64 value."""
+        binade = (np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        step: Array = np.maximum(binade, self.tiny) * (2 * self.unit)
+        return step
+
+    def nearest(self, values: Array, *, ties_away: bool = False) -> Array:
+        step = self.spacing(values)
+        return (round_half_away(values / step) if ties_away else np.rint(values / step)) * step
+
+    def nearest_up(self, values: Array) -> Array:
+        """Round to nearest with ties upward: the most that either tie rule can give."""
+        step = self.spacing(values)
+        rounded: Array = np.floor(values / step + 0.5) * step
+        return rounded
+
+    def truncated(self, values: Array) -> Array:
+        step = self.spacing(values)
+        cut: Array = np.trunc(values / step) * step
+        return cut
+
+
+FLOAT32 = Format(24, 2.0**-126, largest("float32"))
+FLOAT16 = Format(11, 2.0**-14, largest("float16"))
+BFLOAT16 = Format(8, 2.0**-126, largest("bfloat16"))
+TF32 = Format(11, FLOAT32.tiny, FLOAT32.largest)
+
+
+def format_of(dtype: npt.DTypeLike) -> Format:
+    return {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}[dtype_of(dtype).name]
+
+
+def round_half_away(values: Array) -> Array:
+    rounded: Array = np.trunc(values + np.copysign(0.5, values))
+    return rounded

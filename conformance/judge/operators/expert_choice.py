@@ -1,0 +1,171 @@
+"""ExpertChoiceMoE. The backend's choice of tokens is not an output, so it is read from ``out``."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from ....spec.tensors import Array, Tensors
+from ..arithmetic import Arithmetic, common_factor
+from ..call import Call
+from ..checks import Bounded, Check, blocks, error_over_bound
+from ..choice import Ranking, exact_ties
+from ..estimate import Estimate, side_by_side
+from ..functions import activation, softmax_scores
+from ..verdict import Failure, Verdict
+from .slots import Slots, bias_rows, stored_matrices
+
+DENOMINATOR_EPSILON = 1e-6
+"""What a kernel may add to the softmax's denominator, which is at least 1."""
+
+
+def expert_choice_moe(call: Call) -> list[Check]:
+    return [_ExpertChoice(call)]
+
+
+class _ExpertChoice:
+    """Choices are bool [B*S, E]. A pair that is neither ``picked`` nor ``refused`` may be either."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = replace(call, exact=False)
+        x, gate = call.inputs["x"], call.inputs["gate"].astype(np.float64)
+        self.batch, self.length, self.experts = gate.shape
+        self.capacity = self.length // 16 if call.attrs["capacity"] == -1 else call.attrs["capacity"]
+        self.x, self.arithmetic = x.reshape(-1, x.shape[2]), call.arithmetic(x)
+        self.poisoned = ~(np.isfinite(gate).all(axis=(1, 2)) & np.isfinite(x).all(axis=(1, 2)))
+        gate[self.poisoned] = 0
+        self.gate = gate
+        scores, bound = softmax_scores(gate.reshape(-1, self.experts))
+        bound += DENOMINATOR_EPSILON * scores
+        self.probabilities = Estimate(scores, bound, bound**2)
+        self._checks: dict[bytes, Bounded] = {}
+
+    def judge(self, outputs: Sequence[Tensors]) -> Verdict:
+        if not len(self.x):
+            return Verdict(notes=("out has no element, so only its dtype and shape were checked",))
+        picked, refused = (self._by_token(each) for each in self._ranking.certainties(self.capacity))
+        free = np.repeat(self.poisoned, self.length)
+        picked[free], refused[free] = False, True
+        verdict = self._judge_choice(outputs, picked, refused, self.poisoned)
+        if verdict.passed or not (overflowing := self._overflowing_sequences(refused)).any():
+            return verdict
+        return self._judge_choice(outputs, picked, refused, self.poisoned | overflowing)
+
+    def _judge_choice(
+        self, outputs: Sequence[Tensors], picked: Array, refused: Array, free: Array
+    ) -> Verdict:
+        got, picked, refused = outputs[0]["out"].reshape(self.x.shape), picked.copy(), refused.copy()
+        doubtful = np.flatnonzero(~(picked | refused).all(axis=1))
+        for block in blocks(len(doubtful), self._cost(refused)):
+            tokens = doubtful[block]
+            picked[tokens], refused[tokens] = self._read_choice(
+                tokens, picked[tokens], refused[tokens], got[tokens]
+            )
+        key = picked.tobytes() + refused.tobytes() + free.tobytes()
+        if key not in self._checks:
+            model = partial(self._model, picked, refused, np.repeat(free, self.length))
+            self._checks[key] = self.call.bounded(
+                "out", self.x, model, count=len(self.x), cost=self._cost(refused)
+            )
+        verdict = self._checks[key].judge(outputs)
+        legal = self._ranking.allows(self._by_expert(picked), self._by_expert(refused), self.capacity)
+        illegal = np.argwhere(~legal.reshape(self.batch, self.experts) & ~free[:, None])
+        if not (verdict.passed and len(illegal)):
+            return verdict
+        sequence, expert = map(int, illegal[0])
+        taken = np.flatnonzero(picked.reshape(self.gate.shape)[sequence, :, expert]).tolist()
+        detail = f"expert {expert} took tokens {taken}, which cannot be its {self.capacity} most probable"
+        return replace(verdict, failures=(Failure(0, "out", "legal choice", detail, (sequence,)),))
+
+    @cached_property
+    def _ranking(self) -> Ranking:
+        """A row for each sequence and expert. A kernel may rank probabilities that it has rounded."""
+        storage, p = self.arithmetic.storage, self.probabilities
+        low, high = p.value - p.bound, p.value + p.bound
+        # Rounding can make two scores equal, but cannot swap them, so it widens only the upper end.
+        top = storage.nearest_up(high)
+        high = np.maximum(top + storage.spacing(top) / 2, storage.tiny)
+        ties = np.repeat(exact_ties(*self.gate.transpose(2, 0, 1)), self.experts, axis=0)
+        return Ranking(self._by_expert(low), self._by_expert(high), ties)
+
+    def _read_choice(self, tokens: Array, picked: Array, refused: Array, got: Array) -> tuple[Array, Array]:
+        """Settle each open pair for which only one answer fits the hard bound, until no more can be."""
+        terms, experts = self._terms(self.arithmetic, tokens, refused)
+        got = got.astype(np.float64)
+        taken, left = (np.take_along_axis(each, experts, axis=1) for each in (picked, refused))
+
+        def fits(rows: Array, taken: Array, left: Array) -> Array:
+            golden = self._sum(self.arithmetic, tokens[rows], terms[rows], taken, left)
+            within: Array = (error_over_bound(golden, got[rows]) <= 1).all(axis=1)
+            return within
+
+        progress = True
+        while progress:
+            progress = False
+            for slot in np.flatnonzero(~(taken | left).all(axis=0)):
+                rows = np.flatnonzero(~(taken | left)[:, slot])
+                this = np.arange(taken.shape[1]) == slot
+                with_it, without = (
+                    fits(rows, taken[rows] | this, left[rows]),
+                    fits(rows, taken[rows], left[rows] | this),
+                )
+                taken[rows, slot], left[rows, slot] = with_it & ~without, without & ~with_it
+                progress |= bool((with_it != without).any())
+        np.put_along_axis(picked, experts, taken, axis=1)
+        np.put_along_axis(refused, experts, left, axis=1)
+        return picked, refused
+
+    def _model(
+        self, picked: Array, refused: Array, free: Array, arithmetic: Arithmetic, block: slice
+    ) -> list[Estimate]:
+        tokens = np.arange(block.start, block.stop)
+        terms, experts = self._terms(arithmetic, tokens, refused[block])
+        taken, left = (np.take_along_axis(each[block], experts, axis=1) for each in (picked, refused))
+        golden = self._sum(arithmetic, tokens, terms, taken, left)
+        return [golden.widened(np.where(free[block, None], np.nan, 0.0), np.zeros(()))]
+
+    def _terms(self, arithmetic: Arithmetic, tokens: Array, refused: Array) -> tuple[Estimate, Array]:
+        """Every term that the tokens may get, [tokens, slots, H], and the expert of each slot."""
+        inputs = self.call.inputs
+        experts = np.argsort(refused, axis=1, kind="stable")[:, : max(1, (~refused).sum(axis=1).max())]
+        slots = Slots.of(experts, ~np.take_along_axis(refused, experts, axis=1))
+
+        def layer(number: int, rows: Estimate) -> Estimate:
+            matrices = stored_matrices(arithmetic, inputs[f"bmm{number}"].swapaxes(1, 2))
+            return arithmetic.dot(
+                rows, slots.expert, matrices, bias_rows(arithmetic, inputs[f"bias{number}"], slots.expert)
+            )
+
+        z = layer(0, arithmetic.read(self.x[tokens[slots.token]]))
+        h = arithmetic.round(arithmetic.activate(z, activation(self.call.attrs["act_type"])), "activation")
+        weight = common_factor(
+            arithmetic.round(self.probabilities[tokens[slots.token], slots.expert], "weight")
+        )
+        return slots.by_token(arithmetic.round(layer(1, h).times(weight), "term")), experts
+
+    def _sum(
+        self, arithmetic: Arithmetic, tokens: Array, terms: Estimate, taken: Array, left: Array
+    ) -> Estimate:
+        """The residual plus the terms. One neither taken nor left is anything from 0 to itself."""
+        value, bound, variance, shared = (np.where(left[:, :, None], 0.0, each) for each in terms.fields())
+        half = np.where((taken | left)[:, :, None], 0.0, value / 2)
+        terms = Estimate(value - half, bound + np.abs(half), variance + half**2, shared + half**2)
+        return arithmetic.total(side_by_side([arithmetic.read(self.x[tokens])[:, None], terms]))
+
+    def _overflowing_sequences(self, refused: Array) -> Array:
+        """Overflow in one token leaves its whole sequence unspecified."""
+        overflows = np.zeros(len(self.x), bool)
+        for block in blocks(len(self.x), self._cost(refused)):
+            (golden,) = self._model(~refused, refused, np.zeros_like(overflows), self.arithmetic, block)
+            overflows[block] = ~np.isfinite(golden.reach).all(axis=1)
+        return overflows.reshape(self.batch, self.length).any(axis=1) & ~self.poisoned  # type: ignore[no-any-return]
+
+    def _cost(self, refused: Array) -> int:
+        return int((1 + (~refused).sum(axis=1).max()) * max(self.call.inputs["bmm0"].shape[1:]))
+
+    def _by_expert(self, pairs: Array) -> Array:
+        return pairs.reshape(self.gate.shape).swapaxes(1, 2).reshape(-1, self.length)
+
+    def _by_token(self, pairs: Array) -> Array:
+        return pairs.reshape(self.batch, self.experts, self.length).swapaxes(1, 2).reshape(-1, self.experts)

@@ -1,0 +1,85 @@
+"""Experts and QuantizedExperts."""
+
+import numpy as np
+
+from ....spec.tensors import Array, Attrs
+from ..arithmetic import Arithmetic, common_factor
+from ..call import Call
+from ..checks import Check
+from ..estimate import Estimate
+from ..functions import activation
+from ..matrices import Matrices
+from .slots import Slots, bias_rows, stored_matrices, unless_poisoned
+
+
+def experts(call: Call) -> list[Check]:
+    inputs, attrs = call.inputs, call.attrs
+    x, w1, quantized = inputs["x"], inputs["w1"], "bits" in attrs
+
+    def layer(arithmetic: Arithmetic, number: int, rows: Estimate, slots: Slots) -> Estimate:
+        weights = inputs[f"w{number}"]
+        if quantized:
+            matrices = _dequantized(arithmetic, weights, inputs[f"s{number}"], attrs["bits"])
+        else:
+            matrices = stored_matrices(arithmetic, weights)
+        if attrs.get("activation_bits"):
+            rows = arithmetic.coarsen(rows, attrs["block_size"] or rows.value.shape[1], f"int8 {number}")
+        bias = bias_rows(arithmetic, inputs.get(f"b{number}"), slots.expert)
+        return arithmetic.dot(rows, slots.expert, matrices, bias)
+
+    def model(arithmetic: Arithmetic, block: slice) -> list[Estimate]:
+        local = inputs["ids"][block].astype(np.int64) - attrs["expert_start"]
+        slots = Slots.of(local, (local >= 0) & (local < len(w1)))
+        weight = common_factor(arithmetic.narrow(slots.pick(inputs["weights"][block]), "weight"))
+        rows = arithmetic.narrow(x[block], "x")[slots.token]
+        if attrs["weight_on_input"]:
+            rows = arithmetic.round(rows.times(weight), "term")
+        terms = layer(arithmetic, 2, _hidden(arithmetic, layer(arithmetic, 1, rows, slots), attrs), slots)
+        if not attrs["weight_on_input"]:
+            terms = arithmetic.round(terms.times(weight), "term")
+        return [unless_poisoned(arithmetic.total(slots.by_token(terms)), x[block])]
+
+    cost = inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1])
+    return [call.bounded("out", x, model, count=len(x), cost=cost, stored_like=x if quantized else w1)]
+
+
+def clamped(number: Estimate, limit: Estimate, *, below_too: bool = False) -> Estimate:
+    """``min(number, limit)``, and with ``below_too`` the maximum of that and ``-limit``."""
+    result = number.through(lambda z: np.clip(z, -limit.value if below_too else -np.inf, limit.value))
+    if limit.is_exact:
+        return result
+    highest = number.reach if below_too else number.value + number.bound
+    error = limit.bound * (highest >= limit.value - limit.bound)
+    return result.widened(error, error**2)
+
+
+def _hidden(arithmetic: Arithmetic, z: Estimate, attrs: Attrs) -> Estimate:
+    function = activation(attrs["activation"], attrs["alpha"])
+    if attrs["gating"] == "none":
+        return arithmetic.round(arithmetic.activate(z, function), "activation")
+    inner = z.value.shape[1] // 2
+    gate, up = (z[:, :inner], z[:, inner:]) if attrs["gating"] == "concat" else (z[:, 0::2], z[:, 1::2])
+    # Rounding a clamped value rounds the limit. A limit past the storage type's range clamps nothing.
+    limit = arithmetic.narrow(
+        np.array([min(attrs["limit"], arithmetic.storage.largest)], np.float32), "limit"
+    )
+    if attrs["limit"]:
+        up = clamped(up, limit, below_too=True)
+    if attrs["limit"] and not attrs["limit_after_activation"]:
+        gate = clamped(gate, limit)
+    activated = arithmetic.round(arithmetic.activate(gate, function), "activation")
+    if attrs["limit_after_activation"]:
+        activated = clamped(activated, limit)
+    if attrs["up_offset"]:
+        up = arithmetic.round(up.plus(Estimate(np.array(attrs["up_offset"]))), "offset")
+    return arithmetic.round(activated.times(up), "h")
+
+
+def _dequantized(arithmetic: Arithmetic, packed: Array, scales: Array, bits: int) -> Matrices:
+    def slab(expert: int, results: slice) -> Estimate:
+        codes, scale = packed[expert, results], scales[expert, results]
+        if bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], axis=-1)
+        return arithmetic.dequantize(codes.reshape(*scale.shape, -1) - 2.0 ** (bits - 1), scale)
+
+    return Matrices(packed.shape[1], slab)

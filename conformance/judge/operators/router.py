@@ -1,0 +1,164 @@
+"""TopKRouter: the ids must be a legal choice, and the weights are judged on that choice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....spec.tensors import Array, Tensors
+from ..call import Call
+from ..checks import Check, blocks, error_over_bound
+from ..choice import Ranking, exact_ties
+from ..estimate import Estimate, quotient
+from ..formats import FLOAT32
+from ..functions import DIVISION_RELATIVE, sigmoid_scores, softmax_scores
+from ..verdict import Failure, Verdict, merge
+
+SMALLEST_NORMALIZED_SUM = 1e-12
+
+
+def top_k_router(call: Call) -> list[Check]:
+    return [_Routing(call)]
+
+
+@dataclass
+class _Routing:
+    call: Call
+
+    def judge(self, outputs: Sequence[Tensors]) -> Verdict:
+        tokens, experts = self.call.inputs["logits"].shape
+        verdicts = []
+        for rows in blocks(tokens, 4 * experts):
+            verdicts.append(
+                _Block(self.call, rows).judge(outputs[0]["ids"][rows], outputs[0]["weights"][rows])
+            )
+            if not verdicts[-1].passed:
+                break
+        return merge(verdicts)
+
+
+class _Block:
+    def __init__(self, call: Call, rows: slice) -> None:
+        self.attrs, self.start = call.attrs, rows.start
+        logits = call.inputs["logits"][rows].astype(np.float64)
+        bias = call.inputs.get("bias", np.zeros(logits.shape[1])).astype(np.float64)
+        self.specified = np.isfinite(logits.max(axis=1)) & np.isfinite(bias).all()
+        logits[~self.specified] = 0
+        bias = np.broadcast_to(np.where(np.isfinite(bias), bias, 0), logits.shape)
+        self.scores = Estimate(
+            *(softmax_scores if self.attrs["score"] == "softmax" else sigmoid_scores)(logits)
+        )
+        self.selection = self.scores.value + bias
+        doubt = self.scores.bound + FLOAT32.unit * np.abs(self.selection) + FLOAT32.tiny
+        self.ranking = Ranking(self.selection - doubt, self.selection + doubt, exact_ties(logits, bias))
+
+    def judge(self, ids: Array, weights: Array) -> Verdict:
+        if failure := next(self._illegal_choices(ids), None):
+            return Verdict((failure,))
+        golden, unnormalized = self._weights(ids)
+        got = weights.astype(np.float64)
+        ratios = error_over_bound(golden, got)
+        ratios[unnormalized] = np.where((got >= 0) & (got <= self.attrs["scale"] * (1 + 2**-20)), 0, np.inf)[
+            unnormalized
+        ]
+        ratios[~self.specified] = 0
+        token, slot = map(int, np.unravel_index(ratios.argmax(), ratios.shape))
+        causes = [
+            (
+                not self.specified.all(),
+                "some tokens are unspecified (a non-finite input) and were not judged",
+            ),
+            ((unnormalized & self.specified).any(), "some tokens' scores are too small to fix their weights"),
+        ]
+        notes = tuple(f"weights: {cause}" for applies, cause in causes if applies)
+        if ratios[token, slot] <= 1:
+            return Verdict((), float(ratios[token, slot]), notes=notes)
+        detail = f"this is not the weight of expert {ids[token, slot]}, which the backend chose for the slot"
+        if unnormalized[token]:
+            detail = "the scores are too small to normalise, but each weight must lie between 0 and scale"
+        figures = (float(each[token, slot]) for each in (golden.value, got, golden.bound))
+        failure = Failure(0, "weights", "hard bound", detail, (self.start + token, slot), *figures)
+        return Verdict((failure,), float(ratios[token, slot]))
+
+    def _illegal_choices(self, ids: Array) -> Iterator[Failure]:
+        """Take the first only: each test assumes that the earlier ones found nothing."""
+        tokens, experts = self.selection.shape
+        for token, slot in np.argwhere((ids < 0) | (ids >= experts)):
+            yield self._failure(ids, token, slot, f"an id must be in [0, {experts})")
+        slot_of = np.full((tokens, experts), -1)
+        np.put_along_axis(slot_of, ids, np.arange(ids.shape[1]), axis=1)
+        for token, slot in np.argwhere(np.take_along_axis(slot_of, ids, axis=1) != np.arange(ids.shape[1])):
+            yield self._failure(ids, token, slot, "a token's ids must be distinct")
+
+        chosen, groups = slot_of >= 0, self.attrs["num_groups"]
+        passed_over = (self.ranking.with_betters(chosen) & ~chosen).reshape(tokens, groups, -1)
+        used = chosen.reshape(tokens, groups, -1).any(axis=2)
+        skipped = (passed_over & used[:, :, None]).reshape(tokens, experts)
+        for token, expert in np.argwhere(skipped & self.specified[:, None]):
+            yield self._misplaced(ids, token, expert)
+        if groups > 1:
+            legal = self._group_ranking().allows(used, passed_over.any(axis=2), self.attrs["top_groups"])
+            for token in np.flatnonzero(~legal & self.specified):
+                detail = (
+                    f"experts {ids[token].tolist()} are not the best of any legal choice of the "
+                    f"{self.attrs['top_groups']} best groups; "
+                    f"they lie in groups {np.flatnonzero(used[token]).tolist()}"
+                )
+                yield Failure(0, "ids", "legal choice", detail, (self.start + int(token),))
+
+        low, high, tie = (np.take_along_axis(each, ids, axis=1) for each in vars(self.ranking).values())
+        late = low > np.minimum.accumulate(high, axis=1)
+        by_tie = np.argsort(tie, axis=1, kind="stable")
+        same = np.diff(np.take_along_axis(tie, by_tie, axis=1)) == 0
+        token, place = np.nonzero(same & (np.diff(np.take_along_axis(ids, by_tie, axis=1)) < 0))
+        late[token, by_tie[token, place + 1]] = True
+        for token, slot in np.argwhere(late & self.specified[:, None]):
+            yield self._misplaced(ids, token, ids[token, slot])
+
+    def _misplaced(self, ids: Array, token: int, expert: int) -> Failure:
+        """The failure at the first slot whose expert should have come after ``expert``."""
+        ranking, row = self.ranking[slice(token, token + 1)], ids[token]
+        tied = (ranking.tie[0, row] == ranking.tie[0, expert]) & (row > expert)
+        slot = int(np.argmax(tied | (ranking.high[0, row] < ranking.low[0, expert])))
+        scores = self.selection[token]
+        why = f"its selection score is {scores[expert]:.9g} against {scores[row[slot]]:.9g}"
+        if tied[slot]:
+            why = "they tie exactly, and ties go to the lower index"
+        return self._failure(ids, token, slot, f"expert {expert} must come before expert {row[slot]}: {why}")
+
+    def _failure(self, ids: Array, token: int, slot: int, detail: str) -> Failure:
+        index = (self.start + int(token), int(slot))
+        return Failure(0, "ids", "legal choice", detail, index, got=int(ids[token, slot]))
+
+    def _group_ranking(self) -> Ranking:
+        shape = (len(self.selection), self.attrs["num_groups"], -1)
+        best = 2 if self.attrs["group_score"] == "top2_sum" else 1
+        order = np.argsort(-self.selection.reshape(shape), axis=2, kind="stable")
+        low, high, tie = (
+            np.take_along_axis(each.reshape(shape), order, axis=2) for each in vars(self.ranking).values()
+        )
+        # Two groups tie exactly if the same inputs compete for their best places.
+        competes = high >= low[:, :, :best].min(axis=2, keepdims=True)
+        competes[:, :, best:] &= (tie[:, :, best:] != tie[:, :, best - 1 : best]) | (
+            tie[:, :, :1] != tie[:, :, best - 1 : best]
+        ) & (high[:, :, best:] >= low[:, :, :1])
+        rivals = np.sort(np.where(competes, tie, -1), axis=2)[:, :, -int(competes.sum(axis=2).max()) :]
+        least, most = (np.sort(each, axis=2)[:, :, -best:].sum(axis=2) for each in (low, high))
+        doubt = FLOAT32.unit * np.maximum(np.abs(least), np.abs(most))
+        overflows = doubt > FLOAT32.unit * FLOAT32.largest
+        self.specified = self.specified & ~overflows.any(axis=1)
+        return Ranking(least - doubt, most + doubt, exact_ties(*rivals.transpose(2, 0, 1)))
+
+    def _weights(self, ids: Array) -> tuple[Estimate, Array]:
+        """The weights of the given experts, and which tokens' sums are too small to divide by."""
+        scores = self.scores.arranged(lambda each: np.take_along_axis(each, ids, axis=1))
+        unnormalized = np.zeros(len(ids), bool)
+        if self.attrs["normalize"]:
+            low, high = np.maximum(scores.value - scores.bound, 0), scores.reach
+            least, most = low.sum(axis=1, keepdims=True), high.sum(axis=1, keepdims=True)
+            unnormalized = least[:, 0] < SMALLEST_NORMALIZED_SUM
+            share = quotient(scores.value, scores.value.sum(axis=1, keepdims=True))
+            highest, lowest = quotient(high, high + (least - low)), quotient(low, low + (most - high))
+            rounding = highest * (ids.shape[1] * FLOAT32.unit + DIVISION_RELATIVE) + FLOAT32.tiny
+            scores = Estimate(share, np.maximum(highest - share, share - lowest) + rounding)
+        return scores.times(Estimate(np.array(self.attrs["scale"]))), unnormalized

@@ -1,0 +1,56 @@
+"""What the operators with a weighted sum over slots have in common."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....spec.tensors import Array
+from ..arithmetic import Arithmetic
+from ..estimate import Estimate
+from ..matrices import Matrices
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The slots of a block of tokens that add something, sorted by expert."""
+
+    token: Array
+    slot: Array
+    expert: Array
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, experts: Array, active: Array) -> "Slots":
+        token, slot = np.nonzero(active)
+        order = np.argsort(experts[token, slot], kind="stable")
+        return cls(token[order], slot[order], experts[token, slot][order], active.shape)
+
+    def pick(self, per_slot: Array) -> Array:
+        picked: Array = per_slot[self.token, self.slot]
+        return picked
+
+    def by_token(self, terms: Estimate) -> Estimate:
+        """[tokens, slots, width], with exact zeros in the slots that add nothing."""
+
+        def spread(rows: Array) -> Array:
+            result = np.zeros((*self.shape, rows.shape[1]))
+            result[self.token, self.slot] = rows
+            return result
+
+        return terms.arranged(spread)
+
+
+def stored_matrices(arithmetic: Arithmetic, weights: Array) -> Matrices:
+    """From float weights [experts, results, depth]."""
+    return Matrices(weights.shape[1], lambda expert, results: arithmetic.read(weights[expert, results]))
+
+
+def bias_rows(arithmetic: Arithmetic, bias: Array | None, experts: Array) -> Estimate | None:
+    """Each row's bias, from [experts, width] or [experts, 1, width]."""
+    return None if bias is None else arithmetic.read(bias.reshape(len(bias), -1)[experts])
+
+
+def unless_poisoned(result: Estimate, x: Array) -> Estimate:
+    """A token with a non-finite value is unspecified, even if none of its slots reads it."""
+    poisoned = ~np.isfinite(x).all(axis=1, keepdims=True)
+    return result.widened(np.where(poisoned, np.nan, 0.0), np.zeros(()))

@@ -1,0 +1,121 @@
+"""Tests of whether errors inside their hard bounds are also as small as rounding leaves them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...spec.tensors import Array
+from .estimate import Estimate, quotient
+from .witnesses import VARIED
+
+FALSE_ALARM_RATE = 1e-8
+"""For each test of each output, over all its tokens or columns together."""
+FEW_DEGREES = 16
+"""With fewer degrees of freedom than this, the variance test sees little that the hard bound does not."""
+SCALE_FLOOR = 2.0**-15
+"""A common relative error this small is within the allowances of the functions."""
+
+_EXPONENT = -math.log(FALSE_ALARM_RATE)
+_WITNESS_MARGIN, _WITNESS_DEVIATIONS = 1.5, 8.0
+
+RULES = {
+    "variance": "the mean of squared error over permitted variance is more than rounding explains",
+    "token variance": "for this token, the mean of squared error over permitted variance is too large",
+    "column variance": "in column {}, the mean of squared error over permitted variance is too large",
+    "outlier": "an element of this token is off by more standard deviations than rounding explains",
+    "scale up": "the output as a whole is too large by this share: is a factor wrong?",
+    "scale down": "the output as a whole is too small by this share: a wrong factor, or casts that truncate?",
+}
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """One figure, or one for each token or column, and the limit that independent errors keep to."""
+
+    observed: Array
+    limit: Array
+
+
+class Tally:
+    """Sums over one output's errors, a block of tokens at a time."""
+
+    def __init__(self, tokens: int, width: int) -> None:
+        self._counts, self._squares, self._peaks, self._overlaps = np.zeros((4, tokens))
+        self._signals, self._projections, self._fingerprints = np.zeros((3, tokens))
+        self._column_counts, self._column_squares = np.zeros((2, width))
+
+    def add(self, tokens: slice, golden: Estimate, got: Array) -> None:
+        """``golden`` has variance 0 wherever an element is not to be tested."""
+        tested = golden.variance > 0
+        precision = np.where(tested, 1 / golden.variance, 0.0)
+        error = np.where(tested, got - golden.value, 0.0)
+        squares = error * error * precision
+        self._counts[tokens] = tested.sum(axis=1)
+        self._squares[tokens] = squares.sum(axis=1)
+        self._peaks[tokens] = squares.max(axis=1)
+        self._overlaps[tokens] = (golden.shared * precision).sum(axis=1)
+        precision *= golden.value
+        self._signals[tokens] = (golden.value * precision).sum(axis=1)
+        self._projections[tokens] = (error * precision).sum(axis=1)
+        self._fingerprints[tokens] = np.abs(golden.value).sum(axis=1)
+        self._column_counts += tested.sum(axis=0)
+        self._column_squares += squares.sum(axis=0)
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        spread = (self._counts * self._redundancy()).sum() * self._repeats()
+        return float(quotient(self._counts.sum() ** 2, spread))
+
+    def statistics(self) -> dict[str, Statistic]:
+        """By the names in ``RULES``. Call it only if ``degrees_of_freedom`` is above zero."""
+        counts, redundancy, repeats = self._counts, self._redundancy(), self._repeats()
+        elements, signal = counts.sum(), self._signals.sum()
+        scale = quotient(self._projections.sum(), signal)
+        scale_deviation = quotient(np.sqrt((self._signals * redundancy).sum() * repeats), signal)
+        scale_limit = math.sqrt(2 * _EXPONENT) * scale_deviation + SCALE_FLOOR
+        columns = self._column_counts
+        return {
+            "variance": Statistic(self._squares.sum() / elements, mean_square_limit(self.degrees_of_freedom)),
+            "token variance": Statistic(
+                quotient(self._squares, counts), mean_square_limit(counts / redundancy, len(counts))
+            ),
+            "column variance": Statistic(
+                quotient(self._column_squares, columns), mean_square_limit(columns / repeats, len(columns))
+            ),
+            "outlier": Statistic(np.sqrt(self._peaks), np.sqrt(2 * (_EXPONENT + np.log(2 * elements)))),
+            "scale up": Statistic(scale, scale_limit),
+            "scale down": Statistic(-scale, scale_limit),
+        }
+
+    def _redundancy(self) -> Array:
+        """For each token, how many of its elements tell as much as one independent element would."""
+        overlap = np.minimum(quotient(self._overlaps, self._counts), 1)
+        redundancy: Array = 1 + np.maximum(self._counts - 1, 0) * overlap**2
+        return redundancy
+
+    def _repeats(self) -> float:
+        """How often a typical token occurs. Equal tokens have equal errors."""
+        _, occurrences = np.unique(
+            self._fingerprints[self._counts > 0].astype(np.float32), return_counts=True
+        )
+        return max(1.0, float(quotient((occurrences**2).sum(), occurrences.sum())))
+
+
+def mean_square_limit(degrees: Array | float, tests: int = 1) -> Array:
+    """The Chernoff limit on a chi-squared variable over its degrees of freedom, for a family of tests."""
+    target = 2 * (_EXPONENT + math.log(tests)) / np.maximum(degrees, 1)
+    limit: Array = 1 + np.sqrt(2 * target) + target
+    for _ in range(4):  # Newton's method on x - 1 - ln x = target, which stays above the root.
+        limit = limit - (limit - 1 - np.log(limit) - target) / (1 - 1 / limit)
+    return limit
+
+
+def limit_after_witnesses(limit: Array, observed: Sequence[Array]) -> Array:
+    """Raise a limit above what conforming kernels show on this data, in the order of ``witnesses``."""
+    varied, leaning = np.nan_to_num(observed[:VARIED]), np.nan_to_num(observed[VARIED:])
+    usual = _WITNESS_MARGIN * np.abs(varied.mean(axis=0)) + _WITNESS_DEVIATIONS * varied.std(axis=0)
+    bias = np.maximum(leaning - varied[0], 0).sum(axis=0)
+    raised: Array = np.maximum(limit, usual) + _WITNESS_MARGIN * bias
+    return raised

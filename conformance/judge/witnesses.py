@@ -1,0 +1,109 @@
+"""Conforming kernels, simulated on the data at hand.
+
+The statistical tests take rounding errors to be independent and unbiased. Data can make them neither, so
+before such a test fails a kernel, it is tried on these.
+"""
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...spec.tensors import Array
+from .arithmetic import INT8_PEAK, Arithmetic, block_peaks
+from .estimate import Estimate, quotient
+from .formats import FLOAT32, TF32, Format, format_of
+from .functions import Activation
+from .matrices import Matrices
+
+VARIED = 11
+"""How many witnesses do not lean. The first takes every rounding, and each other one a random choice."""
+
+
+class Witness(Arithmetic):
+    """Really rounds, where ``Arithmetic`` bounds.
+
+    ``lean`` is 1 for a kernel with every permitted bias away from zero, and -1 for one with every bias
+    toward zero.
+    """
+
+    def __init__(self, like: Arithmetic, number: int, lean: int = 0) -> None:
+        super().__init__(like.storage, tf32=like.tf32)
+        self.number = number
+        self.lean = lean
+
+    def read(self, array: Array) -> Estimate:
+        return Estimate(self._flushed(array.astype(np.float64), format_of(array.dtype)))
+
+    def narrow(self, array: Array, site: str) -> Estimate:
+        return self.round(self.read(array), site)
+
+    def either(self, value: Array, other: Array, site: str) -> Estimate:
+        return Estimate(other if self._draw(site).random() < 0.5 else value)
+
+    def round(self, number: Estimate, site: str, target: Format | None = None) -> Estimate:
+        target = target or self.storage
+        if not self._takes(site):
+            return Estimate(number.value)
+        return Estimate(self._flushed(target.nearest(number.value, ties_away=self.lean > 0), target))
+
+    def activate(self, z: Estimate, activation: Activation) -> Estimate:
+        value = activation.function(z.value)
+        error = activation.allowance(np.abs(z.value), np.abs(value))
+        return Estimate(value + self.lean * np.sign(value) * error)
+
+    def dequantize(self, codes: Array, scales: Array) -> Estimate:
+        weights = codes * self.narrow(scales[..., None], "scale").value
+        return self.round(Estimate(weights.reshape(len(codes), -1)), "dequantised weight")
+
+    def coarsen(self, rows: Estimate, block: int, site: str) -> Estimate:
+        if not self._takes(site):
+            return rows
+        step = block_peaks(np.abs(rows.value), block) / INT8_PEAK
+        return Estimate(np.rint(quotient(rows.value, step)) * step)
+
+    def accumulate(
+        self,
+        rows: Estimate,
+        experts: Array,
+        matrices: Matrices,
+        start: Array | float = 0.0,
+        *,
+        integers: bool = False,
+    ) -> Estimate:
+        count, depth = rows.value.shape
+        left, value = self._operand(rows).value, np.zeros((count, matrices.width))
+        for run, results, weights in matrices.slabs(experts, depth):
+            value[run, results] = left[run] @ self._operand(weights).value.T
+        # An accumulator that truncates, or that adds one value many times, drifts in step with its length.
+        return Estimate(value if integers else value * (1 + self.lean * depth * FLOAT32.unit))
+
+    def total(self, terms: Estimate) -> Estimate:
+        order = list(range(terms.value.shape[1]))
+        if self.number:
+            draw = self._draw("order")
+            order.sort(key=lambda _: draw.random())
+        running = terms.value[:, order[0]]
+        for slot in order[1:]:
+            running = self.round(Estimate(running), "partial sum").value + terms.value[:, slot]
+        return self.round(Estimate(running), "sum")
+
+    def _operand(self, number: Estimate) -> Estimate:
+        if self.tf32 and self.lean < 0:
+            return Estimate(TF32.truncated(number.value))
+        return self.round(number, "tf32", TF32) if self.tf32 else number
+
+    def _draw(self, site: str) -> random.Random:
+        return random.Random(f"{self.number} {site}")
+
+    def _takes(self, site: str) -> bool:
+        return self.number == 0 or self._draw(site).random() < 0.7
+
+    def _flushed(self, values: Array, number_format: Format) -> Array:
+        return np.where(np.abs(values) < number_format.tiny, 0.0, values) if self.lean < 0 else values
+
+
+def witnesses(like: Arithmetic) -> Iterator[Witness]:
+    """``VARIED`` kernels without bias, then the first of them leaning each way."""
+    yield from (Witness(like, number) for number in range(VARIED))
+    yield from (Witness(like, 0, lean) for lean in (1, -1))
