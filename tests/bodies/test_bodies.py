@@ -1,0 +1,103 @@
+"""The bodies compute what the specification says, and touch only the experts that have tokens."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.reference
+import onnxruntime
+import pytest
+
+import moespec
+from moespec.backends.onnx_functions import OnnxFunctionsBackend
+from moespec.conformance import assert_conforms
+from moespec.conformance.cases import suite
+from moespec.conformance.checks import check_backend
+from moespec.runtime import run
+from moespec.spec.onnx.bodies import BODIES
+from moespec.spec.registry import operator
+from moespec.spec.tensors import dtype_of
+from support.bodies import random_call, run_stock
+
+EVERY_DTYPE = [(op, dtype) for op in BODIES for dtype in operator(op).dtypes]
+
+
+def with_open_sizes(model):
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    return model
+
+
+@pytest.mark.parametrize("op", BODIES)
+def test_the_quick_tier_passes(op):
+    results = list(check_backend(OnnxFunctionsBackend(), suite("quick", ops=[op])))
+    assert {result.status for result in results} - {"outside"} == {"passed"}, results
+
+
+@pytest.mark.parametrize("rewrite", [moespec.attach_functions, moespec.lower], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(("op", "dtype"), EVERY_DTYPE)
+def test_one_session_serves_every_number_of_tokens(op, dtype, rewrite):
+    model = rewrite(with_open_sizes(moespec.make_model(op, *random_call(op, dtype))))
+    onnx.checker.check_model(model, full_check=True)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    length = next(size for size in ("T", "S", "R") if size in operator(op).sizes)
+    for tokens in (33, 0, 1):
+        inputs, attrs = random_call(op, dtype, sizes={length: tokens})
+        assert_conforms(op, inputs, attrs, run(session, inputs))
+
+
+@pytest.mark.parametrize(("op", "dtype"), EVERY_DTYPE)
+def test_constant_inputs_survive_the_optimiser(op, dtype):
+    inputs, attrs = random_call(op, dtype)
+    first, *constants = inputs
+    model = moespec.attach_functions(moespec.make_model(op, inputs, attrs, constants))
+    assert_conforms(op, inputs, attrs, run_stock(model, {first: inputs[first]}))
+
+
+def test_onnx_reference_evaluator_runs_a_lowered_model():
+    inputs, attrs = random_call("Experts")
+    evaluator = onnx.reference.ReferenceEvaluator(moespec.lower(moespec.make_model("Experts", inputs, attrs)))
+    assert_conforms("Experts", inputs, attrs, {"out": evaluator.run(None, inputs)[0]})
+
+
+def test_doubling_overflows_in_the_type_of_the_input():
+    inputs = {
+        "prob": np.array([np.inf, np.inf], np.float16),
+        "topk_value": np.array([[0, 60000], [0, 30000]], np.float16),
+        "topk_idx": np.array([[1, 2], [3, 4]]),
+    }
+    assert OnnxFunctionsBackend().run("RandomRouting", inputs, {})["out"].tolist() == [[1, 2], [3, -1]]
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "stored", "attrs"),
+    [
+        ("Experts", "float32", "float32", {}),
+        ("Experts", "float32", "bfloat16", {}),
+        ("Experts", "float32", "float16", {}),
+        ("Experts", "float16", "float16", {}),
+        ("QuantizedExperts", "float32", "uint8", {"bits": 8}),
+        ("QuantizedExperts", "float16", "uint8", {"bits": 4, "block_size": 32}),
+    ],
+)
+def test_work_and_memory_follow_the_experts_that_have_tokens(op, dtype, stored, attrs, tmp_path):
+    sizes = {"T": 8, "k": 2, "L": 32, "H": 64, "N": 128}
+    inputs, attrs = random_call(op, dtype, sizes=sizes, attrs=attrs, omit=("b1", "b2"))
+    inputs |= {name: inputs[name].astype(dtype_of(stored)) for name in ("w1", "w2")}
+    inputs["ids"][:] = [5, 17]
+    feeds = {name: inputs[name] for name in ("x", "ids", "weights")}
+    model = moespec.attach_functions(moespec.make_model(op, inputs, attrs, set(inputs) - set(feeds)))
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    assert_conforms(op, inputs, attrs, run(session, feeds))
+
+    events = json.loads(Path(session.end_profiling()).read_text())
+    kernels = [event["args"] for event in events if event["name"].endswith("_kernel_time")]
+    products_an_expert = 4 if attrs.get("bits") == 4 else 2
+    assert sum("Gemm" in kernel["op_name"] for kernel in kernels) == 2 * products_an_expert
+    assert max(int(kernel["output_size"]) for kernel in kernels) <= sizes["N"] * sizes["H"] * 4
+    # Nor was the whole tensor widened once, while the session was made.
+    assert max(int(kernel["parameter_size"]) for kernel in kernels) <= inputs["w1"].nbytes
