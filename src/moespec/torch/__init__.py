@@ -1,0 +1,9 @@
+"""Importing this module registers the single-device operators as ``torch.ops.moespec.*``."""
+
+from ..spec.registry import operators
+from .export import register_translation
+from .library import define
+
+for _op in operators():
+    if not _op.is_distributed:
+        register_translation(_op, define(_op))

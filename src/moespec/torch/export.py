@@ -1,0 +1,34 @@
+"""Teaches `torch.onnx.export` our operators.
+
+torch's public way, `custom_translation_table`, is an argument that every caller would have to pass. Its
+default registry has no public door, so this module is the one place that uses its private names.
+"""
+
+import warnings
+from importlib.util import find_spec
+from typing import Any
+
+from ..spec.onnx.model import element_type
+from ..spec.registry import OPSET_VERSION, Operator
+from .signature import bind
+
+
+def register_translation(op: Operator, overload: Any) -> None:
+    if find_spec("onnxscript") is None:
+        return  # torch.onnx.export says so itself
+    try:
+        from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
+        from torch.onnx._internal.exporter._torchlib.ops.symbolic import _call_symbolic_op
+    except ImportError as error:
+        warnings.warn(f"torch.ops.moespec cannot be exported to ONNX with this torch: {error}", stacklevel=1)
+        return
+
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        inputs, attrs = bind(op, args, kwargs)
+        types = {op.inputs[name].type: value.dtype for name, value in inputs.items()}
+        dtypes = [types.get(output.type) or element_type(output.type) for output in op.outputs.values()]
+        operands = [inputs.get(name) for name in op.inputs]
+        outputs = _call_symbolic_op(op.name, op.domain, operands, attrs, dtypes, OPSET_VERSION, None)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    onnx_impl(overload, no_compile=True)(translate)

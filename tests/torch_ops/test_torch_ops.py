@@ -1,0 +1,224 @@
+"""torch.ops.moespec.*: eager, traced and exported."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import moespec
+from moespec.conformance import assert_conforms
+from moespec.spec.counterexamples import counterexamples
+from moespec.spec.onnx.model import node_attrs
+from moespec.spec.registry import operator, operators
+from support.bodies import random_call, run_stock
+
+torch = pytest.importorskip("torch")
+
+import moespec.torch  # noqa: E402
+from moespec.backends.torch.tensors import to_numpy, to_torch  # noqa: E402
+from moespec.torch import cpu, library  # noqa: E402
+
+NAMES = {
+    "TopKRouter": "top_k_router",
+    "RandomRouting": "random_routing",
+    "GateDispatchPartial": "gate_dispatch_partial",
+    "Dispatch": "dispatch",
+    "RaggedMatMul": "ragged_matmul",
+    "Combine": "combine",
+    "Experts": "experts",
+    "QuantizedExperts": "quantized_experts",
+    "ExpertChoiceMoE": "expert_choice_moe",
+}
+
+
+def torch_op(op):
+    return getattr(torch.ops.moespec, NAMES[op])
+
+
+def tensors_of(inputs):
+    return {name: to_torch(array) for name, array in inputs.items()}
+
+
+def by_name(op, result):
+    results = result if isinstance(result, tuple) else (result,)
+    return dict(zip(operator(op).outputs, results, strict=True))
+
+
+def call(op, tensors, attrs):
+    return {name: to_numpy(out) for name, out in by_name(op, torch_op(op)(**tensors, **attrs)).items()}
+
+
+def test_the_signatures_are_the_specification_s():
+    assert list(NAMES) == [op.name for op in operators() if not op.is_distributed]
+    for op in map(operator, NAMES):
+        arguments = torch_op(op.name).default._schema.arguments
+        assert [argument.name for argument in arguments] == [*op.inputs, *op.attributes]
+        defaults = {each.name: each.default_value for each in arguments if each.default_value is not None}
+        assert defaults == op.with_defaults({})
+
+
+@pytest.mark.parametrize(("op", "dtype"), [(op, dtype) for op in NAMES for dtype in operator(op).dtypes])
+def test_eager_results_conform(op, dtype):
+    length = next(size for size in ("T", "S", "R") if size in operator(op).sizes)
+    for tokens in (33, 0):
+        inputs, attrs = random_call(op, dtype, sizes={length: tokens})
+        assert_conforms(op, inputs, attrs, call(op, tensors_of(inputs), attrs))
+
+
+def test_attributes_by_position_and_flags_as_booleans():
+    logits = torch.randn(3, 8, generator=torch.Generator().manual_seed(0))
+    _, weights = torch.ops.moespec.top_k_router(logits, None, 2, "softmax", True, 3)
+    torch.testing.assert_close(weights.sum(1), torch.full([3], 3.0))
+
+
+def test_strided_tensors_and_parameters():
+    inputs, attrs = random_call("Experts", "bfloat16")
+    tensors = tensors_of(inputs)
+    tensors["x"] = tensors["x"].T.contiguous().T
+    tensors["w1"] = torch.nn.Parameter(tensors["w1"].mT.contiguous().mT)
+    assert_conforms("Experts", inputs, attrs, call("Experts", tensors, attrs))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_session_serves_every_size_and_reads_the_weights_in_place(dtype, monkeypatch):
+    seen = []
+
+    def spy(session, feeds):
+        seen.append((session, feeds["w1"].ctypes.data))
+        return moespec.run(session, feeds)
+
+    monkeypatch.setattr(cpu, "run", spy)
+    for tokens in (2, 5):
+        inputs, attrs = random_call("Experts", dtype, sizes={"T": tokens}, seed=tokens)
+        tensors = tensors_of(inputs)
+        assert_conforms("Experts", inputs, attrs, call("Experts", tensors, attrs))
+        assert seen[-1] == (seen[0][0], tensors["w1"].data_ptr())
+
+
+@pytest.mark.parametrize("op", NAMES)
+def test_each_broken_constraint_is_named(op):
+    schema = operator(op)
+    # torch's own parser refuses an unknown name, a missing input and an attribute of another type.
+    kinds = {constraint.id: constraint.check for constraint in schema.constraints}
+    examples = [each for each in counterexamples(op) if kinds[each.constraint] not in ("names", "attribute")]
+    assert examples
+    for example in examples:
+        with pytest.raises(moespec.ConstraintError) as refusal:
+            call(op, tensors_of(example.inputs), example.attrs)
+        assert refusal.value.constraint == example.constraint
+
+
+@pytest.mark.parametrize(("attrs", "words"), [({}, "k is missing"), ({"k": 2, "score": "tanh"}, "tanh")])
+def test_wrong_attributes_are_named(attrs, words):
+    with pytest.raises(moespec.ConstraintError, match=words):
+        torch.ops.moespec.top_k_router(torch.zeros(3, 8), **attrs)
+
+
+def test_a_dtype_that_numpy_lacks_is_a_broken_constraint():
+    with pytest.raises(moespec.ConstraintError, match="float8_e4m3fn"):
+        torch.ops.moespec.top_k_router(torch.zeros(3, 8, dtype=torch.float8_e4m3fn), k=2)
+
+
+def test_meta_tensors_give_shapes_and_static_errors():
+    x, ids = torch.empty(5, 4, device="meta"), torch.empty(5, 2, dtype=torch.int32, device="meta")
+    assert [out.shape for out in torch.ops.moespec.dispatch(x, ids, 3)] == [(10, 4), (5, 2), (3,)]
+    with pytest.raises(moespec.ConstraintError, match=r"Dispatch\.C"):
+        torch.ops.moespec.dispatch(x, ids[:4], 3)
+    with pytest.raises(moespec.MoespecError, match="x on cpu, ids on meta"):
+        torch.ops.moespec.dispatch(torch.empty(5, 4), ids, 3)
+
+
+@pytest.mark.parametrize(
+    ("op", "attrs"), [*((op, {}) for op in NAMES), ("GateDispatchPartial", {"use_pad": 1})]
+)
+def test_opcheck(op, attrs):
+    inputs, attrs = random_call(op, attrs=attrs)
+    if op == "Dispatch":
+        inputs["ids"] = inputs["ids"].clip(0)  # opcheck would compare the unspecified rows
+    tensors = tensors_of(inputs)
+    assert set(torch.library.opcheck(torch_op(op).default, (*tensors.values(),), attrs).values()) == {
+        "SUCCESS"
+    }
+
+
+def test_the_cuda_kernel_checks_shapes_and_then_calls_triton(monkeypatch):
+    triton_operators = pytest.importorskip("moespec.backends.cuda.operators")
+    calls = []
+    monkeypatch.setattr(triton_operators, "run", lambda *arguments: calls.append(arguments))
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("moespec::combine", "CUDA")
+    tensors = tensors_of(random_call("Combine")[0])
+    with pytest.raises(moespec.ConstraintError):
+        library.run_on_cuda(operator("Combine"), tensors | {"index": tensors["index"][:1]}, {})
+    library.run_on_cuda(operator("Combine"), tensors, {})
+    assert calls == [("Combine", tensors, {})]
+
+
+class EveryOperator(torch.nn.Module):
+    def __init__(self, attrs):
+        super().__init__()
+        self.attrs = attrs
+
+    def forward(self, tensors):
+        return [by_name(op, torch_op(op)(**tensors[op], **self.attrs[op])) for op in NAMES]
+
+
+def test_every_operator_exports_to_its_node_with_a_dynamic_number_of_tokens():
+    pytest.importorskip("onnxscript")
+
+    def calls(tokens):
+        sizes = {op: {next(s for s in ("T", "S", "R") if s in operator(op).sizes): tokens} for op in NAMES}
+        dtypes = {op: "bfloat16" if op in ("Experts", "Dispatch") else "float32" for op in NAMES}
+        return {op: random_call(op, dtypes[op], sizes=sizes[op], omit=["b1"]) for op in NAMES}
+
+    traced, fresh = calls(17), calls(35)
+    dynamic = {
+        op: {
+            name: {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(array.shape) if size == 17}
+            for name, array in inputs.items()
+        }
+        for op, (inputs, _) in traced.items()
+    }
+    module = EveryOperator({op: attrs for op, (_, attrs) in traced.items()}).eval()
+    example = {op: tensors_of(inputs) for op, (inputs, _) in traced.items()}
+    model = torch.onnx.export(module, (example, {}), dynamo=True, dynamic_shapes=(dynamic,)).model_proto
+
+    ours = [node for node in model.graph.node if node.domain == "ai.moespec"]
+    assert [(node.op_type, node_attrs(node)) for node in ours] == [
+        (op, operator(op).with_defaults(attrs)) for op, (_, attrs) in traced.items()
+    ]
+    portable = moespec.attach_functions(model)
+    onnx.checker.check_model(portable, full_check=True)
+    arrays = [array for inputs, _ in fresh.values() for array in inputs.values()]
+    feeds = {value.name: array for value, array in zip(model.graph.input, arrays, strict=True)}
+    for outputs in (moespec.run(moespec.session(model), feeds), run_stock(portable, feeds)):
+        results = iter(outputs.values())
+        for op, (inputs, attrs) in fresh.items():
+            assert_conforms(op, inputs, attrs, {name: next(results) for name in operator(op).outputs})
+
+
+def test_the_example_agrees_in_torch_and_in_both_runtimes(tmp_path, capsys):
+    pytest.importorskip("onnxscript")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "capacity_limited_layer.py"))
+    example["main"](str(tmp_path / "layer.onnx"))
+    wrote, *comparisons = capsys.readouterr().out.splitlines()
+    assert wrote.endswith(
+        "TopKRouter, RandomRouting, GateDispatchPartial, RaggedMatMul, RaggedMatMul, Combine"
+    )
+    assert len(comparisons) == 2
+    assert all(float(line.split()[-1]) < 1e-4 for line in comparisons)
+
+    # Compiled whole, though the number of rows depends on the data; and a full expert drops the last token.
+    layer = example["CapacityLimitedMoE"](hidden=8, inner=8, experts=2, capacity=3)
+    x, noise = torch.ones(4, 8), torch.ones(4)
+    with torch.no_grad():
+        out = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, noise)
+    np.testing.assert_array_equal((out == x).all(1), [False, False, False, True])
+
+
+def test_importing_moespec_alone_does_not_import_torch():
+    code = "import sys, moespec; moespec.attach_functions; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
