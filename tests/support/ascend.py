@@ -1,0 +1,136 @@
+"""The Ascend adapter on the CPU, over stand-ins under the schemas and shape functions of the torch_npu wheel.
+
+.ci/fetch-torch-npu
+moespec certify --backend tests/support/ascend.py:StandInBackend --tier quick
+"""
+
+import functools
+import os
+import runpy
+import sys
+import types
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import yaml
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from moespec.backends.ascend import AscendBackend
+from moespec.conformance.backend import Unavailable
+
+HERE = Path(__file__).parent
+WHEEL = Path(os.environ.get("MOESPEC_TORCH_NPU_WHEEL") or HERE.parents[1] / "build" / "torch_npu_wheel")
+MISSING = f"the torch_npu wheel is not unzipped in {WHEEL}: run .ci/fetch-torch-npu"
+
+# vllm-ascend's two signatures, which no wheel that can be loaded here holds.
+_WEIGHTS = "Tensor x, Tensor[] weight1, Tensor[] weight2, Tensor expert_idx, Tensor[] scale1, Tensor[] scale2"
+_REST = "Tensor probs, str group, int max_output_size, Tensor! out, Tensor! expert_token_nums"
+SIGNATURES = {
+    "first": f"({_WEIGHTS}, {_REST})",
+    "current": f"({_WEIGHTS}, Tensor[] bias1, Tensor[] bias2, {_REST}, "
+    "Tensor? x_active_mask=None, float swiglu_limit=1000000.0)",
+}
+
+
+def _module(name, **members):
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(members)
+    return module
+
+
+def _checked(op, stand_in):
+    """Huawei's shape function must accept the call, and agree with the stand-in about the outputs."""
+
+    def kernel(*args, **kwargs):
+        meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+        expected, outputs = op(*meta_args, **meta_kwargs), stand_in(*args, **kwargs)
+        for promised, got in zip(tree_leaves(expected), tree_leaves(outputs), strict=True):
+            assert (promised.dtype, promised.shape) == (got.dtype, got.shape), op
+        return outputs
+
+    return kernel
+
+
+def _install_torch_npu(stand_ins):
+    root = WHEEL / "torch_npu"
+    text = (root / "csrc/aten/npu_native_functions_by_codegen.yaml").read_text("utf-8")
+    table = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    library = torch.library.Library("npu", "FRAGMENT")
+    for entry in table["custom"] + (table.get("custom_autograd") or []):
+        library.define(entry["func"])
+
+    # The shape functions import these. The extra dtypes are plain numbers.
+    dtypes = ("int4", "hifloat8", "float8_e5m2", "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2")
+    codes = dict(zip((*dtypes, "float4_e1m2fn_x2"), (285, 290, 291, 292, 293, 296, 297), strict=True))
+    npu = _module("torch_npu.npu", config=types.SimpleNamespace(allow_internal_format=False))
+    torch_npu = _module("torch_npu", npu=npu, **codes)
+    error_codes = types.SimpleNamespace(PARAM=1, TYPE=2, VALUE=3, NOT_SUPPORT=4)
+    _module("torch_npu.utils._error_code", ErrCode=error_codes, ops_error=lambda code: f" [{code}]")
+    _module("torch_npu.npu.utils", get_cann_version=lambda *_, **__: "8.5.0")
+    _module("torch_npu.npu._backends", get_soc_version=lambda: 251)
+    shape_functions = runpy.run_path(str(root / "op_plugin/meta/_meta_registrations.py"))
+
+    # The wheel has this one's shape function under an inner name.
+    library.impl("npu_format_cast", torch.ops.npu._npu_format_cast, "Meta")
+    for stand_in in stand_ins.TORCH_NPU:
+        op = getattr(torch.ops.npu, stand_in.__name__)
+        library.impl(stand_in.__name__, _checked(op, stand_in), "CPU")
+        setattr(torch_npu, stand_in.__name__, op)
+    return library, shape_functions
+
+
+def _install_vllm_ascend(stand_ins, signature):
+    def current(x, weight1, weight2, expert_idx, scale1, scale2, bias1, bias2, *rest):
+        assert [bias.shape for bias in (*bias1, *bias2)] == [(0,), (0,)]
+        return stand_ins.dispatch_ffn_combine(x, weight1, weight2, expert_idx, scale1, scale2, *rest)
+
+    def first(*args):
+        return stand_ins.dispatch_ffn_combine(*args, swiglu_limit=0)
+
+    library = torch.library.Library("_C_ascend", "FRAGMENT")
+
+    @functools.cache
+    def enable_custom_op():
+        library.define(
+            f"dispatch_ffn_combine{SIGNATURES[signature]} -> (Tensor out, Tensor expert_token_nums)"
+        )
+        library.impl("dispatch_ffn_combine", current if signature == "current" else first, "CPU")
+
+    _module("vllm_ascend.utils", enable_custom_op=enable_custom_op)
+
+
+@functools.cache
+def install(signature):
+    """Once a process. The registrations last as long as the cache holds the result."""
+    if not WHEEL.is_dir():
+        raise Unavailable(MISSING)
+    stand_ins = types.SimpleNamespace(**runpy.run_path(str(HERE / "ascend_stand_ins.py")))
+    _install_vllm_ascend(stand_ins, signature)
+    _module("mindspeed.ops.npu_all_to_all_all_gather_bmm", **vars(stand_ins))
+    _module("mindspeed.ops.npu_bmm_reduce_scatter_all_to_all", **vars(stand_ins))
+    return stand_ins, _install_torch_npu(stand_ins)
+
+
+class StandInBackend(AscendBackend):
+    name = "ascend-stand-in"
+    simulated = True
+    signature = "current"
+
+    def __init__(self):
+        self._stand_ins, _ = install(self.signature)
+        super().__init__("cpu")
+        assert sys.modules["torch_npu"].npu.config.allow_internal_format
+
+    def run(self, op, inputs, attrs):
+        def get_hccl_comm_name(transport, rank):
+            assert rank == dist.get_rank()
+            (group,) = (
+                group for group in self.groups.values() if group._get_backend(self.device) is transport
+            )
+            name = f"hccl_{group.group_name}"
+            self._stand_ins.communicators[name] = group
+            return name
+
+        torch._C._distributed_c10d.Backend.get_hccl_comm_name = get_hccl_comm_name
+        return super().run(op, inputs, attrs)
