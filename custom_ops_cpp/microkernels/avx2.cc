@@ -1,0 +1,87 @@
+// AVX2 with FMA and F16C.
+#include <immintrin.h>
+
+#define MOESPEC_LANES 8
+#include "microkernels/shared/vector_types.h"
+
+namespace moespec {
+namespace {
+
+constexpr int kTileVectors = 2;
+
+MOESPEC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+
+template <class Vector>
+MOESPEC_INLINE void pin(Vector& value) {
+  asm volatile("" : "+x"(value));
+}
+
+MOESPEC_INLINE Ints load_bytes(const uint8_t* from) {
+  return as<Ints>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+
+MOESPEC_INLINE __m128i load_half(const uint8_t* from) {
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+}
+
+MOESPEC_INLINE Ints load_shorts(const uint8_t* from) {
+  return as<Ints>(_mm256_cvtepu16_epi32(load_half(from)));
+}
+
+MOESPEC_INLINE Floats load_float16(const uint8_t* from) { return _mm256_cvtph_ps(load_half(from)); }
+
+MOESPEC_INLINE void store_float16(uint8_t* to, Floats values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
+  const __m256i lows_first = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
+                                              0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(as<__m256i>(pairs), lows_first), 0xd8);
+  low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
+  high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+}
+
+// The loads put rows r and r + 4 side by side, which leaves only shuffles within 128 bits.
+MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&columns)[kLanes]) {
+  MOESPEC_UNROLL
+  for (int first = 0; first < kLanes; first += 4) {
+    __m256i rows[4];
+    MOESPEC_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const uint8_t* at = from + r * stride + 4 * first;
+      rows[r] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_half(at)), load_half(at + 4 * stride), 1);
+    }
+    const __m256i ab_low = _mm256_unpacklo_epi32(rows[0], rows[1]);
+    const __m256i ab_high = _mm256_unpackhi_epi32(rows[0], rows[1]);
+    const __m256i cd_low = _mm256_unpacklo_epi32(rows[2], rows[3]);
+    const __m256i cd_high = _mm256_unpackhi_epi32(rows[2], rows[3]);
+    columns[first] = as<Ints>(_mm256_unpacklo_epi64(ab_low, cd_low));
+    columns[first + 1] = as<Ints>(_mm256_unpackhi_epi64(ab_low, cd_low));
+    columns[first + 2] = as<Ints>(_mm256_unpacklo_epi64(ab_high, cd_high));
+    columns[first + 3] = as<Ints>(_mm256_unpackhi_epi64(ab_high, cd_high));
+  }
+}
+
+MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {
+  return as<Ints>(_mm256_madd_epi16(as<__m256i>(codes), as<__m256i>(row)));
+}
+
+MOESPEC_INLINE Shorts dot_byte_pairs(Ints codes, Ints row) {
+  return as<Shorts>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(row)));
+}
+
+MOESPEC_INLINE Ints sum_short_pairs(Shorts values) {
+  return dot_short_pairs(as<Ints>(values), splat(0x10001));
+}
+
+}  // namespace
+}  // namespace moespec
+
+#include "microkernels/shared/install.h"
+#include "microkernels/shared/plain_integers.h"
+
+void moespec::install_avx2(Microkernels& table) {
+  install_float_kernels(table);
+  install_integer_kernels<ShortPairs, NibbleQuads>(table);
+}

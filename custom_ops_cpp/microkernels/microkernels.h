@@ -1,0 +1,99 @@
+// The table of routines that each instruction set fills in. Nothing here allocates, throws or starts a
+// thread.
+//
+// This header is read by files compiled with wider instruction sets than the processor may have, so it holds
+// plain data only: the linker could give any inline function from such a file to the rest of the library.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moespec {
+
+enum FloatFormat { kFloat32Format, kFloat16Format, kBFloat16Format, kFloatFormats };
+
+// How weights are stored, and what they are multiplied by.
+enum Scheme {
+  kFloat32Weights,
+  kFloat16Weights,
+  kBFloat16Weights,  // Rows may be rounded to bfloat16.
+  kCodes8ByFloats,
+  kCodes4ByFloats,
+  kCodes8ByCodes,  // Rows are quantised to int8 in the weights' blocks.
+  kCodes4ByCodes,
+  kSchemes,
+};
+
+// One expert's weights, where the model holds them.
+struct Matrix {
+  const uint8_t* data;
+  int64_t depth;        // K
+  int64_t stride;       // Bytes from one stored row to the next.
+  bool transposed;      // [N,K] rather than [K,N]. Only float weights and kCodes8ByCodes may be [K,N].
+  bool signed_codes;    // int8 rather than uint8 less 128. Only for kCodes8ByCodes.
+  const float* scales;  // [N, blocks], for codes.
+  int64_t block;        // 32, 64, 128 or 256 weights a scale, or 0 for one scale a column.
+};
+
+// out[r][c] = rows[r] . weights[:, column + c]. The bits of an element depend on its row and column alone.
+struct Product {
+  Matrix weights;
+  int64_t column;
+  int64_t columns;
+  const uint8_t* const* rows;  // As `prepare` wrote them.
+  int64_t row_count;
+  float* out;  // Written up to the next multiple of kColumnPadding columns.
+  int64_t out_stride;
+};
+
+constexpr int64_t kColumnPadding = 64;
+
+struct ProductKernels {
+  // The size of a prepared row, a multiple of 64.
+  int64_t (*prepared_bytes)(int64_t depth, int64_t block);
+  // Rounds, quantises, reorders and pads a row of activations as `multiply` needs it.
+  void (*prepare)(const float* row, int64_t depth, int64_t block, uint8_t* prepared);
+  // `next`, which may be null, is what this thread multiplies afterwards. Its weights are fetched meanwhile.
+  void (*multiply)(const Product& product, const Product* next);
+  // Ranges of columns waste no work if they are multiples of this. It divides kColumnPadding.
+  int64_t (*column_unit)(int64_t row_count, bool transposed);
+};
+
+enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
+
+struct Activation {
+  Nonlinearity function;
+  float alpha;  // silu(g) = g sigmoid(alpha g)
+  float up_offset;
+  float limit;  // 0: no clamps
+  bool limit_after_activation;
+};
+
+struct RowKernels {
+  void (*widen[kFloatFormats])(const void* from, float* to, int64_t count);
+  void (*narrow[kFloatFormats])(const float* from, void* to, int64_t count);
+  // sums += weight * row
+  void (*accumulate[kFloatFormats])(const void* row, float weight, float* sums, int64_t count);
+  // row = row * scale + bias, where `bias` may be null.
+  void (*scale_and_shift)(float* row, float scale, const float* bias, int64_t count);
+  // `up` is null for an ungated layer. `out` may be `gate`.
+  void (*activate)(const Activation& activation, const float* gate, const float* up, float* out,
+                   int64_t count);
+  // Writes round(row / scale) with ties away from zero, and returns scale = max |row| / 127.
+  float (*quantize[kFloatFormats])(const void* row, int8_t* codes, int64_t count);
+};
+
+struct Microkernels {
+  ProductKernels products[kSchemes];
+  RowKernels rows;
+};
+
+// Each needs a processor that has the instructions. The last two replace some entries of the AVX-512 table.
+void install_portable(Microkernels& table);
+void install_neon_dot(Microkernels& table);
+void install_avx2(Microkernels& table);
+void install_avx512(Microkernels& table);
+void install_avx512_vnni(Microkernels& table);
+void install_avx512_bf16(Microkernels& table);
+
+}  // namespace moespec

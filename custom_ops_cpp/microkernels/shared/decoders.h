@@ -1,0 +1,98 @@
+// A decoder turns a 32-bit word of stored weights, one for each column, into the steps of an arithmetic:
+//
+//   static void decode(Ints word, Floats scales, Ints (&steps)[kSteps]);
+//
+// and lays out a row of activations in the order of those steps.
+#pragma once
+
+#include "microkernels/shared/arithmetic.h"
+#include "microkernels/shared/rows.h"
+
+namespace moespec {
+namespace {
+
+template <class StepArithmetic, int kWeightBits, int kStepsPerWord>
+struct Decoder {
+  using Arithmetic = StepArithmetic;
+  static constexpr int kBits = kWeightBits;
+  static constexpr int kWeightsPerWord = 32 / kBits;
+  static constexpr int kSteps = kStepsPerWord;
+  static constexpr bool kCodes = kBits <= 8;
+  static constexpr bool kInteger = Arithmetic::kInteger;
+  static void write_row(const float* row, int64_t count, uint8_t* to) {
+    narrow<Float32Values>(row, to, count);
+  }
+};
+
+struct Float32AsFloats : Decoder<SingleFloats, 32, 1> {
+  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) { steps[0] = word; }
+};
+
+struct Float16AsFloats : Decoder<SingleFloats, 16, 2> {
+  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
+    Floats low, high;
+    split_float16(word, low, high);
+    steps[0] = as<Ints>(low);
+    steps[1] = as<Ints>(high);
+  }
+};
+
+struct BFloat16AsFloats : Decoder<SingleFloats, 16, 2> {
+  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
+    steps[0] = as<Ints>(as<Words>(word) << 16);
+    steps[1] = word & ~0xffff;
+  }
+};
+
+template <int kCodeBits>
+struct CodesAsFloats : Decoder<SingleFloats, kCodeBits, 32 / kCodeBits> {
+  static MOESPEC_INLINE void decode(Ints word, Floats scales, Ints (&steps)[32 / kCodeBits]) {
+    // Flipping a code's top bit makes it the two's complement of code - offset.
+    const Words codes = as<Words>(word) ^ (kCodeBits == 8 ? 0x80808080u : 0x88888888u);
+    MOESPEC_UNROLL
+    for (int step = 0; step < 32 / kCodeBits; ++step) {
+      const Ints value = as<Ints>(codes << (32 - kCodeBits * (step + 1))) >> (32 - kCodeBits);
+      steps[step] = as<Ints>(to_floats(value) * scales);
+    }
+  }
+};
+
+// A word that takes two steps gives its even codes to the first and its odd codes to the second.
+template <class Integers, int kCodeBits>
+struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers::kCodesPerStep> {
+  static constexpr int kSteps = 32 / kCodeBits / Integers::kCodesPerStep;
+  static constexpr bool kSigned = kCodeBits == 8 && Integers::kSignedCodes;
+  // Codes are multiplied with their offset on. The row's sum times the offset is taken off afterwards.
+  static constexpr int32_t kOffset = kSigned ? 0 : 1 << (kCodeBits - 1);
+
+  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
+    if constexpr (kSteps == 1) {
+      steps[0] = word;
+    } else if constexpr (kCodeBits == 8) {
+      steps[0] = word & 0x00ff00ff;
+      steps[1] = as<Ints>(as<UnsignedShorts>(word) >> 8);
+    } else {
+      steps[0] = word & 0x0f0f0f0f;
+      steps[1] = (word >> 4) & 0x0f0f0f0f;
+    }
+  }
+
+  // Writes 32 activation codes.
+  static MOESPEC_INLINE void write_codes(const int8_t* codes, uint8_t* to) {
+    constexpr int kPerStep = Integers::kCodesPerStep, kPerWord = kSteps * kPerStep;
+    int8_t ordered[32];
+    for (int word = 0; word < 32; word += kPerWord) {
+      MOESPEC_UNROLL
+      for (int i = 0; i < kPerWord; ++i)
+        ordered[word + i] = codes[word + i % kPerStep * kSteps + i / kPerStep];
+    }
+    if constexpr (kPerStep == 4) {
+      __builtin_memcpy(to, ordered, sizeof ordered);
+    } else {
+      for (int i = 0; i < 32; ++i) store(to + 2 * i, int16_t{ordered[i]});
+    }
+  }
+};
+
+}  // namespace
+}  // namespace moespec

@@ -1,0 +1,87 @@
+// Builds the table of microkernels from the shared bodies. An instruction set's file first includes
+// vector_types.h and defines, in the unnamed namespace:
+//
+//   kTileVectors                       the width of the many-row tile, which is six rows high
+//   multiply_add(a, b, sum)
+//   pin(vector)                        makes the compiler hold the value in a register at this point
+//   load_bytes(p), load_shorts(p)      kLanes unsigned values, widened to 32 bits
+//   load_float16(p), store_float16(p, values), split_float16(pairs, low, high)
+//   load_transposed(p, stride, square) kLanes rows of kLanes 32-bit words
+#pragma once
+
+#include "microkernels/microkernels.h"
+#include "microkernels/shared/activations.h"
+#include "microkernels/shared/few_rows.h"
+#include "microkernels/shared/many_rows.h"
+
+namespace moespec {
+namespace {
+
+static_assert(kColumnPadding % kPanelColumns == 0 && kPanelColumns % kStreamColumns == 0);
+
+// Where a row is one block, the scales come last, so that the sum before them is a whole number.
+template <class D>
+void apply_whole_row_scales(const Product& product) {
+  const int64_t scale_at = RowLayout<D>(product.weights.depth, 0).row_scale_at();
+  const float* column_scales = product.weights.scales + product.column;
+  for (int64_t r = 0; r < product.row_count; ++r) {
+    float* out = product.out + r * product.out_stride;
+    const float row_scale = load<float>(product.rows[r] + scale_at);
+    for_each_vector(
+        product.columns, MOESPEC_VECTOR_BODY {
+          write(out, i, lanes, read(out, i, lanes) * read(column_scales, i, lanes) * row_scale);
+        });
+  }
+}
+
+template <class D>
+void multiply(const Product& product, const Product* next) {
+  for (Slab<D> slab(&product); slab.product == &product;) {
+    const Slab<D> following = slab.following(next);
+    Lookahead ahead(following);
+    if (streams(product.row_count, product.weights.transposed)) {
+      multiply_few_rows(slab, ahead);
+    } else {
+      multiply_many_rows(slab, ahead);
+    }
+    slab = following;
+  }
+  if constexpr (D::kInteger) {
+    if (product.weights.block == 0) apply_whole_row_scales<D>(product);
+  }
+}
+
+template <class D>
+ProductKernels product_kernels() {
+  return {prepared_bytes<D>, prepare<D>, multiply<D>, column_unit};
+}
+
+template <class Values>
+void install_row_kernels(RowKernels& rows, FloatFormat format) {
+  rows.widen[format] = widen<Values>;
+  rows.narrow[format] = narrow<Values>;
+  rows.accumulate[format] = accumulate<Values>;
+  rows.quantize[format] = quantize<Values>;
+}
+
+inline void install_float_kernels(Microkernels& table) {
+  table.products[kFloat32Weights] = product_kernels<Float32AsFloats>();
+  table.products[kFloat16Weights] = product_kernels<Float16AsFloats>();
+  table.products[kBFloat16Weights] = product_kernels<BFloat16AsFloats>();
+  table.products[kCodes8ByFloats] = product_kernels<CodesAsFloats<8>>();
+  table.products[kCodes4ByFloats] = product_kernels<CodesAsFloats<4>>();
+  install_row_kernels<Float32Values>(table.rows, kFloat32Format);
+  install_row_kernels<Float16Values>(table.rows, kFloat16Format);
+  install_row_kernels<BFloat16Values>(table.rows, kBFloat16Format);
+  table.rows.scale_and_shift = scale_and_shift;
+  table.rows.activate = activate;
+}
+
+template <class ForBytes, class ForNibbles>
+void install_integer_kernels(Microkernels& table) {
+  table.products[kCodes8ByCodes] = product_kernels<CodesAsIntegers<ForBytes, 8>>();
+  table.products[kCodes4ByCodes] = product_kernels<CodesAsIntegers<ForNibbles, 4>>();
+}
+
+}  // namespace
+}  // namespace moespec

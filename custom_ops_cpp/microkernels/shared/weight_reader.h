@@ -1,0 +1,145 @@
+// Reads weights where the model holds them. Whatever the layout, they arrive as squares: kLanes vectors, of
+// which vector w holds word w of each of kLanes columns. Nothing outside the product's own columns is ever
+// read.
+#pragma once
+
+#include "microkernels/shared/prepared_row.h"
+
+namespace moespec {
+namespace {
+
+using Square = Ints[kLanes];
+
+// Copies what there is of `rows` runs of `bytes` bytes to a zeroed buffer with `pitch` bytes a run.
+__attribute__((noinline, cold)) void copy_edge(const uint8_t* from, int64_t stride, int64_t rows,
+                                               int64_t bytes, Square& to, int64_t pitch) {
+  __builtin_memset(to, 0, sizeof to);
+  for (int64_t row = 0; row < rows; ++row) {
+    __builtin_memcpy(reinterpret_cast<uint8_t*>(to) + row * pitch, from + row * stride,
+                     static_cast<size_t>(bytes));
+  }
+}
+
+// A strip is up to kLanes neighbouring columns of a product.
+template <class D>
+class Strip {
+ public:
+  Strip() = default;
+
+  // `offset` counts from the product's first column. A strip past its last one reads as zeros.
+  Strip(const Product& product, int64_t offset) {
+    const Matrix& weights = product.weights;
+    columns_ = larger(0, smaller(kLanes, product.columns - offset));
+    const int64_t column = product.column + (columns_ ? offset : 0);
+    data_ = weights.data + (weights.transposed ? column * weights.stride : column * D::kBits / 8);
+    stride_ = weights.stride;
+    depth_ = weights.depth;
+    if constexpr (D::kCodes) {
+      block_shift_ = weights.block ? __builtin_ctzll(weights.block / D::kWeightsPerWord) : 62;
+      blocks_ = weights.block ? depth_ / D::kWeightsPerWord >> block_shift_ : 1;
+      scales_ = weights.scales + column * blocks_;
+    }
+    if constexpr (D::kInteger) flip_ = weights.signed_codes != D::kSigned ? ~0x7f7f7f7f : 0;
+  }
+
+  // From [N,K] weights.
+  MOESPEC_INLINE void read_transposed(int64_t word, Square& square) const {
+    const uint8_t* from = data_ + 4 * word;
+    int64_t stride = stride_;
+    Square edge;
+    if (__builtin_expect(columns_ < kLanes || 4 * word + kVectorBytes > stride_, 0)) {
+      copy_edge(from, stride, columns_, smaller(kVectorBytes, stride_ - 4 * word), edge, kVectorBytes);
+      from = reinterpret_cast<const uint8_t*>(edge);
+      stride = kVectorBytes;
+    }
+    load_transposed(from, stride, square);
+    fix_signs(square);
+  }
+
+  // From [K,N] weights, where a word is put together from neighbouring rows.
+  MOESPEC_INLINE void read_interleaved(int64_t word, Square& square) const {
+    constexpr int kRows = kLanes * D::kWeightsPerWord, kValueBytes = D::kBits / 8;
+    const int64_t first_row = word * D::kWeightsPerWord;
+    const uint8_t* from = data_ + first_row * stride_;
+    int64_t stride = stride_;
+    Square edge;
+    if (__builtin_expect(columns_ < kLanes || first_row + kRows > depth_, 0)) {
+      copy_edge(from, stride, smaller(kRows, depth_ - first_row), columns_ * kValueBytes, edge,
+                kLanes * kValueBytes);
+      from = reinterpret_cast<const uint8_t*>(edge);
+      stride = kLanes * kValueBytes;
+    }
+    MOESPEC_UNROLL
+    for (int w = 0; w < kLanes; ++w) {
+      Words packed{};
+      MOESPEC_UNROLL
+      for (int part = 0; part < D::kWeightsPerWord; ++part, from += stride) {
+        const Ints values = kValueBytes == 4   ? load<Ints>(from)
+                            : kValueBytes == 2 ? load_shorts(from)
+                                               : load_bytes(from);
+        packed |= as<Words>(values) << part * D::kBits;
+      }
+      square[w] = as<Ints>(packed);
+    }
+    fix_signs(square);
+  }
+
+  MOESPEC_INLINE bool starts_block(int64_t word) const {
+    return (word >> block_shift_ << block_shift_) == word;
+  }
+
+  // The scales of the block that holds `word`; zero in the padding.
+  MOESPEC_INLINE Floats scales(int64_t word) const {
+    const int64_t block = word >> block_shift_;
+    Floats values{};
+    if (__builtin_expect(columns_ == kLanes && block < blocks_, 1)) {
+      return gather(scales_ + block, blocks_);
+    } else if (block < blocks_) {
+      for (int lane = 0; lane < columns_; ++lane) values[lane] = scales_[lane * blocks_ + block];
+    }
+    return values;
+  }
+
+ private:
+  // Scalar loads. The gather instructions are slower on most processors that have them.
+  static MOESPEC_INLINE Floats gather(const float* from, int64_t step) {
+#define MOESPEC_FOUR(i) \
+  from[(i) * step], from[((i) + 1) * step], from[((i) + 2) * step], from[((i) + 3) * step]
+#if MOESPEC_LANES == 4
+    return Floats{MOESPEC_FOUR(0)};
+#elif MOESPEC_LANES == 8
+    return Floats{MOESPEC_FOUR(0), MOESPEC_FOUR(4)};
+#else
+    return Floats{MOESPEC_FOUR(0), MOESPEC_FOUR(4), MOESPEC_FOUR(8), MOESPEC_FOUR(12)};
+#endif
+#undef MOESPEC_FOUR
+  }
+
+  MOESPEC_INLINE void fix_signs([[maybe_unused]] Square& square) const {
+    if constexpr (D::kInteger && D::kBits == 8) {
+      MOESPEC_UNROLL
+      for (int w = 0; w < kLanes; ++w) square[w] ^= flip_;
+    }
+  }
+
+  const uint8_t* data_;
+  int64_t stride_, depth_, columns_;
+  const float* scales_;
+  int64_t blocks_;
+  int block_shift_;
+  int32_t flip_;
+};
+
+// Adds a finished segment to the total of one row and one strip.
+template <class Arithmetic>
+MOESPEC_INLINE Floats fold(Floats total, typename Arithmetic::Sum sum, [[maybe_unused]] Floats column_scales,
+                           [[maybe_unused]] Floats row_scale) {
+  if constexpr (Arithmetic::kInteger) {
+    return multiply_add(to_floats(sum) * column_scales, row_scale, total);
+  } else {
+    return total + sum;
+  }
+}
+
+}  // namespace
+}  // namespace moespec

@@ -1,0 +1,62 @@
+#include "operators/engine/weights.h"
+
+#include "operators/engine/rows.h"
+
+namespace moespec {
+namespace {
+
+Weights dense(Scheme scheme, const Tensor& values, bool transposed) {
+  Matrix first{};
+  first.data = values.data<uint8_t>();
+  first.depth = values.dim(transposed ? 2 : 1);
+  first.stride = values.dim(2) * static_cast<int64_t>(size_of(values.dtype));
+  first.transposed = transposed;
+  return {scheme, first, values.dim(0), values.dim(transposed ? 1 : 2)};
+}
+
+}  // namespace
+
+Weights Weights::floats(const Tensor& values, bool transposed) {
+  constexpr Scheme kSchemeOf[kFloatFormats] = {kFloat32Weights, kFloat16Weights, kBFloat16Weights};
+  return dense(kSchemeOf[format_of(values.dtype)], values, transposed);
+}
+
+Weights Weights::codes(const Tensor& codes, const Tensor& scales, int64_t bits, int64_t block,
+                       bool quantize_rows) {
+  const Scheme by_codes = bits == 8 ? kCodes8ByCodes : kCodes4ByCodes;
+  const Scheme by_floats = bits == 8 ? kCodes8ByFloats : kCodes4ByFloats;
+  Weights weights = dense(quantize_rows ? by_codes : by_floats, codes, true);
+  weights.first.depth *= 8 / bits;
+  weights.first.scales = scales.data<float>();
+  weights.first.block = block;
+  return weights;
+}
+
+Weights Weights::int8(const Tensor& values, const Tensor& scales, bool transposed) {
+  Weights weights = dense(kCodes8ByCodes, values, transposed);
+  weights.first.signed_codes = true;
+  weights.first.scales = scales.data<float>();
+  return weights;
+}
+
+Weights Weights::with_bias(const Tensor& values) const {
+  Weights weights = *this;
+  weights.bias = values.present() ? values.memory : nullptr;
+  weights.bias_type = values.dtype;
+  return weights;
+}
+
+Matrix Weights::matrix(int64_t expert) const {
+  Matrix matrix = first;
+  matrix.data += expert * (first.transposed ? width : first.depth) * first.stride;
+  if (first.scales) matrix.scales += expert * width * (first.block ? first.depth / first.block : 1);
+  return matrix;
+}
+
+const float* Weights::read_bias(int64_t expert, int64_t column, int64_t columns, float* buffer) const {
+  if (!bias) return nullptr;
+  widen_row(bias_type, element_at(bias, bias_type, expert * width + column), buffer, columns);
+  return buffer;
+}
+
+}  // namespace moespec

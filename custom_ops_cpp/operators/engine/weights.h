@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/tensor.h"
+#include "microkernels/microkernels.h"
+
+namespace moespec {
+
+// A view of one projection of every local expert. The engine reads the weights where they lie and never
+// copies them.
+struct Weights {
+  Scheme scheme;
+  Matrix first;  // Expert 0. The others follow without gaps.
+  int64_t experts;
+  int64_t width;  // N
+  const void* bias = nullptr;
+  DType bias_type = DType::kUndefined;
+
+  // Float weights [E,K,N], or [E,N,K] if `transposed`.
+  static Weights floats(const Tensor& values, bool transposed);
+  // Offset codes [E, N, K * bits / 8] with scales [E,N,blocks].
+  static Weights codes(const Tensor& codes, const Tensor& scales, int64_t bits, int64_t block,
+                       bool quantize_rows);
+  // int8 weights [E,K,N], or [E,N,K] if `transposed`, with scales [E,N]. Rows are always quantised.
+  static Weights int8(const Tensor& values, const Tensor& scales, bool transposed);
+
+  // Adds a bias of N float values an expert, unless the tensor is absent.
+  Weights with_bias(const Tensor& values) const;
+
+  int64_t depth() const { return first.depth; }
+  Matrix matrix(int64_t expert) const;
+  // Widens some columns of an expert's bias into `buffer` and returns it, or null if there is no bias.
+  const float* read_bias(int64_t expert, int64_t column, int64_t columns, float* buffer) const;
+};
+
+}  // namespace moespec

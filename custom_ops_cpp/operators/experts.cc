@@ -1,0 +1,58 @@
+// Experts and QuantizedExperts, which differ only in their weights.
+#include <string>
+
+#include "generated/signatures.h"
+#include "operators/engine/feed_forward.h"
+
+namespace moespec {
+namespace {
+
+Nonlinearity nonlinearity_named(const std::string& name) {
+  if (name == "silu") return Nonlinearity::kSilu;
+  if (name == "gelu") return Nonlinearity::kGelu;
+  if (name == "gelu_tanh") return Nonlinearity::kGeluTanh;
+  return name == "relu" ? Nonlinearity::kRelu : Nonlinearity::kRelu2;
+}
+
+Gating gating_named(const std::string& name) {
+  return name == "concat" ? Gating::kConcat : name == "interleaved" ? Gating::kInterleaved : Gating::kNone;
+}
+
+template <class Call>
+void run_layer(const Call& call, const Weights& first, const Weights& second, Context& context) {
+  const auto& attrs = call.attrs;
+  const Activation activation{nonlinearity_named(attrs.activation), attrs.alpha, attrs.up_offset, attrs.limit,
+                              attrs.limit_after_activation != 0};
+  const FeedForward layer{first.with_bias(call.b1), second.with_bias(call.b2), gating_named(attrs.gating),
+                          activation, attrs.weight_on_input != 0};
+  const Routing routing{call.sizes.k, call.ids.template data<int32_t>(), call.weights.template data<float>(),
+                        attrs.expert_start};
+  run_feed_forward(layer, {call.sizes.T, call.x.dtype, call.x.memory}, routing, call.out.dtype,
+                   call.out.memory, context);
+}
+
+void run_experts(const Experts& call, Context& context) {
+  run_layer(call, Weights::floats(call.w1, true), Weights::floats(call.w2, true), context);
+}
+
+void run_quantized_experts(const QuantizedExperts& call, Context& context) {
+  const auto weights = [&](const Tensor& codes, const Tensor& scales) {
+    return Weights::codes(codes, scales, call.attrs.bits, call.attrs.block_size,
+                          call.attrs.activation_bits == 8);
+  };
+  run_layer(call, weights(call.w1, call.s1), weights(call.w2, call.s2), context);
+}
+
+}  // namespace
+
+template <>
+KernelPtr<Experts> make_kernel(const Experts&, Context&) {
+  return stateless_kernel(run_experts);
+}
+
+template <>
+KernelPtr<QuantizedExperts> make_kernel(const QuantizedExperts&, Context&) {
+  return stateless_kernel(run_quantized_experts);
+}
+
+}  // namespace moespec
