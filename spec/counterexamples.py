@@ -52,7 +52,7 @@ def example(
 def counterexamples(op: str, dtype: str | None = None) -> list[Counterexample]:
     """In the order of the constraints. The first input is of ``dtype`` unless its type is the fault."""
     schema = operator(op)
-    found = []
+    found: list[Counterexample] = []
     for constraint in schema.constraints:
         if constraint.check == "ranks":
             found += _disagreeing_ranks(schema, constraint, dtype)

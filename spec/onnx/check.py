@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
-from onnx import inliner, numpy_helper, shape_inference
+from onnx import numpy_helper, shape_inference
 
 from ..call import Call, TensorInfo
 from ..constraints import broken_constraints, fits, format_shape
 from ..errors import ConstraintError, MoespecError, UnknownOperatorError
 from ..inference import output_types
 from ..registry import OPSET_VERSION, Operator, operator
+from .graphs import inline_callers_of
 from .model import DOMAINS, dtype_name, node_attrs, tensor_info
-from .schemas import register
+from .schemas import infer_past_errors
 
 _UNKNOWN = TensorInfo(None, None)
 # Larger constants are weights, whose values no constraint reads.
@@ -34,8 +35,8 @@ def check_model(model: onnx.ModelProto) -> list[CheckedNode]:
     """Check our nodes in the graph, its subgraphs and the functions that it calls.
 
     Unknown sizes skip the constraints that need them. Data constraints are checked on constant inputs.
+    The argument is used up.
     """
-    register()
     imports = [*(entry for each in model.functions for entry in each.opset_import), *model.opset_import]
     versions = {entry.domain: entry.version for entry in imports}
     return list(_check_graph(_with_inferred_types(model).graph, {}, "", versions))
@@ -44,10 +45,8 @@ def check_model(model: onnx.ModelProto) -> list[CheckedNode]:
 def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         # A node in a function has types and attributes only where the function is called.
-        callers = [(each.domain, each.name) for each in model.functions if each.domain not in DOMAINS]
-        if callers:
-            model = inliner.inline_selected_functions(model, callers)
-        return shape_inference.infer_shapes(model, data_prop=True)
+        model = inline_callers_of(model, DOMAINS)
+        return infer_past_errors(model)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError):
         # Such as a domain that is not imported. The declared types still allow most checks.
         return model
@@ -63,8 +62,9 @@ def _check_graph(
     # An initializer that is also an input is only a default.
     constants = {each.name: each for each in graph.initializer if each.name not in inputs}
     for node in graph.node:
-        if node.op_type == "Constant" and node.domain in ("", "ai.onnx") and node.output:
-            constants |= {node.output[0]: each.t for each in node.attribute if each.name == "value"}
+        if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
+            values = (each.t for each in node.attribute if each.name == "value")
+            constants.update(zip(node.output, values, strict=False))
     declared |= {name: TensorInfo(dtype_name(t.data_type), tuple(t.dims)) for name, t in constants.items()}
     read = {name for node in graph.node if node.domain in DOMAINS for name in node.input}
     for name in read & constants.keys():

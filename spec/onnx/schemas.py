@@ -1,10 +1,11 @@
 """ONNX operator schemas, so that its checker and shape inference know our domains."""
 
+from contextvars import ContextVar
 from functools import partial
 
 import onnx
 from onnx import defs, helper
-from onnx.shape_inference import InferenceContext, InferenceError
+from onnx.shape_inference import InferenceContext, InferenceError, infer_shapes
 
 from ..call import Call
 from ..constraints import broken_constraints
@@ -18,12 +19,25 @@ _ATTRIBUTE_TYPES = {
     "string": defs.OpSchema.AttrType.STRING,
 }
 
+# An error raised here ends ONNX's whole pass, even one that is not strict. A checker needs it to go on.
+_tolerant = ContextVar("tolerant", default=False)
+
 
 def register() -> None:
     """Make ``ai.moespec`` and ``ai.moespec.dist`` known to onnx. Calling it again does nothing."""
     for op in operators():
         if not defs.has(op.name, op.since_version, op.domain):
             defs.register_schema(_schema(op))
+
+
+def infer_past_errors(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX shape inference, in which a node that breaks a constraint leaves its outputs unknown."""
+    register()
+    token = _tolerant.set(True)
+    try:
+        return infer_shapes(model, data_prop=True)
+    finally:
+        _tolerant.reset(token)
 
 
 def _schema(op: Operator) -> defs.OpSchema:
@@ -74,6 +88,8 @@ def _infer(op: Operator, context: InferenceContext) -> None:
         op, inputs, {name: attribute_value(each) for name, each in stated.items() if each is not None}
     )
     for error in broken_constraints(call):
+        if _tolerant.get():
+            return
         raise InferenceError(str(error))
     results = output_types(call)
     for index, name in enumerate(list(op.outputs)[: context.get_num_outputs()]):

@@ -42,9 +42,9 @@ def run(
             unspecified[token[overflows(np.float16, c1, c2)]] = True
 
     total = np.zeros(x.shape, np.float32)
-    for slot in np.flatnonzero(served.any(axis=0)):
-        tokens = served[:, slot]
-        total[tokens] += y[tokens, slot].astype(np.float32) * probs[tokens, slot, np.newaxis]
+    for j in np.flatnonzero(served.any(axis=0)):
+        tokens = served[:, j]
+        total[tokens] += y[tokens, j].astype(np.float32) * probs[tokens, j, np.newaxis]
     outs = np.split(finish(total, x.dtype, unspecified), np.cumsum([len(rank["x"]) for rank in ranks])[:-1])
     return [
         {"out": out, "expert_token_nums": count.astype(np.int32)}

@@ -42,7 +42,7 @@ def expert_layer(
     **gate_attrs: Any,
 ) -> Array:
     """The layer, for any way of storing weights: ``matrices`` gives one local expert's w1 and w2."""
-    sums = TokenSums(*x.shape, x.dtype)
+    sums = TokenSums(len(x), x.shape[1], x.dtype)
     local_ids = np.where(ids < 0, -1, ids - expert_start)
     for expert in np.unique(local_ids[(local_ids >= 0) & (local_ids < local_experts)]):
         w1, w2 = matrices(expert)

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from ..spec.errors import MoespecError
+from ..spec.text import plain_text
 from . import commands
-from .terminal import plain_text
 
 
 def _print_version(asked: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..terminal import plain_text
+from ...spec.text import plain_text
 
 
 def command(model: Annotated[Path, typer.Argument(help="An ONNX model. External data is not read.")]) -> None:

@@ -1,0 +1,53 @@
+# make         build the kernels into a virtual environment, and certify them
+# make test    run the tests; those that need an extra skip unless EXTRAS has it
+# make lint    ruff, mypy and clang-format
+# make spec    rewrite the tables that spec/ generates from schemas/
+
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= test
+PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
+
+BIN := $(VENV)/bin
+comma := ,
+INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
+# The install is editable, so only what goes into the library calls for a new one.
+BUILD_INPUTS := pyproject.toml spec/registry.py spec/expressions.py \
+	$(shell find custom_ops_cpp schemas/operators -name __pycache__ -prune -o -type f -print)
+CPP_FILES = $(shell git ls-files '*.cc' '*.h')
+
+.PHONY: certify test lint spec install clean
+
+certify: $(INSTALLED)
+	$(BIN)/moespec certify
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: export PATH := $(abspath $(BIN)):$(PATH)
+lint: $(VENV)/.linters
+	ruff check .
+	ruff format --check .
+	clang-format --dry-run --Werror $(CPP_FILES)
+	.ci/typecheck
+
+spec: $(INSTALLED)
+	$(BIN)/python -m moespec.spec.tables spec
+
+install: $(INSTALLED)
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("moespec needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing moespec[$(EXTRAS)] into $(VENV) and compiling its kernels"
+	$(BIN)/pip install --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	touch $@
+
+$(VENV)/.linters: pyproject.toml | $(BIN)/pip
+	$(MAKE) install EXTRAS=test,lint,export,cuda,mpi
+	touch $@
