@@ -39,8 +39,11 @@ class Context {
     return static_cast<T*>(allocate_scratch(bytes));
   }
 
+  // Never frees this call's scratch memory. For when a transfer was given up and may still be using it.
+  virtual void abandon_scratch() = 0;
+
   // Only for an output whose shape depends on data. The others arrive allocated.
-  virtual OutputTensor allocate_output(size_t index, const Shape& shape) = 0;
+  virtual OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) = 0;
 
  protected:
   using Task = void (*)(const void* closure, int64_t task, int worker);

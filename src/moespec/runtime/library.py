@@ -1,6 +1,7 @@
 """The compiled library, and the C functions that it offers beside the operators."""
 
 import ctypes
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from .. import __path__ as package_folders
 from ..spec.errors import MoespecError
 
-_FILE_NAME = {"darwin": "libmoespec.dylib", "win32": "moespec.dll"}.get(sys.platform, "libmoespec.so")
+_FILE_NAME = {"darwin": "libmoespec.dylib"}.get(sys.platform, "libmoespec.so")
 
 
 def library_path() -> str:
@@ -31,5 +32,8 @@ def instruction_set() -> str:
     """The family of microkernels that the library chose for this processor."""
     function = c_library().MoespecInstructionSet
     function.restype = ctypes.c_char_p
-    name: bytes = function()
+    name: bytes | None = function()
+    if name is None:
+        wanted = os.environ.get("MOESPEC_ISA")
+        raise MoespecError(f"MOESPEC_ISA is {wanted!r}, which is not an instruction set that runs here")
     return name.decode()

@@ -10,6 +10,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from ..spec.errors import ConstraintError, MoespecError
+from ..spec.registry import operators
 from ..spec.tensors import BFLOAT16, Array, Tensors
 from .library import library_path
 from .values import BFLOAT16_TENSOR, dense, to_array, to_value
@@ -41,18 +42,39 @@ def session(
         source = os.fspath(model_or_path)
         if not os.path.isfile(source):
             raise MoespecError(f"{source} is not a file: expected an ONNX model")
+    elif isinstance(model_or_path, bytes):
+        source = model_or_path
     else:
-        source = model_or_path if isinstance(model_or_path, bytes) else model_or_path.SerializeToString()
+        _refuse_unknown_attributes(model_or_path)
+        source = model_or_path.SerializeToString()
     if options is None:
         options = onnxruntime.SessionOptions()
     if threads is not None:
         if threads < 1:
             raise MoespecError(f"threads must be at least 1, not {threads}")
         options.intra_op_num_threads = threads
+    _state_threads(options)
     if options not in _registered:
         options.register_custom_ops_library(library_path())
         _registered.add(options)
     return onnxruntime.InferenceSession(source, options, providers=list(providers))
+
+
+def _refuse_unknown_attributes(model: "ModelProto") -> None:
+    """onnxruntime gives a kernel no way to notice them, so a misspelt one would silently keep its default."""
+    known = {(op.domain, op.name): op for op in operators()}
+    for node in model.graph.node:
+        op = known.get((node.domain, node.op_type))
+        for attribute in node.attribute:
+            if op and attribute.name not in op.attributes:
+                names = op.constraints[0]
+                raise ConstraintError(names.id, f"{names.text}; {attribute.name!r} is not an attribute")
+
+
+def _state_threads(options: onnxruntime.SessionOptions) -> None:
+    """Nor can a kernel ask for the size of the pool, by which it cuts its work."""
+    if options.intra_op_num_threads > 0 or options in _registered:
+        options.add_session_config_entry("moespec.threads", str(options.intra_op_num_threads))
 
 
 def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Tensors:

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "binding/ort_abi.h"
+#include "core/context.h"
+
+namespace moespec::ort {
+
+// What a session gives to all of its nodes.
+struct SessionResources {
+  explicit SessionResources(const OrtKernelInfo* info);
+
+  // Its arena, so that scratch memory is reused across calls and nodes.
+  std::shared_ptr<OrtAllocator> allocator;
+  int thread_count;
+};
+
+// A Context on top of one onnxruntime call.
+class CallContext final : public Context {
+ public:
+  CallContext(OrtKernelContext* call, const SessionResources& session) : call_(call), session_(session) {}
+  CallContext(const CallContext&) = delete;
+  CallContext& operator=(const CallContext&) = delete;
+  ~CallContext();
+
+  // Not present if the node leaves it out.
+  Tensor input(size_t index) const;
+
+  int thread_count() const override { return session_.thread_count; }
+  void abandon_scratch() override;
+  OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) override;
+
+ private:
+  void run_tasks(int64_t tasks, const void* closure, Task task) override;
+  void* allocate_scratch(size_t bytes) override;
+
+  OrtKernelContext* call_;
+  const SessionResources& session_;
+  std::vector<void*> scratch_;
+};
+
+}  // namespace moespec::ort

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "binding/ort_abi.h"
+#include "schema/schema.h"
+
+namespace moespec::ort {
+
+// Gives onnxruntime the types and shapes of a node's outputs. It ignores errors at this stage, so an invalid
+// node gets unknown sizes here and its message when it runs.
+void infer_outputs(const Schema& schema, OrtShapeInferContext* context);
+
+}  // namespace moespec::ort

@@ -1,0 +1,75 @@
+"""A struct for each operator: one call, as its kernel sees it (see core/kernel.h)."""
+
+from collections.abc import Sequence
+
+from .specification import registry
+
+_ATTRIBUTE_TYPES = {"integer": "int64_t", "number": "float", "string": "std::string"}
+_ATTRIBUTE_READS = {
+    "integer": "{}.integer()",
+    "number": "static_cast<float>({}.real())",
+    "string": "std::string({}.text())",
+}
+
+
+def groups(op: registry.Operator) -> dict[str, str]:
+    """Each attribute that names a group, with the one that gives its size: group_ep has ep_world_size.
+
+    Ranks meet in this order, innermost first.
+    """
+    sizes = [name for name in reversed(list(op.attributes)) if name.endswith("world_size")]
+    return {f"group_{size.removesuffix('world_size')}".rstrip("_"): size for size in sizes}
+
+
+def signatures_header(operators: Sequence[registry.Operator]) -> str:
+    return f"""#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/kernel.h"
+
+namespace moespec {{
+
+class Group;
+
+{"".join(map(_struct, operators))}}}  // namespace moespec
+"""
+
+
+def _struct(op: registry.Operator) -> str:
+    lines = [
+        f"// {op.summary}",
+        f"struct {op.name} {{",
+        "  struct Attrs {",
+        *(f"    {_ATTRIBUTE_TYPES[each.type]} {name};" for name, each in op.attributes.items()),
+        "  } attrs;",
+        "  struct Sizes {  // -1 if it depends on data",
+        *(f"    int64_t {name};  // {each.doc}" for name, each in op.sizes.items()),
+        "  } sizes;",
+        *(f"  const Tensor& {name};" for name in op.inputs),
+        *(f"  const OutputTensor& {name};" for name in op.outputs),
+        *(f"  Group* {name};  // Null in make_kernel." for name in groups(op)),
+        "};",
+        "template <>",
+        f"KernelPtr<{op.name}> make_kernel(const {op.name}& first_call, Context& context);",
+    ]
+    return "\n".join(lines) + "\n\n"
+
+
+def typed_call(op: registry.Operator) -> str:
+    """The function that fills the struct from a checked call."""
+    attributes = (
+        _ATTRIBUTE_READS[each.type].format(f"call.scope.attribute({index})")
+        for index, each in enumerate(op.attributes.values())
+    )
+    sizes = (f"call.scope.size({index}).extent()" for index in range(len(op.sizes)))
+    members = [
+        f"{{{', '.join(attributes)}}}",
+        f"{{{', '.join(sizes)}}}",
+        *(f"call.scope.input({index})" for index in range(len(op.inputs))),
+        *(f"call.outputs[{index}]" for index in range(len(op.outputs))),
+        *(f"call.groups[{index}]" for index in range(len(groups(op)))),
+    ]
+    body = ",\n          ".join(members)
+    return f"{op.name} as_{op.name}(const Arguments& call) {{\n  return {{{body}}};\n}}\n"

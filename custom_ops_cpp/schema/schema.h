@@ -1,0 +1,108 @@
+// An operator's JSON schema as C++ data. generator/ writes one of these for each, with its expressions
+// compiled.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/kernel.h"
+#include "schema/value.h"
+
+namespace moespec {
+
+class Group;
+class Scope;
+
+using Expression = Value (*)(const Scope&);
+
+struct AttributeSchema {
+  enum class Type { kInteger, kNumber, kString };
+
+  const char* name;
+  Type type;
+  Value default_value;  // Unknown for a required attribute.
+  Value (*is_valid)(const Value&);
+};
+
+struct SizeSchema {
+  const char* name;
+  Expression value;  // Null for a size that an input's shape gives.
+};
+
+struct Layout {
+  struct Axis {
+    Expression extent;
+    int size;  // Its position in Schema::sizes if the extent is just a name, else -1.
+  };
+
+  Expression when;  // Null: always.
+  std::vector<Axis> axes;
+};
+
+struct TensorSchema {
+  const char* name;
+  std::string_view type;  // A type variable, or a dtype.
+  std::vector<DType> dtypes;
+  bool optional;
+  Expression when;  // Whether an output exists. Null: always.
+  std::vector<Layout> layouts;
+};
+
+struct Constraint {
+  enum class Check { kNames, kAttribute, kDtype, kShape, kStatic, kData, kRanks };
+
+  // What a message shows: a scalar, or else the first offending element of an input.
+  struct Witness {
+    const char* name;
+    Expression value;
+    size_t input;
+  };
+
+  const char* id;
+  const char* text;
+  Check check;
+  size_t subject;  // The attribute, the input, or the first input of the type.
+  Expression holds;
+  std::vector<Witness> witnesses;
+  std::vector<std::string_view> may_differ;
+};
+
+// The attributes that give a group's name and its number of ranks.
+struct GroupSchema {
+  size_t name;
+  size_t size;
+};
+
+// A valid call, before it has an operator's type.
+struct Arguments {
+  const Scope& scope;
+  std::vector<OutputTensor> outputs;
+  std::vector<Group*> groups;
+};
+
+using AnyKernel = std::function<void(const Arguments&, Context&)>;
+
+struct Schema {
+  const char* name;
+  const char* domain;
+  int since_version;
+  std::vector<AttributeSchema> attributes;
+  std::vector<SizeSchema> sizes;
+  std::vector<TensorSchema> inputs;
+  std::vector<TensorSchema> outputs;
+  std::vector<Constraint> constraints;
+  std::vector<GroupSchema> groups;
+  AnyKernel (*make_kernel)(const Arguments& first_call, Context& context);
+};
+
+// Every operator of the specification.
+const std::vector<Schema>& schemas();
+
+template <class Call, Call (*typed)(const Arguments&)>
+AnyKernel make_any_kernel(const Arguments& first_call, Context& first_context) {
+  const std::shared_ptr<const Kernel<Call>> kernel = make_kernel(typed(first_call), first_context);
+  return [kernel](const Arguments& call, Context& context) { kernel->run(typed(call), context); };
+}
+
+}  // namespace moespec
