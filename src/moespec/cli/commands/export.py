@@ -1,0 +1,62 @@
+"""`moespec export`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...spec.text import plain_text
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+class Quantize(StrEnum):
+    int8 = "int8"
+    int4 = "int4"
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or the folder of a saved model.")],
+    out_dir: Annotated[Path, typer.Argument(help="Receives model.onnx, its weights and the tokenizer.")],
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="How the experts are stored.", show_default="as in the checkpoint")
+    ] = None,
+    quantize: Annotated[
+        Quantize | None, typer.Option(help="Quantise the experts and every other large matrix.")
+    ] = None,
+    block_size: Annotated[
+        int | None,
+        typer.Option(
+            help="Weights to a scale: 32, 64, 128 or 256.", show_default="128 for int8, 32 for int4"
+        ),
+    ] = None,
+    fuse: Annotated[bool, typer.Option(help="Use onnxruntime's own attention and rotary operators.")] = True,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export in OUT_DIR.")] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False,
+) -> None:
+    """Export a Mixture-of-Experts language model to ONNX, and check it against torch."""
+    from rich.console import Console
+
+    with Console(stderr=True).status("Importing torch") as status:
+        from ...exporter import export
+
+        report = export(
+            model,
+            out_dir,
+            dtype=dtype and dtype.value,
+            quantize=quantize and quantize.value,
+            block_size=block_size,
+            fuse=fuse,
+            overwrite=overwrite,
+            trust_remote_code=trust_remote_code,
+            progress=status.update,
+            verbose=False,
+        )
+    print(plain_text(str(report)))

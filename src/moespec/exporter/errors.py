@@ -1,0 +1,15 @@
+"""Why an export did not happen."""
+
+from ..spec.errors import MoespecError
+
+
+class ExportError(MoespecError):
+    """The model cannot be exported, or not with these options."""
+
+
+def first_line(error: BaseException) -> str:
+    """The root of another library's failure, short enough for a message."""
+    while error.__cause__ is not None and not isinstance(error, OSError):
+        error = error.__cause__
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return line if len(line) <= 300 else line[:297] + "..."

@@ -1,0 +1,8 @@
+"""Running an exported folder: no torch, no transformers."""
+
+from .decoder import Decoder
+from .folder import Manifest, read_manifest
+from .sampling import Sampler
+from .text import Generation, TextModel
+
+__all__ = ["Decoder", "Generation", "Manifest", "Sampler", "TextModel", "read_manifest"]
