@@ -1,0 +1,164 @@
+"""The CUDA kernels' values and memory accesses, under Triton's interpreter."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from moespec.backends.cuda import CudaBackend
+from moespec.conformance import Unsupported
+from moespec.conformance.judge import judge
+from moespec.spec.tensors import dtype_of
+from support import devices
+
+pytestmark = pytest.mark.skipif(
+    not (find_spec("torch") and find_spec("triton")), reason="needs the extra cuda"
+)
+
+
+@pytest.fixture(scope="module")
+def process():
+    with devices.own_process() as executor:
+        yield executor
+
+
+def interpret(process, op, inputs, attrs, options=()):
+    return process.submit(devices.interpret, op, inputs, attrs, options).result()
+
+
+def assert_passes(process, op, inputs, attrs):
+    verdict = judge(op, [inputs], attrs, [interpret(process, op, inputs, attrs)])
+    assert verdict.passed, verdict.failures[0]
+
+
+def layer(dtype, tokens, hidden, inner, experts):
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return (random.normal(size=shape) * (shape[-1] ** -0.5 if len(shape) == 3 else 1)).astype(
+            dtype_of(dtype)
+        )
+
+    return {
+        "x": normal(tokens, hidden),
+        "ids": random.integers(-1, experts, (tokens, 2), dtype=np.int32),
+        "weights": random.random((tokens, 2), dtype=np.float32),
+        "w1": normal(experts, 2 * inner, hidden),
+        "w2": normal(experts, hidden, inner),
+    }
+
+
+def test_the_quick_tier_passes_and_certifies_no_gpu(tmp_path):
+    backend = f"{devices.__file__}:StrictInterpreterBackend"
+    done = devices.moespec(
+        "certify", "--backend", backend, "--tier", "quick", "--timeout", 600, "--out", tmp_path
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = devices.report_in(tmp_path)
+    passed = [case for case in report["cases"] if case["status"] == "passed"]
+    assert {case["op"] for case in passed} == set(CudaBackend.supports)
+    assert {case["ranks"] for case in passed} == {1, 2, 4}
+    assert report["backend"]["simulated"]
+    assert "no GPU" in report["backend"]["device"]["device"]
+
+
+def test_the_cuda_backend_never_falls_back_on_the_interpreter(tmp_path):
+    done = devices.moespec("certify", "--backend", "cuda", "--out", tmp_path, TRITON_INTERPRET="1")
+    assert done.returncode == 2
+    assert "cannot run here" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner", "experts"),
+    [
+        (1, 160, 48, 3),
+        (3, 160, 48, 30),
+        (12, 160, 48, 4),
+        (90, 80, 80, 3),
+        (200, 1040, 144, 2),
+        (40, 33, 35, 2),
+    ],
+    ids=["one token", "unsorted", "16 rows", "64 rows", "128 rows", "unaligned"],
+)
+def test_every_tile_is_right_at_its_ragged_edges(process, tokens, hidden, inner, experts):
+    assert_passes(process, "Experts", layer("bfloat16", tokens, hidden, inner, experts), {})
+
+
+def test_the_search_for_a_tiles_expert_is_right_over_two_steps(process):
+    random = np.random.default_rng(0)
+    counts = np.zeros(131, np.int64)
+    counts[[0, 1, 64, 127, 128, 130]] = 1, 32, 33, 2, 31, 64
+    inputs = {
+        "rows": random.normal(size=(170, 3)).astype(np.float32),
+        "weights": random.normal(size=(131, 3, 5)).astype(np.float32),
+        "counts": counts,
+    }
+    assert_passes(process, "RaggedMatMul", inputs, {})
+
+
+def test_the_sort_is_stable_across_blocks(process):
+    ids = np.random.default_rng(0).integers(-1, 3, (3000, 3), dtype=np.int32)
+    inputs = {"x": np.arange(3000, dtype=np.float32)[:, None], "ids": ids}
+    assert_passes(process, "Dispatch", inputs, {"num_experts": 3})
+
+
+def test_offsets_past_2_to_the_31_do_not_wrap(process):
+    far, near = process.submit(devices.interpret_far_offsets).result()
+    for got, expected in zip(far, near, strict=True):
+        assert expected.any()
+        np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("wild", [-(2**31), -2, 4, 2**31 - 1])
+def test_an_id_out_of_range_adds_nothing_and_touches_no_memory(process, tokens, wild):
+    inputs = layer("float32", tokens, 16, 16, 4)
+    inputs["ids"][:, 0] = -1
+    expected = interpret(process, "Experts", inputs, {})["out"]
+    inputs["ids"][:, 0] = wild
+    np.testing.assert_array_equal(interpret(process, "Experts", inputs, {})["out"], expected)
+
+
+def test_wild_counts_are_clamped_to_the_rows(process):
+    weights = np.arange(1, 4, dtype=np.float32).reshape(3, 1, 1)
+    inputs = {"rows": np.ones((4, 1), np.float32), "weights": weights, "counts": np.array([-5, 2**62, 2**62])}
+    assert interpret(process, "RaggedMatMul", inputs, {})["out"].tolist() == [[2]] * 4
+
+
+def test_tf32_is_used_only_when_declared(process):
+    inputs = layer("float32", 20, 64, 32, 2)
+    outputs = [interpret(process, "Experts", inputs, {}, ("tf32",))]
+    assert judge("Experts", [inputs], {}, outputs, options=["tf32"]).passed
+    assert not judge("Experts", [inputs], {}, outputs).passed
+    assert_passes(process, "Experts", inputs, {})
+
+
+def test_the_router_refuses_more_experts_than_it_claims(process):
+    logits = np.random.default_rng(0).normal(size=(1, 16385)).astype(np.float32)
+    assert_passes(process, "TopKRouter", {"logits": logits[:, 1:]}, {"k": 2})
+    with pytest.raises(Unsupported, match="at most 16384 experts"):
+        interpret(process, "TopKRouter", {"logits": logits}, {"k": 2})
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [("overrun", "out of bounds"), ("neighbour", "both read and written"), ("collision", "written twice")],
+)
+def test_the_strict_interpreter_catches_planted_faults(process, fault, complaint):
+    process.submit(devices.run_planted_fault, "none").result()
+    with pytest.raises(Exception, match=complaint):
+        process.submit(devices.run_planted_fault, fault).result()
+
+
+def test_the_gpu_script_leaves_a_table_and_a_certificate(tmp_path):
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    done = subprocess.run([sys.executable, script, tmp_path, "--rehearse"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    table = (tmp_path / "benchmark.md").read_text()
+    assert "say nothing about any GPU" in table
+    assert "| 16 | eager |" in table
+    assert devices.report_in(tmp_path / "certificate")["backend"]["simulated"]

@@ -1,0 +1,127 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from moespec.backends.torch import TorchBackend
+from moespec.conformance import Unavailable
+from moespec.spec.errors import MoespecError
+from moespec.spec.registry import operator, operators
+from moespec.spec.tensors import BFLOAT16
+from support.devices import moespec, report_in
+
+torch = pytest.importorskip("torch")
+
+COMBINE = {
+    "rows": np.ones((2, 4), np.float32),
+    "weights": np.ones((1, 2), np.float32),
+    "index": np.array([[0, 1]], np.int32),
+}
+
+
+def test_claims_every_operator_in_every_dtype():
+    claims = {op: set(dtypes) for op, dtypes in TorchBackend.supports.items()}
+    assert claims == {op.name: set(op.dtypes) for op in operators()}
+
+
+def test_passes_the_quick_tier_on_one_rank_and_over_gloo(tmp_path):
+    done = moespec("certify", "--backend", "torch", "--tier", "quick", "--timeout", 600, "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = report_in(tmp_path)
+    passed = [case for case in report["cases"] if case["status"] == "passed"]
+    assert {case["op"] for case in passed} == set(TorchBackend.supports)
+    assert {case["ranks"] for case in passed} == {1, 2, 4}
+    assert report["backend"]["device"]["device"] == "cpu"
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "xpu:99", "abacus", "meta"])
+def test_a_missing_device_is_refused_and_not_replaced_by_the_cpu(device, monkeypatch):
+    monkeypatch.setenv("MOESPEC_TORCH_DEVICE", device)
+    with pytest.raises(Unavailable, match=device.split(":")[0]):
+        TorchBackend()
+
+
+@pytest.mark.parametrize(
+    ("missing", "adapter", "extra"),
+    [
+        ("torch", "torch.TorchBackend", "torch"),
+        ("torch", "cuda.CudaBackend", "cuda"),
+        ("triton", "cuda.CudaInterpreterBackend", "cuda"),
+    ],
+)
+def test_a_missing_library_gives_the_install_command(missing, adapter, extra):
+    program = (
+        f"import sys; sys.modules[{missing!r}] = None\n"
+        "from moespec.backends import cuda, torch\n"
+        f"print(len({adapter}.supports)); {adapter}()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "12\n"
+    assert f"Unavailable: {missing} cannot be imported" in done.stderr
+    assert f"pip install 'moespec[{extra}]'" in done.stderr
+
+
+def test_every_bit_pattern_survives_the_way_to_torch_and_back():
+    from moespec.backends.torch.tensors import to_numpy, to_torch
+
+    array = np.arange(2**16, dtype=np.uint16).view(BFLOAT16).reshape(256, 256).T[::-1]
+    array.flags.writeable = False
+    tensor = to_torch(array)
+    assert tensor.dtype == torch.bfloat16
+    assert tensor.is_contiguous()
+    assert to_numpy(tensor).tobytes() == array.tobytes()
+
+
+def test_an_input_modified_on_the_device_is_noticed():
+    class Scribbler(TorchBackend):
+        def compute(self, op, tensors, attrs):
+            tensors["rows"][1, 3] = 2
+            return super().compute(op, tensors, attrs)
+
+    with pytest.raises(RuntimeError, match="modified its input rows"):
+        Scribbler("cpu").run("Combine", COMBINE, {})
+
+
+def test_an_output_on_another_device_is_noticed():
+    class Stray(TorchBackend):
+        def compute(self, op, tensors, attrs):
+            return {"out": torch.empty(1, 4, device="meta")}
+
+    with pytest.raises(RuntimeError, match="left its output out on meta"):
+        Stray("cpu").run("Combine", COMBINE, {})
+
+
+@pytest.mark.parametrize(("options", "expected"), [((), "ieee"), (("tf32",), "tf32")])
+def test_float32_precision_follows_the_declaration_and_is_restored(options, expected):
+    matmul, seen = torch.backends.cuda.matmul, []
+
+    class Observer(TorchBackend):
+        def compute(self, op, tensors, attrs):
+            seen.append(matmul.fp32_precision)
+            return {}
+
+    backend, before = Observer("cpu"), matmul.fp32_precision
+    backend.options = options
+    backend.run("Combine", COMBINE, {})
+    assert seen == [expected]
+    assert matmul.fp32_precision == before
+
+
+def test_equal_logits_tie_exactly_wherever_they_stand():
+    logits = np.repeat(np.linspace(-9, 9, 500, dtype=np.float32)[:, None], 37, axis=1)
+    attrs = operator("TopKRouter").with_defaults({"k": 2, "score": "sigmoid"})
+    backend = TorchBackend("cpu")
+    for row in logits:
+        assert backend.run("TopKRouter", {"logits": row[None]}, attrs)["ids"].tolist() == [[0, 1]]
+
+
+def test_an_unknown_group_or_one_of_the_wrong_size_is_named():
+    from moespec.backends.torch.exchange import process_group
+
+    groups = {"ep": torch.distributed.ProcessGroup(0, 2)}
+    assert process_group(groups, "ep", 2) is groups["ep"]
+    with pytest.raises(MoespecError, match=r"no process group is named 'tp'; known groups: \['ep'\]"):
+        process_group(groups, "tp", 2)
+    with pytest.raises(MoespecError, match="'ep' has 2 ranks, not 4"):
+        process_group(groups, "ep", 4)

@@ -1,0 +1,252 @@
+"""Checking GPU kernels without a GPU: a stricter interpreter, and a compiler that launches nothing.
+
+Triton is an interpreter or a compiler for the life of a process, so each runs in a process of its own.
+"""
+
+import functools
+import json
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from moespec.backends.cuda import CudaInterpreterBackend
+from moespec.spec.registry import operator
+
+
+def own_process():
+    return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+
+
+def moespec(*arguments, **environment):
+    command = [sys.executable, "-m", "moespec", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env={**os.environ, **environment})
+
+
+def report_in(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+class StrictInterpreterBackend(CudaInterpreterBackend):
+    """Fails on what a GPU punishes and the interpreter forgives, and rounds as badly as a GPU may."""
+
+    def __init__(self):
+        super().__init__()
+        _make_strict()
+
+
+class _Memory:
+    """The tensors of one launch. Each is either read or written, and no element is written twice."""
+
+    def __init__(self, arguments):
+        tensors = [each for each in arguments if hasattr(each, "data_ptr") and each.numel()]
+        self.spans = [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors]
+        self.uses = {}
+        self.written = [np.empty(0, np.uint64)]
+
+    def touch(self, pointers, mask, use):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if not addresses.size:
+            return
+        low, high = int(addresses.min()), int(addresses.max())
+        span = next((span for span in self.spans if span[0] <= low and high < span[1]), None)
+        assert span, f"a {use} is out of bounds"
+        assert self.uses.setdefault(span, use) == use, "race: a tensor is both read and written"
+        if use == "store":
+            self.written.append(addresses)
+
+    def finish(self):
+        written = np.concatenate(self.written)
+        assert len(np.unique(written)) == len(written), "race: an element is written twice"
+
+
+def _toward_zero(values):
+    nearest = values.astype(np.float32)
+    return np.where(np.abs(nearest) > np.abs(values), np.nextafter(nearest, np.float32(0)), nearest)
+
+
+@functools.cache
+def _make_strict():
+    import torch
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    # torch.empty now gives NaN or the largest integer, so reading what was never written shows.
+    torch.use_deterministic_algorithms(True)
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    launch, dot = interpreter.GridExecutor.__call__, builder.create_dot
+    load, store = builder.create_masked_load, builder.create_masked_store
+    memory = None
+
+    def checked_launch(self, *args, **kwargs):
+        nonlocal memory
+        memory = _Memory([*args, *kwargs.values()])
+        launch(self, *args, **kwargs)
+        memory.finish()
+
+    def checked_load(self, pointers, mask, other, *rest):
+        memory.touch(pointers, mask, "load")
+        loaded = load(self, pointers, mask, other, *rest)
+        if other is None:
+            # Masked lanes without `other` hold anything on a GPU, and zero in the interpreter.
+            junk = np.full(loaded.data.itemsize, 0x7F, np.uint8).view(loaded.data.dtype)
+            loaded.data = np.where(mask.data, loaded.data, junk)
+        return loaded
+
+    def checked_store(self, pointers, values, mask, *rest):
+        memory.touch(pointers, mask, "store")
+        return store(self, pointers, values, mask, *rest)
+
+    def tensor_core_dot(self, a, b, total, precision, *rest):
+        if a.dtype == tl.int8 or (a.dtype == tl.float32 and precision.name == "IEEE"):
+            return dot(self, a, b, total, precision, *rest)
+        a, b = (self.cast_impl(each, tl.float32).data for each in (a, b))
+        if precision.name == "TF32":
+            a, b = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (a, b))
+        result = total.data
+        # Tensor cores add 16 products at a time, and truncate.
+        for first in range(0, len(b), 16):
+            result = _toward_zero(
+                result + a[:, first : first + 16].astype(np.float64) @ b[first : first + 16]
+            )
+        return handle(result, tl.float32)
+
+    interpreter.GridExecutor.__call__ = checked_launch
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
+    builder.create_dot = tensor_core_dot
+    builder.create_exp = lambda _, x: handle(np.exp2(x.data * np.float32(np.log2(np.e))), tl.float32)
+
+
+def interpret(op, inputs, attrs, options=()):
+    backend = StrictInterpreterBackend()
+    backend.options = options
+    return backend.run(op, inputs, operator(op).with_defaults(attrs))
+
+
+def run_planted_fault(fault):
+    import torch
+
+    StrictInterpreterBackend()
+    from support.faulty_kernel import copy
+
+    copy[(2,)](torch.ones(16), torch.empty(16), FAULT=fault)
+
+
+def interpret_far_offsets():
+    """Use the last rows of tensors of more than 2^31 elements, whose other pages are never touched."""
+    import torch
+
+    StrictInterpreterBackend()
+    from moespec.backends.cuda.operators import run
+
+    def vast(last, count):
+        tensor = torch.from_numpy(np.empty((count, *last.shape), np.float16))
+        tensor[-1] = last
+        return tensor
+
+    def outputs(experts, rows):
+        generator = torch.Generator().manual_seed(0)
+        x, w = (torch.randn(size, 256, generator=generator).half() / 8 for size in (1, 256))
+        weights, matrices = torch.ones(1, 1), vast(w, experts)
+        ids, index = (torch.tensor([[count - 1]], dtype=torch.int32) for count in (experts, rows))
+        layer = {"x": x, "ids": ids, "weights": weights, "w1": matrices, "w2": matrices}
+        return [
+            run("Experts", layer, operator("Experts").with_defaults({"gating": "none"}))["out"].numpy(),
+            run("Combine", {"rows": vast(x[0], rows), "weights": weights, "index": index}, {})["out"].numpy(),
+        ]
+
+    return outputs(2**15 + 1, 2**23 + 1), outputs(1, 1)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    digest: str
+    shared_bytes: int
+    spilled_bytes: int
+    instructions: frozenset[str]
+
+
+def compile_call(architecture, op, signature, attrs, tf32=False):
+    """Compile what the operator launches, given {name: (dtype, shape)}, for sm_<architecture>.
+
+    The tensors are meta tensors, which have no values: anything that would wait for the device raises.
+    """
+    os.environ.pop("TRITON_INTERPRET", None)
+    import torch
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import jit
+
+    from moespec.backends.cuda import operators
+    from moespec.backends.cuda.kernels import tiles
+    from moespec.backends.torch.tensors import float32_precision
+
+    launches, run = [], jit.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        assert len(grid) == 1
+        assert grid[0] < 2**31
+        launches.append(_describe(run(self, *args, grid=grid, warmup=True, **kwargs)))
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    tensors = {
+        name: torch.empty(shape, dtype=getattr(torch, str(dtype)), device="meta")
+        for name, (dtype, shape) in signature.items()
+    }
+    with (
+        mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        mock.patch.object(jit.JITFunction, "run", compile_only),
+        mock.patch.object(tiles, "is_hopper", return_value=architecture == 90),
+        float32_precision(tf32=tf32),
+    ):
+        _without_exchange(operators, op, tensors, operator(op).with_defaults(attrs))
+    return launches
+
+
+def _without_exchange(operators, op, tensors, attrs):
+    """Sizes that an exchange would bring are not known on meta tensors, so call the local steps directly."""
+    local = operators._LOCAL
+    if op == "DispatchFFNCombine":
+        index, _ = local.sort(tensors["expert_idx"], len(tensors["weight1"]))
+        codes, scales = local.quantize(tensors["x"].repeat(index.shape[1], 1))
+        local.combine(local.int8_ffn(codes, scales, index.flatten(), tensors, attrs), tensors["probs"], index)
+    elif operator(op).is_distributed:
+        weight = tensors["weight"].mT if attrs["transpose_weight"] else tensors["weight"]
+        local.bmm(weight.new_empty(len(weight), tensors["x"].shape[1], weight.shape[1]), weight)
+    else:
+        operators.run(op, tensors, attrs)
+
+
+@functools.cache
+def _describe(compiled):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    opcodes = re.findall(r"^\s*(?:@!?%?\w+\s+)?([a-z][a-z0-9_.]+)", compiled.asm["ptx"], re.MULTILINE)
+    stack = int(re.search(r"STACK:(\d+)", usage)[1])
+    return Launch(compiled.name, compiled.hash, compiled.metadata.shared, stack, frozenset(opcodes))
+
+
+def kernel_names():
+    """Every function in the kernels' source that is launched on a grid."""
+    import moespec.backends.cuda as package
+
+    sources = (path.read_text() for path in (Path(package.__file__).parent / "kernels").glob("*.py"))
+    return {name for source in sources for name in re.findall(r"^    (_\w+)\[", source, re.MULTILINE)}
