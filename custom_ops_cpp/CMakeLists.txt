@@ -43,6 +43,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS binding/*.cc collectives/*.cc core/*
 list(FILTER sources EXCLUDE REGEX "ort_abi_check.cc$")
 add_library(moespec SHARED ${sources} ${generated}/signatures.h ${generated}/schemas.cc)
 target_link_libraries(moespec PRIVATE moespec_microkernels Threads::Threads)
+# Most files are small, and would spend their time reading these.
+target_precompile_headers(moespec PRIVATE <algorithm> <cmath> <functional> <memory> <mutex> <sstream> <vector>)
 
 if(NOT APPLE)
   # nodelete: onnxruntime closes the library with each session, and registered groups must outlive that.

@@ -1,7 +1,9 @@
 #include "binding/inference.h"
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
+#include <random>
 
 #include "binding/attributes.h"
 #include "binding/ort_api.h"
@@ -40,8 +42,19 @@ AxisNames names_of_sizes(const Scope& scope, const std::vector<AxisNames>& input
   return names;
 }
 
+// onnxruntime would take -1 for a size, equal to every other -1, and reuse buffers accordingly. So each
+// unknown size gets a name that no other has, not even one in a model saved by an earlier process.
+std::string fresh_name() {
+  static std::atomic<uint64_t> next{uint64_t{std::random_device()()} << 16};
+  return concat("unknown_", std::hex, next++);
+}
+
 void write_output(const OrtShapeInferContext* context, size_t index, DType dtype, const Shape& shape,
                   AxisNames& names) {
+  std::vector<std::string> invented(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] < 0 && *names[axis] == '\0') names[axis] = (invented[axis] = fresh_name()).c_str();
+  }
   OrtTensorTypeAndShapeInfo* info = nullptr;
   require(api.CreateTensorTypeAndShapeInfo(&info));
   const std::unique_ptr<OrtTensorTypeAndShapeInfo, void (*)(OrtTensorTypeAndShapeInfo*)> owner(
@@ -82,7 +95,7 @@ void infer_outputs(const Schema& schema, OrtShapeInferContext* context) {
   for (size_t index = 0; index < schema.outputs.size(); ++index) {
     const TensorSchema& output = schema.outputs[index];
     const Layout* layout = scope.layout(output);
-    const std::vector<Layout::Axis>& axes = (layout ? *layout : output.layouts[0]).axes;
+    const Table<Layout::Axis> axes = (layout ? *layout : output.layouts[0]).axes;
     Shape shape(axes.size(), -1);
     AxisNames names(axes.size(), "");
     if (is_valid && layout && scope.exists(output)) {

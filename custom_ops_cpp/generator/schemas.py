@@ -1,11 +1,11 @@
-"""Each operator's schema as the tables of schema/schema.h."""
+"""Each operator's schema as the constant tables of schema/schema.h."""
 
 import ast
 from collections.abc import Iterable, Sequence
 
 from .signatures import groups, typed_call
 from .specification import expressions, registry
-from .translation import function, input_position, literal, string, witnesses
+from .translation import input_position, literal, string, translate, witnesses
 
 _DTYPES = {"bfloat16": "BFloat16", "uint8": "UInt8"}
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
@@ -13,58 +13,71 @@ _KEYWORDS = {"type", "default", "description", "enum", *_BOUNDS}
 
 
 def schemas_source(operators: Sequence[registry.Operator]) -> str:
-    definitions = "\n".join(f"{typed_call(op)}\n{_schema(op)}" for op in operators)
+    source = _Source()
+    everything = source.table("Schema", [_schema(source, op) for op in operators])
     return f"""#include "generated/signatures.h"
 #include "schema/scope.h"
 
 namespace moespec {{
 namespace {{
 
-{definitions}
+{"".join(map(typed_call, operators))}
+{source}
 }}  // namespace
 
-const std::vector<Schema>& schemas() {{
-  static const auto& all = *new std::vector<Schema>{_list(f"schema_of_{op.name}()" for op in operators)};
-  return all;
-}}
+Table<Schema> schemas() {{ return {everything}; }}
 
 }}  // namespace moespec
 """
 
 
-def _list(items: Iterable[object]) -> str:
-    return f"{{{', '.join(map(str, items))}}}"
+class _Source:
+    """Named definitions in the order of their first use. Equal ones are written once."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], str] = {}
+
+    def _define(self, before_name: str, after_name: str) -> str:
+        return self._names.setdefault((before_name, after_name), f"d{len(self._names)}")
+
+    def function(self, parameter: str, result: str) -> str:
+        return self._define("Value", f"([[maybe_unused]] {parameter}) {{ return {result}; }}")
+
+    def expression(self, op: registry.Operator, tree: ast.expr | expressions.Expression | None) -> str:
+        if isinstance(tree, expressions.Expression):
+            tree = tree.tree
+        return "nullptr" if tree is None else self.function("const Scope& s", translate(op, tree))
+
+    def table(self, element: str, rows: Iterable[str]) -> str:
+        body = "".join(f"\n    {row}," for row in rows)
+        return self._define(f"constexpr {element}", f"[] = {{{body}\n}};") if body else "{}"
+
+    def __str__(self) -> str:
+        return "".join(f"{before} {name}{after}\n" for (before, after), name in self._names.items())
 
 
-def _schema(op: registry.Operator) -> str:
-    attributes = list(op.attributes)
-    tables = {
-        "attributes": map(_attribute, op.attributes.values()),
-        "sizes": (_list([string(size.name), _expression(op, size.value)]) for size in op.sizes.values()),
-        "inputs": (_tensor(op, tensor) for tensor in op.inputs.values()),
-        "outputs": (_tensor(op, tensor) for tensor in op.outputs.values()),
-        "constraints": (_constraint(op, constraint) for constraint in op.constraints),
-        "groups": (_list(map(attributes.index, pair)) for pair in groups(op).items()),
-    }
-    lines = [
-        f"Schema schema_of_{op.name}() {{",
-        "  Schema schema;",
-        f"  schema.name = {string(op.name)};",
-        f"  schema.domain = {string(op.domain)};",
-        f"  schema.since_version = {op.since_version};",
-        *(f"  schema.{table}.push_back({row});" for table, rows in tables.items() for row in rows),
-        f"  schema.make_kernel = make_any_kernel<{op.name}, as_{op.name}>;",
-        "  return schema;",
-        "}\n",
-    ]
-    return "\n".join(lines)
+def _row(*members: object) -> str:
+    return f"{{{', '.join(map(str, members))}}}"
 
 
-def _expression(op: registry.Operator, expression: expressions.Expression | None) -> str:
-    return "nullptr" if expression is None else function(op, expression.tree)
+def _schema(source: _Source, op: registry.Operator) -> str:
+    sizes = (_row(string(size.name), source.expression(op, size.value)) for size in op.sizes.values())
+    positions = (_row(*map(list(op.attributes).index, pair)) for pair in groups(op).items())
+    return _row(
+        string(op.name),
+        string(op.domain),
+        op.since_version,
+        source.table("AttributeSchema", (_attribute(source, each) for each in op.attributes.values())),
+        source.table("SizeSchema", sizes),
+        source.table("TensorSchema", (_tensor(source, op, each) for each in op.inputs.values())),
+        source.table("TensorSchema", (_tensor(source, op, each) for each in op.outputs.values())),
+        source.table("Constraint", (_constraint(source, op, each) for each in op.constraints)),
+        source.table("GroupSchema", positions),
+        f"make_any_kernel<{op.name}, as_{op.name}>",
+    )
 
 
-def _attribute(attribute: registry.Attribute) -> str:
+def _attribute(source: _Source, attribute: registry.Attribute) -> str:
     schema = attribute.schema
     if unknown := set(schema) - _KEYWORDS:
         raise ValueError(f"{attribute.name}: no C++ check exists for the keywords {sorted(unknown)}")
@@ -72,36 +85,37 @@ def _attribute(attribute: registry.Attribute) -> str:
     conditions += [f"v {sign} {literal(schema[key])}" for key, sign in _BOUNDS.items() if key in schema]
     if "enum" in schema:
         conditions.append(f"({' || '.join(f'v == {literal(choice)}' for choice in schema['enum'])})")
-    return _list(
-        [
-            string(attribute.name),
-            f"AttributeSchema::Type::k{attribute.type.title()}",
-            "Value()" if attribute.required else literal(attribute.as_stored(attribute.default)),
-            f"[](const Value& v) {{ return {' && '.join(conditions)}; }}",
-        ]
+    return _row(
+        string(attribute.name),
+        f"AttributeSchema::Type::k{attribute.type.title()}",
+        "Value()" if attribute.required else literal(attribute.as_stored(attribute.default)),
+        source.function("const Value& v", " && ".join(conditions)),
     )
 
 
-def _tensor(op: registry.Operator, tensor: registry.Tensor) -> str:
+def _tensor(source: _Source, op: registry.Operator, tensor: registry.Tensor) -> str:
     def axis(extent: expressions.Expression) -> str:
         size = list(op.sizes).index(extent.text) if extent.symbol in op.sizes else -1
-        return _list([_expression(op, extent), size])
+        return _row(source.expression(op, extent), size)
 
-    return _list(
-        [
-            string(tensor.name),
-            string(tensor.type),
-            _list(f"DType::k{_DTYPES.get(dtype, dtype.title())}" for dtype in tensor.dtypes),
-            str(tensor.optional).lower(),
-            _expression(op, tensor.when),
-            _list(
-                _list([_expression(op, each.when), _list(map(axis, each.shape))]) for each in tensor.layouts
-            ),
-        ]
+    def layout(each: registry.Layout) -> str:
+        return _row(source.expression(op, each.when), source.table("Layout::Axis", map(axis, each.shape)))
+
+    return _row(
+        string(tensor.name),
+        string(tensor.type),
+        source.table("DType", (f"DType::k{_DTYPES.get(dtype, dtype.title())}" for dtype in tensor.dtypes)),
+        str(tensor.optional).lower(),
+        source.expression(op, tensor.when),
+        source.table("Layout", map(layout, tensor.layouts)),
     )
 
 
-def _constraint(op: registry.Operator, constraint: registry.Constraint) -> str:
+def _constraint(source: _Source, op: registry.Operator, constraint: registry.Constraint) -> str:
+    def witness(name: str, node: ast.expr) -> str:
+        position = input_position(op, node)
+        return _row(string(name), source.expression(op, node if position is None else None), position or 0)
+
     subjects = {
         "attribute": list(op.attributes),
         "dtype": [tensor.type for tensor in op.inputs.values()],
@@ -109,19 +123,12 @@ def _constraint(op: registry.Operator, constraint: registry.Constraint) -> str:
     }.get(constraint.check)
     condition = constraint.expression if constraint.check in ("static", "data") else None
     shown = {ast.unparse(node): node for node in witnesses(condition.tree)} if condition else {}
-    return _list(
-        [
-            string(constraint.id),
-            string(constraint.text),
-            f"Constraint::Check::k{constraint.check.title()}",
-            subjects.index(constraint.of) if subjects else 0,
-            _expression(op, condition),
-            _list(_witness(op, name, node) for name, node in shown.items()),
-            _list(f"std::string_view({string(name)})" for name in constraint.may_differ),
-        ]
+    return _row(
+        string(constraint.id),
+        string(constraint.text),
+        f"Constraint::Check::k{constraint.check.title()}",
+        subjects.index(constraint.of) if subjects else 0,
+        source.expression(op, condition),
+        source.table("Constraint::Witness", map(witness, shown, shown.values())),
+        source.table("std::string_view", map(string, constraint.may_differ)),
     )
-
-
-def _witness(op: registry.Operator, name: str, node: ast.expr) -> str:
-    position = input_position(op, node)
-    return _list([string(name), function(op, node) if position is None else "nullptr", position or 0])

@@ -39,10 +39,6 @@ def literal(value: object) -> str:
     raise ValueError(f"{value!r} is not a value of the constraint language")
 
 
-def function(op: registry.Operator, tree: ast.expr) -> str:
-    return f"[]([[maybe_unused]] const Scope& s) {{ return {_translate(op, tree)}; }}"
-
-
 def witnesses(tree: ast.AST) -> Iterator[ast.expr]:
     """What a message shows of an expression: its names, and its questions about tensors."""
     if isinstance(tree, ast.Name | ast.Call) and expressions.function_name(tree) in (
@@ -59,9 +55,9 @@ def input_position(op: registry.Operator, node: ast.expr) -> int | None:
     return list(op.inputs).index(node.id) if isinstance(node, ast.Name) and node.id in op.inputs else None
 
 
-def _translate(op: registry.Operator, node: ast.expr) -> str:
+def translate(op: registry.Operator, node: ast.expr) -> str:
     def cpp(child: ast.expr) -> str:
-        return _translate(op, child)
+        return translate(op, child)
 
     def link(left: ast.expr, comparison: ast.cmpop, right: ast.expr) -> str:
         if not isinstance(right, ast.Tuple | ast.List):
@@ -101,13 +97,13 @@ def _translate(op: registry.Operator, node: ast.expr) -> str:
 
 def _all(op: registry.Operator, condition: ast.expr) -> str:
     """A loop over the elements. The scalars are worked out once, before it."""
-    body = _translate(op, condition)
+    body = translate(op, condition)
     tensors: dict[str, None] = {}
     scalars: dict[str, None] = {}
     for witness in witnesses(condition):
         position = input_position(op, witness)
         if position is None:
-            scalars[_translate(op, witness)] = None
+            scalars[translate(op, witness)] = None
         else:
             tensors[str(position)] = None
     if not tensors:

@@ -17,7 +17,7 @@ std::string format(const Shape& shape) {
 
 std::string missing_inputs(const Scope& scope) {
   std::string list;
-  const std::vector<TensorSchema>& inputs = scope.schema().inputs;
+  const Table<TensorSchema> inputs = scope.schema().inputs;
   for (size_t index = 0; index < inputs.size(); ++index) {
     if (!inputs[index].optional && !scope.input(index).present()) {
       append(list, concat(inputs[index].name, " is missing"));
@@ -30,19 +30,24 @@ std::string wrong_attribute(const Scope& scope, size_t index) {
   if (scope.attribute(index).known()) return {};
   struct Wording {
     const char* name;
+    bool wants_float;
     std::string operator()(Missing) const { return concat(name, " is missing"); }
     std::string operator()(OtherType) const { return concat(name, " is not a single number or string"); }
     std::string operator()(int64_t value) const { return concat("got ", name, " = ", value); }
-    std::string operator()(float value) const { return concat("got ", name, " = the float ", value); }
+    std::string operator()(float value) const {
+      return concat("got ", name, " = ", Value::of_real(value), wants_float ? "" : ", a float");
+    }
     std::string operator()(const std::string& value) const {
       return concat("got ", name, " = ", in_quotes(value));
     }
   };
-  return std::visit(Wording{scope.schema().attributes[index].name}, scope.attributes().given(index));
+  const AttributeSchema& attribute = scope.schema().attributes[index];
+  return std::visit(Wording{attribute.name, attribute.type == AttributeSchema::Type::kNumber},
+                    scope.attributes().given(index));
 }
 
 std::string wrong_dtype(const Scope& scope, size_t first) {
-  const std::vector<TensorSchema>& inputs = scope.schema().inputs;
+  const Table<TensorSchema> inputs = scope.schema().inputs;
   const auto is_concerned = [&](size_t index) {
     return inputs[index].type == inputs[first].type && scope.input(index).present();
   };
@@ -135,7 +140,7 @@ std::string rule_for_ranks(const Schema& schema) { return rule(ranks_constraint(
 
 std::string shared_facts(const Scope& scope) {
   const Schema& schema = scope.schema();
-  const std::vector<std::string_view>& may_differ = ranks_constraint(schema).may_differ;
+  const Table<std::string_view> may_differ = ranks_constraint(schema).may_differ;
   std::ostringstream facts;
   const auto state = [&](std::string_view name, const auto& value) {
     if (std::find(may_differ.begin(), may_differ.end(), name) != may_differ.end()) return;

@@ -16,6 +16,25 @@ class Scope;
 
 using Expression = Value (*)(const Scope&);
 
+// A view of a constant array.
+template <class Row>
+class Table {
+ public:
+  constexpr Table() = default;
+  template <size_t kSize>
+  constexpr Table(const Row (&rows)[kSize]) : rows_(rows), size_(kSize) {}
+
+  const Row* begin() const { return rows_; }
+  const Row* end() const { return rows_ + size_; }
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  const Row& operator[](size_t index) const { return rows_[index]; }
+
+ private:
+  const Row* rows_ = nullptr;
+  size_t size_ = 0;
+};
+
 struct AttributeSchema {
   enum class Type { kInteger, kNumber, kString };
 
@@ -37,16 +56,16 @@ struct Layout {
   };
 
   Expression when;  // Null: always.
-  std::vector<Axis> axes;
+  Table<Axis> axes;
 };
 
 struct TensorSchema {
   const char* name;
   std::string_view type;  // A type variable, or a dtype.
-  std::vector<DType> dtypes;
+  Table<DType> dtypes;
   bool optional;
   Expression when;  // Whether an output exists. Null: always.
-  std::vector<Layout> layouts;
+  Table<Layout> layouts;
 };
 
 struct Constraint {
@@ -64,8 +83,8 @@ struct Constraint {
   Check check;
   size_t subject;  // The attribute, the input, or the first input of the type.
   Expression holds;
-  std::vector<Witness> witnesses;
-  std::vector<std::string_view> may_differ;
+  Table<Witness> witnesses;
+  Table<std::string_view> may_differ;
 };
 
 // The attributes that give a group's name and its number of ranks.
@@ -87,17 +106,17 @@ struct Schema {
   const char* name;
   const char* domain;
   int since_version;
-  std::vector<AttributeSchema> attributes;
-  std::vector<SizeSchema> sizes;
-  std::vector<TensorSchema> inputs;
-  std::vector<TensorSchema> outputs;
-  std::vector<Constraint> constraints;
-  std::vector<GroupSchema> groups;
+  Table<AttributeSchema> attributes;
+  Table<SizeSchema> sizes;
+  Table<TensorSchema> inputs;
+  Table<TensorSchema> outputs;
+  Table<Constraint> constraints;
+  Table<GroupSchema> groups;
   AnyKernel (*make_kernel)(const Arguments& first_call, Context& context);
 };
 
 // Every operator of the specification.
-const std::vector<Schema>& schemas();
+Table<Schema> schemas();
 
 template <class Call, Call (*typed)(const Arguments&)>
 AnyKernel make_any_kernel(const Arguments& first_call, Context& first_context) {

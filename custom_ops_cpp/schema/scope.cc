@@ -74,7 +74,7 @@ DType Scope::type(const TensorSchema& tensor) const {
 }
 
 bool Scope::has_allowed_dtype(size_t input) const {
-  const std::vector<DType>& allowed = schema_.inputs[input].dtypes;
+  const Table<DType> allowed = schema_.inputs[input].dtypes;
   return std::find(allowed.begin(), allowed.end(), inputs_[input].dtype) != allowed.end();
 }
 

@@ -14,10 +14,10 @@ class Value {
  public:
   __extension__ using Integer = __int128;
 
-  Value() = default;
-  static Value of_integer(Integer number) { return Value(Kind::kInteger, number, 0, {}); }
-  static Value of_real(double number) { return Value(Kind::kReal, 0, number, {}); }
-  static Value of_text(std::string_view text) { return Value(Kind::kText, 0, 0, text); }
+  constexpr Value() = default;
+  static constexpr Value of_integer(Integer number) { return Value(Kind::kInteger, number, 0, {}); }
+  static constexpr Value of_real(double number) { return Value(Kind::kReal, 0, number, {}); }
+  static constexpr Value of_text(std::string_view text) { return Value(Kind::kText, 0, 0, text); }
 
   bool known() const { return kind_ != Kind::kUnknown; }
   bool is_false() const {
@@ -59,7 +59,7 @@ class Value {
  private:
   enum class Kind { kUnknown, kInteger, kReal, kText };
 
-  Value(Kind kind, Integer whole, double fractional, std::string_view characters)
+  constexpr Value(Kind kind, Integer whole, double fractional, std::string_view characters)
       : integer_(whole), real_(fractional), text_(characters), kind_(kind) {}
 
   template <class Comparison>
