@@ -1,6 +1,6 @@
 """Correct backends that differ as much as the specification lets them, and how the judge treats them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...spec.registry import operator
@@ -9,7 +9,7 @@ from ..cases import Case
 from ..judge import Expectation, Verdict, expect
 from .backends import CorrectBackend, correct_backends
 
-__all__ = ["CorrectBackend", "Score", "calibrate", "correct_backends", "verdicts"]
+__all__ = ["CorrectBackend", "Score", "calibrate", "correct_backends"]
 
 
 @dataclass
@@ -34,18 +34,15 @@ def calibrate(cases: Iterable[Case], backends: Sequence[Backend] | None = None) 
     backends = correct_backends() if backends is None else backends
     scores = [Score(backend.name) for backend in backends]
     for case in cases:
-        if case.kind != "negative":
-            for score, verdict in zip(scores, verdicts(case, backends), strict=True):
-                score.add(case, verdict)
+        if case.kind == "negative":
+            continue
+        inputs, attrs = case.inputs(), operator(case.op).with_defaults(case.attrs)
+        # Backends with the same options share the float64 work.
+        expectations: dict[tuple[str, ...], Expectation] = {}
+        for backend, score in zip(backends, scores, strict=True):
+            if case.dtype in backend.supports.get(case.op, ()):
+                options = tuple(backend.options)
+                if options not in expectations:
+                    expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)
+                score.add(case, expectations[options].judge(backend.run_ranks(case.op, inputs, attrs)))
     return scores
-
-
-def verdicts(case: Case, backends: Sequence[Backend]) -> Iterator[Verdict]:
-    """One for each backend. Those with the same options share the float64 work."""
-    inputs, attrs = case.inputs(), operator(case.op).with_defaults(case.attrs)
-    expectations: dict[tuple[str, ...], Expectation] = {}
-    for backend in backends:
-        options = tuple(backend.options)
-        if options not in expectations:
-            expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)
-        yield expectations[options].judge(backend.run_ranks(case.op, inputs, attrs))

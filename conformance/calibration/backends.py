@@ -20,6 +20,10 @@ class CorrectBackend(Backend):
         self.style = style
         self.name = style.name
         self.supports = {op.name: op.dtypes for op in operators()}
+        if style.tf32:
+            self.supports = dict.fromkeys(
+                ("RaggedMatMul", "Experts", "QuantizedExperts", "ExpertChoiceMoE"), ("float32",)
+            )
         self.options = ("tf32",) if style.tf32 else ()
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:

@@ -1,11 +1,11 @@
 """A valid call, as the operators' checks see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ...spec.tensors import Array, Attrs, Tensors
 from .arithmetic import Arithmetic
-from .checks import Bounded
+from .checks import Bounded, blocks
 from .estimate import Estimate
 from .formats import format_of
 
@@ -28,13 +28,26 @@ class Call:
         self,
         output: str,
         like: Array,
-        model: Callable[[Arithmetic, slice], Sequence[Estimate]],
+        model: Callable[[Arithmetic, slice], Iterable[Estimate]],
         *,
         count: int,
         cost: int,
+        weights: int = 0,
         rank: int = 0,
         stored_like: Array | None = None,
     ) -> Bounded:
-        """The check of an output with the dtype of ``like``, which is by default the storage type too."""
+        """The check of an output with the dtype of ``like``, which is by default the storage type too.
+
+        A token's intermediates have ``cost`` elements, and the matrices that tokens share have ``weights``.
+        """
         arithmetic = self.arithmetic(like if stored_like is None else stored_like)
-        return Bounded(rank, output, like.dtype.name, count, cost, arithmetic, model, self.exact)
+        return Bounded(
+            rank,
+            output,
+            like.dtype.name,
+            count,
+            list(blocks(count, cost, weights)),
+            arithmetic,
+            model,
+            self.exact,
+        )

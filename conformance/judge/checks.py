@@ -1,23 +1,24 @@
 """The two ways in which an output is compared: exactly, or within derived bounds."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import tee
 from typing import Protocol
 
 import numpy as np
 
 from ...spec.tensors import Array, Tensors, round_to
 from .arithmetic import Arithmetic
-from .estimate import Estimate, crowded, quotient
+from .estimate import Estimate, crowded
 from .formats import format_of
-from .statistics import FEW_DEGREES, RULES, Statistic, Tally, limit_after_witnesses
+from .statistics import FEW_DEGREES, RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import Failure, Verdict
-from .witnesses import witnesses
+from .witnesses import Ideal, Witness, extreme_witnesses, varied_witnesses
 
-BLOCK_ELEMENTS = 2**20
-"""The size of the largest float64 intermediate of a block of tokens, unless one token needs more."""
+BLOCK_ELEMENTS = (2**15, 2**21)
+"""The least and the most elements of a float64 intermediate, unless one token needs more."""
 KEPT_ELEMENTS = 2**22
 """Golden results up to this size are kept for the next backend; larger ones are computed again."""
 
@@ -27,9 +28,13 @@ class Check(Protocol):
         """``outputs`` has one dict a rank, with the right names, dtypes and shapes."""
 
 
-def blocks(count: int, cost: int) -> Iterator[slice]:
-    """Ranges of ``count`` rows, when a row's intermediates have ``cost`` elements."""
-    step = max(1, BLOCK_ELEMENTS // max(1, cost))
+def blocks(count: int, cost: int, weights: int = 0) -> Iterator[slice]:
+    """Ranges of ``count`` rows, when a row's intermediates have ``cost`` elements.
+
+    Small blocks stay in the cache, but each block has to read the ``weights`` elements again.
+    """
+    least, most = BLOCK_ELEMENTS
+    step = max(1, min(max(least, 2 * weights), most) // max(1, cost))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
@@ -67,7 +72,7 @@ class Exact:
 class Bounded:
     """A float output whose last axis is a token's result. Tokens from ``count`` on are unspecified.
 
-    ``model`` computes a range of tokens with the given arithmetic. It returns several results where the
+    ``model`` computes a range of tokens with the given arithmetic. It yields several results where the
     specification has several golden ones; each token is then held to the one that fits it best.
     """
 
@@ -75,21 +80,21 @@ class Bounded:
     output: str
     dtype: str
     count: int
-    cost: int
+    blocks: Sequence[slice]
     arithmetic: Arithmetic
-    model: Callable[[Arithmetic, slice], Sequence[Estimate]]
+    model: Callable[[Arithmetic, slice], Iterable[Estimate]]
     exact: bool = False
-    _kept: dict[int, list[Estimate]] = field(default_factory=dict, init=False)
+    _kept: dict[int, Iterator[Estimate]] = field(default_factory=dict, init=False)
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         output = outputs[self.rank][self.output]
         tokens = output.reshape(-1, output.shape[-1])
         tally, census = Tally(self.count, output.shape[-1]), _Census()
         worst: Failure | None = None
-        ratio, wrong = 0.0, 0
-        for rows in blocks(self.count, self.cost):
+        ratio, wrong, keep = 0.0, 0, self.count * output.shape[-1] <= KEPT_ELEMENTS
+        for rows in self.blocks:
             got = tokens[rows].astype(np.float64)
-            golden = _best_fit(self._goldens(rows), got)
+            golden = _best_fit(self._goldens(rows, keep), got)
             ratios = error_over_bound(golden, got)
             wrong += np.count_nonzero(ratios > 1)
             token, column = np.unravel_index(ratios.argmax(), ratios.shape)
@@ -107,12 +112,12 @@ class Bounded:
             return Verdict()
         return self._statistical_verdict(tally, output, ratio, census.notes(self.output, self.count, tally))
 
-    def _goldens(self, rows: slice) -> list[Estimate]:
-        if rows.start in self._kept:
-            return self._kept[rows.start]
-        goldens = [self._finished(each) for each in self.model(self.arithmetic, rows)]
-        if self.count * goldens[0].value.shape[1] <= KEPT_ELEMENTS:
-            self._kept[rows.start] = goldens
+    def _goldens(self, rows: slice, keep: bool) -> Iterator[Estimate]:
+        """Each is computed when it is first asked for."""
+        arithmetic = Ideal(self.arithmetic) if self.exact else self.arithmetic
+        goldens = self._kept.get(rows.start) or map(self._finished, self.model(arithmetic, rows))
+        if keep:
+            self._kept[rows.start], goldens = tee(goldens)
         return goldens
 
     def _finished(self, golden: Estimate) -> Estimate:
@@ -150,10 +155,9 @@ class Bounded:
         statistics = tally.statistics()
         failures, closest = [], 0.0
         for rule, statistic in statistics.items():
-            observed, limit = np.atleast_1d(statistic.observed, statistic.limit)
-            if (observed > limit).any():
-                limit = limit_after_witnesses(limit, [each[rule].observed for each in self._testimony])
-            observed, limit = np.broadcast_arrays(observed, limit)
+            observed, limit = np.broadcast_arrays(
+                *np.atleast_1d(statistic.observed, self._limit(rule, statistic))
+            )
             at = int((observed / limit).argmax())
             closest = max(closest, float(observed[at] / limit[at]))
             if observed[at] > limit[at]:
@@ -164,16 +168,33 @@ class Bounded:
                 )
         return Verdict(tuple(failures), ratio, float(statistics["variance"].observed), closest, tuple(notes))
 
+    def _limit(self, rule: str, statistic: Statistic) -> Array:
+        """Witnesses can only raise a limit, so they are called only when it is exceeded."""
+        if (statistic.observed <= statistic.limit).all():
+            return statistic.limit
+        bias = bias_among([each[rule].observed for each in self._extremes])
+        if (statistic.observed <= statistic.limit + bias).all():
+            return statistic.limit + bias  # type: ignore[no-any-return]
+        spread = spread_among([each[rule].observed for each in (self._extremes[0], *self._varied)])
+        raised: Array = np.maximum(statistic.limit, spread) + bias
+        return raised
+
     @cached_property
-    def _testimony(self) -> list[dict[str, Statistic]]:
-        """The statistics of each witness."""
-        kernels = list(witnesses(self.arithmetic))
+    def _extremes(self) -> list[dict[str, Statistic]]:
+        return self._statistics_of(extreme_witnesses(self.arithmetic))
+
+    @cached_property
+    def _varied(self) -> list[dict[str, Statistic]]:
+        return self._statistics_of(varied_witnesses(self.arithmetic))
+
+    def _statistics_of(self, kernels: Sequence[Witness]) -> list[dict[str, Statistic]]:
         tallies: list[Tally] = []
-        for rows in blocks(self.count, self.cost):
-            golden = self._goldens(rows)[0]
+        for rows in self.blocks:
+            golden = next(self._goldens(rows, keep=bool(self._kept)))
             tallies = tallies or [Tally(self.count, golden.value.shape[1]) for _ in kernels]
             for kernel, tally in zip(kernels, tallies, strict=True):
-                tally.add(rows, golden, format_of(self.dtype).nearest(self.model(kernel, rows)[0].value))
+                result = next(iter(self.model(kernel, rows)))
+                tally.add(rows, golden, format_of(self.dtype).nearest(result.value))
         return [tally.statistics() for tally in tallies]
 
 
@@ -217,15 +238,23 @@ def error_over_bound(golden: Estimate, got: Array) -> Array:
     return np.where(np.isinf(golden.bound), 0.0, np.where(np.isnan(ratios), np.inf, ratios))
 
 
-def _best_fit(goldens: Sequence[Estimate], got: Array) -> Estimate:
-    if len(goldens) == 1:
-        return goldens[0]
-    # First by the hard bound, and among those that meet it by the squared error.
-    beyond = [np.maximum(error_over_bound(each, got).max(axis=1), 1) for each in goldens]
-    squares = [quotient((got - each.value) ** 2, each.variance).sum(axis=1) for each in goldens]
-    best = np.lexsort((squares, beyond), axis=0)[0]
-    fields = zip(*(each.fields() for each in goldens), strict=True)
-    return Estimate(*(np.stack(same)[best, np.arange(len(got))] for same in fields))
+def _best_fit(goldens: Iterator[Estimate], got: Array) -> Estimate:
+    """For each token, the golden result that fits best: first by the hard bound, then by squared error."""
+    best = next(goldens)
+    beyond, mean_square = _misfit(best, got)
+    while (np.maximum(beyond, mean_square) > 1).any() and (other := next(goldens, None)):
+        other_beyond, other_square = _misfit(other, got)
+        better = (other_beyond < beyond) | ((other_beyond == beyond) & (other_square < mean_square))
+        beyond, mean_square = np.where(better, (other_beyond, other_square), (beyond, mean_square))
+        best = Estimate(
+            *(np.where(better[:, None], *pair) for pair in zip(other.fields(), best.fields(), strict=True))
+        )
+    return best
+
+
+def _misfit(golden: Estimate, got: Array) -> tuple[Array, Array]:
+    squares = np.where(golden.variance > 0, (got - golden.value) ** 2 / golden.variance, 0.0)
+    return np.maximum(error_over_bound(golden, got).max(axis=1), 1), squares.mean(axis=1)
 
 
 def _token_index(token: int, output: Array) -> tuple[int, ...]:

@@ -35,7 +35,8 @@ class Expectation:
         validate(op, list(inputs), attrs)
         attrs = operator(op).with_defaults(attrs)
         # In DispatchFFNCombine the operands are int8, which tf32 holds exactly.
-        call = Call(inputs, attrs, exact, tf32="tf32" in options and op != "DispatchFFNCombine")
+        tf32 = "tf32" in options and op != "DispatchFFNCombine"
+        call = Call(inputs, attrs, exact and not tf32, tf32)
         with np.errstate(all="ignore"):
             self._checks = CHECKS[op](call)
         self._types = [

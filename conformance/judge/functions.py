@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from ...spec.tensors import Array
-from .formats import FLOAT16, FLOAT32
+from .formats import FLOAT16, FLOAT32, Format
 
 DIVISION_RELATIVE = 2.0**-21
 EXP_RELATIVE = 2.0**-21
@@ -37,20 +37,20 @@ def sigmoid(z: Array) -> Array:
     return result
 
 
-def sigmoid_scores(logits: Array) -> tuple[Array, Array]:
+def sigmoid_scores(logits: Array, stored: Format) -> tuple[Array, Array]:
     """The scores and their hard bounds. A logit of -inf scores 0, within the same allowance."""
     scores = sigmoid(logits)
-    return scores, SIGMOID_RELATIVE * scores + SIGMOID_ABSOLUTE
+    return scores, (SIGMOID_RELATIVE + _flushable(logits, stored)) * scores + SIGMOID_ABSOLUTE
 
 
-def softmax_scores(logits: Array) -> tuple[Array, Array]:
+def softmax_scores(logits: Array, stored: Format) -> tuple[Array, Array]:
     """The softmax over the last axis, and its hard bounds."""
     top = logits.max(axis=-1, keepdims=True)
     powers = np.exp(logits - top)
     scores = powers / powers.sum(axis=-1, keepdims=True)
     # A kernel that subtracts something other than the maximum has arguments as large as the logits.
     argument = np.minimum(top - logits, 1e3) + np.minimum(np.abs(top), _LARGEST_EXP_ARGUMENT) / 2
-    of_exp = EXP_RELATIVE * (1 + argument / 2)
+    of_exp = EXP_RELATIVE * (1 + argument / 2) + _flushable(logits, stored)
     of_sum = (scores * of_exp).sum(axis=-1, keepdims=True) + logits.shape[-1] * FLOAT32.unit
     return scores, scores * np.expm1(of_exp + of_sum + DIVISION_RELATIVE) + EXP_ABSOLUTE
 
@@ -104,6 +104,10 @@ def _cdf_table() -> Array:
     grid = np.arange(-_CDF_RANGE * _CDF_STEPS, _CDF_RANGE * _CDF_STEPS + 1) / _CDF_STEPS
     cdf = [math.erfc(-z / math.sqrt(2)) / 2 for z in grid]
     return np.stack([np.array(cdf), np.exp(-grid * grid / 2) / math.sqrt(2 * math.pi)])
+
+
+def _flushable(logits: Array, stored: Format) -> Array:
+    return np.where(np.abs(logits) < stored.tiny, np.abs(logits), 0.0)
 
 
 def _gate_allowance(z: Array, result: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from ...spec.tensors import Array
 from .estimate import Estimate
 
-SLAB_ELEMENTS = 2**20
+SLAB_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import numpy as np
 
 from ...spec.tensors import Array
 from .estimate import Estimate, quotient
-from .witnesses import VARIED
 
 FALSE_ALARM_RATE = 1e-8
 """For each test of each output, over all its tokens or columns together."""
@@ -112,10 +111,15 @@ def mean_square_limit(degrees: Array | float, tests: int = 1) -> Array:
     return limit
 
 
-def limit_after_witnesses(limit: Array, observed: Sequence[Array]) -> Array:
-    """Raise a limit above what conforming kernels show on this data, in the order of ``witnesses``."""
-    varied, leaning = np.nan_to_num(observed[:VARIED]), np.nan_to_num(observed[VARIED:])
-    usual = _WITNESS_MARGIN * np.abs(varied.mean(axis=0)) + _WITNESS_DEVIATIONS * varied.std(axis=0)
-    bias = np.maximum(leaning - varied[0], 0).sum(axis=0)
-    raised: Array = np.maximum(limit, usual) + _WITNESS_MARGIN * bias
-    return raised
+def spread_among(observed: Sequence[Array]) -> Array:
+    """A limit well above what the varied witnesses show."""
+    figures = np.nan_to_num(observed)
+    limit: Array = _WITNESS_MARGIN * np.abs(figures.mean(axis=0)) + _WITNESS_DEVIATIONS * figures.std(axis=0)
+    return limit
+
+
+def bias_among(observed: Sequence[Array]) -> Array:
+    """What permitted bias adds to a statistic, from the extreme witnesses."""
+    unbiased, *leaning = np.nan_to_num(observed)
+    added: Array = _WITNESS_MARGIN * np.maximum(leaning - unbiased, 0).sum(axis=0)
+    return added

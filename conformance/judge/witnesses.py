@@ -5,7 +5,6 @@ before such a test fails a kernel, it is tried on these.
 """
 
 import random
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from .formats import FLOAT32, TF32, Format, format_of
 from .functions import Activation
 from .matrices import Matrices
 
-VARIED = 11
-"""How many witnesses do not lean. The first takes every rounding, and each other one a random choice."""
+_VARIED = 10
 
 
 class Witness(Arithmetic):
@@ -97,13 +95,32 @@ class Witness(Arithmetic):
         return random.Random(f"{self.number} {site}")
 
     def _takes(self, site: str) -> bool:
+        if self.tf32 and self.lean < 0:
+            return False  # An operand that is already rounded loses nothing more to tf32.
         return self.number == 0 or self._draw(site).random() < 0.7
 
     def _flushed(self, values: Array, number_format: Format) -> Array:
         return np.where(np.abs(values) < number_format.tiny, 0.0, values) if self.lean < 0 else values
 
 
-def witnesses(like: Arithmetic) -> Iterator[Witness]:
-    """``VARIED`` kernels without bias, then the first of them leaning each way."""
-    yield from (Witness(like, number) for number in range(VARIED))
-    yield from (Witness(like, 0, lean) for lean in (1, -1))
+class Ideal(Witness):
+    """Takes no rounding at all."""
+
+    def __init__(self, like: Arithmetic) -> None:
+        super().__init__(Arithmetic(like.storage), 0)
+
+    def either(self, value: Array, other: Array, site: str) -> Estimate:
+        return Estimate(value)
+
+    def _takes(self, site: str) -> bool:
+        return False
+
+
+def extreme_witnesses(like: Arithmetic) -> list[Witness]:
+    """The kernel that takes every rounding: without bias, and then leaning each way."""
+    return [Witness(like, 0, lean) for lean in (0, 1, -1)]
+
+
+def varied_witnesses(like: Arithmetic) -> list[Witness]:
+    """Kernels without bias, each with its own choice of roundings and order of sums."""
+    return [Witness(like, number) for number in range(1, _VARIED + 1)]

@@ -36,9 +36,10 @@ class _ExpertChoice:
         self.poisoned = ~(np.isfinite(gate).all(axis=(1, 2)) & np.isfinite(x).all(axis=(1, 2)))
         gate[self.poisoned] = 0
         self.gate = gate
-        scores, bound = softmax_scores(gate.reshape(-1, self.experts))
+        scores, bound = softmax_scores(gate.reshape(-1, self.experts), self.arithmetic.storage)
         bound += DENOMINATOR_EPSILON * scores
         self.probabilities = Estimate(scores, bound, bound**2)
+        self._weights = call.inputs["bmm0"].size
         self._checks: dict[bytes, Bounded] = {}
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
@@ -57,7 +58,7 @@ class _ExpertChoice:
     ) -> Verdict:
         got, picked, refused = outputs[0]["out"].reshape(self.x.shape), picked.copy(), refused.copy()
         doubtful = np.flatnonzero(~(picked | refused).all(axis=1))
-        for block in blocks(len(doubtful), self._cost(refused)):
+        for block in blocks(len(doubtful), self._cost(refused), self._weights):
             tokens = doubtful[block]
             picked[tokens], refused[tokens] = self._read_choice(
                 tokens, picked[tokens], refused[tokens], got[tokens]
@@ -66,7 +67,7 @@ class _ExpertChoice:
         if key not in self._checks:
             model = partial(self._model, picked, refused, np.repeat(free, self.length))
             self._checks[key] = self.call.bounded(
-                "out", self.x, model, count=len(self.x), cost=self._cost(refused)
+                "out", self.x, model, count=len(self.x), cost=self._cost(refused), weights=self._weights
             )
         verdict = self._checks[key].judge(outputs)
         legal = self._ranking.allows(self._by_expert(picked), self._by_expert(refused), self.capacity)
@@ -156,7 +157,7 @@ class _ExpertChoice:
     def _overflowing_sequences(self, refused: Array) -> Array:
         """Overflow in one token leaves its whole sequence unspecified."""
         overflows = np.zeros(len(self.x), bool)
-        for block in blocks(len(self.x), self._cost(refused)):
+        for block in blocks(len(self.x), self._cost(refused), self._weights):
             (golden,) = self._model(~refused, refused, np.zeros_like(overflows), self.arithmetic, block)
             overflows[block] = ~np.isfinite(golden.reach).all(axis=1)
         return overflows.reshape(self.batch, self.length).any(axis=1) & ~self.poisoned  # type: ignore[no-any-return]

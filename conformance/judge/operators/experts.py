@@ -40,7 +40,11 @@ def experts(call: Call) -> list[Check]:
         return [unless_poisoned(arithmetic.total(slots.by_token(terms)), x[block])]
 
     cost = inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1])
-    return [call.bounded("out", x, model, count=len(x), cost=cost, stored_like=x if quantized else w1)]
+    return [
+        call.bounded(
+            "out", x, model, count=len(x), cost=cost, weights=w1.size, stored_like=x if quantized else w1
+        )
+    ]
 
 
 def clamped(number: Estimate, limit: Estimate, *, below_too: bool = False) -> Estimate:

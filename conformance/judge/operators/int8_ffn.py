@@ -1,6 +1,6 @@
 """DispatchFFNCombine, whose two quantisations turn small errors into whole int8 steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -31,7 +31,7 @@ def dispatch_ffn_combine(call: Call) -> list[Check]:
         matrices = Matrices(weights[0].shape[1], slab)
         return arithmetic.accumulate(codes, slots.expert, matrices, integers=True).in_float32()
 
-    def model(rank: int, arithmetic: Arithmetic, block: slice) -> list[Estimate]:
+    def model(rank: int, arithmetic: Arithmetic, block: slice) -> Iterator[Estimate]:
         inputs = call.ranks[rank]
         slots = Slots.of(inputs["expert_idx"][block], kept[rank][block])
         weight = common_factor(arithmetic.narrow(slots.pick(inputs["probs"][block]), "weight"))
@@ -42,7 +42,6 @@ def dispatch_ffn_combine(call: Call) -> list[Check]:
 
         # Each way of computing c1 leads to other codes in q2. Bounding them all at once would leave most
         # codes open, so each gets a golden result of its own.
-        goldens = []
         for scales, other in ((whole, cut), (cut, whole)):
             wide = sums.times(Estimate(scales[0]))
             wide = wide.within(FLOAT16, wide.reach)
@@ -53,13 +52,22 @@ def dispatch_ffn_combine(call: Call) -> list[Check]:
                 )
                 y = arithmetic.round(arithmetic.round(c2, "c2", FLOAT16).times(s2), "result")
                 terms = slots.by_token(arithmetic.round(y.times(weight), "term"))
-                goldens.append(unless_poisoned(arithmetic.total(terms), inputs["x"][block]))
-        return goldens
+                yield unless_poisoned(arithmetic.total(terms), inputs["x"][block])
 
     checks: list[Check] = []
     for rank, inputs in enumerate(call.ranks):
         x, cost = inputs["x"], inputs["probs"].shape[1] * max(scale1.shape[1], scale2.shape[1])
-        checks.append(call.bounded("out", x, partial(model, rank), count=len(x), cost=cost, rank=rank))
+        checks.append(
+            call.bounded(
+                "out",
+                x,
+                partial(model, rank),
+                count=len(x),
+                cost=cost,
+                weights=inputs["weight1"].size * len(call.ranks),
+                rank=rank,
+            )
+        )
         checks.append(Exact.equal_to(rank, "expert_token_nums", counts[rank].astype(np.int32)))
     return checks
 

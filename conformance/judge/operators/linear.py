@@ -28,7 +28,11 @@ def ragged_mat_mul(call: Call) -> list[Check]:
             arithmetic.dot(arithmetic.read(rows[block]), experts, stored_matrices(arithmetic, weights), bias)
         ]
 
-    return [call.bounded("out", rows, model, count=int(counts.sum()), cost=max(weights.shape[1:]))]
+    return [
+        call.bounded(
+            "out", rows, model, count=int(counts.sum()), cost=max(weights.shape[1:]), weights=weights[0].size
+        )
+    ]
 
 
 def combine(call: Call) -> list[Check]:
@@ -74,7 +78,15 @@ def all_gather_batch_mat_mul(call: Call) -> list[Check]:
         for output in ("y1", "y3") if attrs["output_y3_flag"] else ("y1",):
             count = y2.shape[0] * y2.shape[1]
             checks.append(
-                call.bounded(output, x, partial(model, rank, output), count=count, cost=cost, rank=rank)
+                call.bounded(
+                    output,
+                    x,
+                    partial(model, rank, output),
+                    count=count,
+                    cost=cost,
+                    weights=call.inputs["weight"][0].size,
+                    rank=rank,
+                )
             )
         if attrs["output_y2_flag"]:
             checks.append(Exact.equal_to(rank, "y2", y2))
@@ -120,7 +132,15 @@ def batch_mat_mul_reduce_scatter(call: Call) -> list[Check]:
 
     count, cost = ep * local * height, max(x.shape[2], tp * width)
     return [
-        call.bounded("y", x, partial(model, rank), count=count, cost=cost, rank=rank)
+        call.bounded(
+            "y",
+            x,
+            partial(model, rank),
+            count=count,
+            cost=cost,
+            weights=call.inputs["weight"][0].size,
+            rank=rank,
+        )
         for rank in range(ep * tp)
     ]
 

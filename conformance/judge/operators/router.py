@@ -10,7 +10,7 @@ from ..call import Call
 from ..checks import Check, blocks, error_over_bound
 from ..choice import Ranking, exact_ties
 from ..estimate import Estimate, quotient
-from ..formats import FLOAT32
+from ..formats import FLOAT32, format_of
 from ..functions import DIVISION_RELATIVE, sigmoid_scores, softmax_scores
 from ..verdict import Failure, Verdict, merge
 
@@ -45,9 +45,8 @@ class _Block:
         self.specified = np.isfinite(logits.max(axis=1)) & np.isfinite(bias).all()
         logits[~self.specified] = 0
         bias = np.broadcast_to(np.where(np.isfinite(bias), bias, 0), logits.shape)
-        self.scores = Estimate(
-            *(softmax_scores if self.attrs["score"] == "softmax" else sigmoid_scores)(logits)
-        )
+        score = softmax_scores if self.attrs["score"] == "softmax" else sigmoid_scores
+        self.scores = Estimate(*score(logits, format_of(call.inputs["logits"].dtype)))
         self.selection = self.scores.value + bias
         doubt = self.scores.bound + FLOAT32.unit * np.abs(self.selection) + FLOAT32.tiny
         self.ranking = Ranking(self.selection - doubt, self.selection + doubt, exact_ties(logits, bias))
