@@ -52,12 +52,11 @@ def main(path: str = "capacity_limited_layer.onnx") -> None:
     torch.manual_seed(0)
     layer = CapacityLimitedMoE(hidden=32, inner=64, experts=4, capacity=8).eval()
 
-    tokens = torch.export.Dim("tokens")
     program = torch.onnx.export(
         layer,
         (torch.randn(7, 32), torch.rand(7)),
         dynamo=True,
-        dynamic_shapes=({0: tokens}, {0: tokens}),
+        dynamic_shapes=({0: "tokens"}, {0: torch.export.Dim.DYNAMIC}),
         verbose=False,
     )
     onnx.save(moespec.attach_functions(program.model_proto), path)

@@ -1,12 +1,12 @@
 """Gives a model's moespec nodes their bodies in standard ONNX, as local functions or in place."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
 
 from ..errors import ConstraintError, MoespecError
 from ..inference import infer
@@ -59,8 +59,8 @@ def lower(model: ModelProto) -> ModelProto:
         expanded = [new for node in scope.node for new in expand(node)]
         del scope.node[:]
         scope.node.extend(expanded)
-    for owner in (result, *result.functions):
-        remove(owner.opset_import, lambda entry: entry.domain in DOMAINS)
+    for imports in _opset_imports(result):
+        remove(imports, lambda entry: entry.domain in DOMAINS)
     return result
 
 
@@ -114,13 +114,17 @@ def _prepared(model: ModelProto) -> ModelProto:
     """
     if not isinstance(model, ModelProto):
         raise TypeError(f"expected an onnx.ModelProto, not {type(model).__name__}")
-    for entry in (entry for owner in (model, *model.functions) for entry in owner.opset_import):
+    for entry in chain(*_opset_imports(model)):
         if entry.domain in DOMAINS and entry.version > OPSET_VERSION:
             raise NoBodyError(f"the model uses version {entry.version} of {entry.domain}: upgrade moespec")
     result = ModelProto()
     result.CopyFrom(model)
     remove(result.functions, lambda function: function.domain in DOMAINS)
     return inline_callers_of(result, DOMAINS)
+
+
+def _opset_imports(model: ModelProto) -> list[Iterable[OperatorSetIdProto]]:
+    return [model.opset_import, *(function.opset_import for function in model.functions)]
 
 
 def _ensure_standard_opset(model: ModelProto) -> int:
@@ -146,6 +150,7 @@ def _unused_prefixes(graph: GraphProto) -> Iterator[str]:
     names = {name for node in nodes(graph) for name in (node.name, *node.input, *node.output)}
     for scope in scopes(graph):
         if isinstance(scope, GraphProto):
-            names.update(value.name for value in (*scope.input, *scope.initializer, *scope.value_info))
+            names.update(value.name for value in (*scope.input, *scope.value_info))
+            names.update(tensor.name for tensor in scope.initializer)
     taken = {name.partition("/")[0] for name in names}
     return (f"moespec{number}/" for number in count() if f"moespec{number}" not in taken)

@@ -20,6 +20,9 @@ from moespec.spec.registry import operator
 from moespec.spec.tensors import dtype_of
 from support.bodies import random_call, run_stock
 
+# The calls here are small or empty on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore::moespec.conformance.judge.ConformanceWarning")
+
 EVERY_DTYPE = [(op, dtype) for op in BODIES for dtype in operator(op).dtypes]
 
 

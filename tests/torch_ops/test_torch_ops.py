@@ -22,6 +22,9 @@ import moespec.torch  # noqa: E402
 from moespec.backends.torch.tensors import to_numpy, to_torch  # noqa: E402
 from moespec.torch import cpu, library  # noqa: E402
 
+# The calls here are small or empty on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore::moespec.conformance.judge.ConformanceWarning")
+
 NAMES = {
     "TopKRouter": "top_k_router",
     "RandomRouting": "random_routing",

@@ -21,7 +21,7 @@ def combine(g: Builder, attrs: Attrs, rows: Value, weights: Value, index: Value)
 def gate_dispatch_partial(
     g: Builder, attrs: Attrs, x: Value, combine_weights: Value, expert_id: Value
 ) -> list[Value]:
-    first, last = attrs["expert_start_index"], attrs["expert_end_index"]
+    first, last = int(attrs["expert_start_index"]), int(attrs["expert_end_index"])
     capacity, num_experts = attrs["capacity"], [attrs["num_experts"]]
     experts = expert_id.to(INT64)
     named = g.Where(experts >= 0, experts, 0)

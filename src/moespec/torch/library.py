@@ -43,5 +43,5 @@ def run_on_cuda(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTenso
         raise MoespecError(
             f"{op.name} on CUDA needs Triton ({error}): pip install 'moespec[cuda]'"
         ) from error
-    with torch.cuda.device_of(next(iter(tensors.values()))):
+    with torch.cuda.device(next(iter(tensors.values())).get_device()):
         return run(op.name, tensors, attrs)

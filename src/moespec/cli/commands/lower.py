@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..terminal import plain_text
+from ...spec.text import plain_text
 
 
 def command(
