@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..spec.call import Call, TensorInfo
-from ..spec.constraints import check_expression
+from ..spec.constraints import check_expression, holds
 from ..spec.errors import MoespecError
 from ..spec.registry import operator
+from ..spec.tensors import Attrs, Tensors
 from .cases import Case
 from .judge import checked_options
 from .storage import FormatError, check_format
@@ -59,6 +60,10 @@ class Profile:
             return self.max_ranks_reason or f"at most {self.max_ranks} ranks are claimed"
         return None
 
+    def admits(self, op: str, inputs: list[Tensors], attrs: Attrs) -> bool:
+        """Whether a call that is not one of the suite's keeps to the limits."""
+        return all(holds(limit, op, rank, attrs) for limit in self.limits.get(op, ()) for rank in inputs)
+
     def _check(self) -> None:
         for op, dtypes in self.supports.items():
             allowed = operator(op).dtypes
@@ -74,13 +79,9 @@ class Profile:
 def _keeps_to(case: Case, limit: str) -> bool:
     """A limit that the case gives no value, such as one on an absent input, does not exclude it."""
     op, expression = operator(case.op), check_expression(limit, case.op)
-
-    def values(ranks: list[dict[str, TensorInfo]]) -> list[Any]:
-        return [Call(op, rank, case.attrs).evaluate(expression) for rank in ranks]
-
-    found = values([{name: TensorInfo(*spec) for name, spec in rank.items()} for rank in case.signatures()])
+    signatures = [{name: TensorInfo(*spec) for name, spec in rank.items()} for rank in case.signatures()]
+    found = [Call(op, signature, case.attrs).evaluate(expression) for signature in signatures]
     if any(value is None for value in found):
-        found = values(
-            [{name: TensorInfo.of(array) for name, array in rank.items()} for rank in case.inputs()]
-        )
-    return all(value is None or value for value in found)
+        # It may be a limit on the data, which is drawn only now.
+        return all(holds(limit, case.op, rank, case.attrs) for rank in case.inputs())
+    return all(found)

@@ -64,7 +64,8 @@ def certify(
         for case, result in _run_cases(backend, claimed, writer):
             results[case.id] = result
             observer.advance(result)
-        failed = [(case, results[case.id]) for case in claimed if results[case.id].status == "failed"]
+        unwaived = [case for case in claimed if not any(each.covers(case.id, report.day) for each in waivers)]
+        failed = [(case, results[case.id]) for case in unwaived if results[case.id].status == "failed"]
         for case, description in save_failures(backend, failed, writer, shrink_seconds, observer.begin):
             results[case.id] = replace(results[case.id], shrunk=description)
             observer.advance()

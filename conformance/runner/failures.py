@@ -1,17 +1,21 @@
 """Shrinking and saving a run's failures, within a fixed time however many there are."""
 
+import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, zip_longest
 
 from ...spec.constraints import sizes
 from ...spec.registry import operator
+from ...spec.tensors import Attrs, Tensors
 from ..cases import Case
 from ..certificate.folder import CertificateWriter
 from ..certificate.saved import MAX_INPUT_BYTES, SavedCase, save_case
 from ..checks import Problem
 from ..execution import MAX_LOG, shorten
 from ..results import Result
+from ..shrink import shrink
 from .isolated import IsolatedBackend
 
 _MOST_SAVED = 12
@@ -71,4 +75,35 @@ def _varied(failed: Sequence[tuple[Case, Result]]) -> list[tuple[Case, Result]]:
 def _shrink(
     backend: IsolatedBackend, problem: Problem, result: Result, deadline: float
 ) -> tuple[Problem, str]:
-    return problem, result.message
+    """The smallest call found that fails in the same way, and its failure."""
+    if backend.processes_for(len(problem.inputs)) == 1:
+        backend.restart()
+    if result.cause == "stale" or not _alike(backend.check(problem, repeat=False).result, result):
+        return (
+            problem,
+            f"{result.message}\nIt does not fail like this by itself: it depends on earlier calls.",
+        )
+    smallest = problem, result.message
+
+    def still_fails(inputs: list[Tensors], attrs: Attrs) -> bool:
+        nonlocal smallest
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        # Cutting an exact case may make it round, so the ordinary bounds judge what is cut.
+        candidate = Problem(problem.op, inputs, dict(attrs))
+        if not backend.profile.admits(problem.op, inputs, attrs):
+            return False
+        again = backend.check(candidate, repeat=False).result
+        if _alike(again, result):
+            smallest = candidate, again.message
+        return _alike(again, result)
+
+    with contextlib.suppress(TimeoutError):
+        shrink(problem.op, problem.inputs, problem.attrs, still_fails)
+    return smallest
+
+
+def _alike(a: Result, b: Result) -> bool:
+    """The same cause and, for an exception, the same type."""
+    types = {re.sub(r"^rank \d+: ", "", each.message).partition(":")[0] for each in (a, b)}
+    return a.cause == b.cause and (a.cause != "exception" or len(types) == 1)

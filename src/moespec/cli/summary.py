@@ -2,7 +2,6 @@
 
 import textwrap
 from collections import Counter
-from itertools import groupby
 from pathlib import Path
 from typing import NoReturn
 
@@ -76,8 +75,10 @@ def _print_table(console: Console, report: Report) -> None:
     for status in shown:
         table.add_column(status.replace("_", " ").capitalize(), f"{totals[status]:,}", justify="right")
     table.add_column("Error/bound", justify="right")
-    for op, group in groupby(report.cases, key=lambda case: case.op):
-        cases = list(group)
+    rows: dict[str, list[CaseResult]] = {}
+    for case in sorted(report.cases, key=lambda case: not report.backend.supports.get(case.op)):
+        rows.setdefault(case.op if report.backend.supports.get(case.op) else "(not claimed)", []).append(case)
+    for op, cases in rows.items():
         counts = tally(cases)
         worst = max((case.error_ratio for case in cases if case.error_ratio is not None), default=None)
         cells = [Text(f"{counts[each]:,}", _COLUMNS[each] if counts[each] else "dim") for each in shown]

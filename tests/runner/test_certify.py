@@ -1,0 +1,195 @@
+import json
+import re
+import shlex
+from xml.etree import ElementTree
+
+import pytest
+
+from moespec.conformance.cases import suite
+from moespec.conformance.profile import Profile
+from moespec.conformance.tensorfile import decode
+from support.runner import ADAPTERS, QUICK_COMBINE, adapter, certify, moespec, report_of, with_status
+
+
+def test_the_reference_passes_every_operator_and_verifies(tmp_path):
+    ran = moespec("certify", "--backend", "reference", "--tier", "quick", "--out", tmp_path)
+    summary = report_of(tmp_path)["summary"]
+    assert (ran.status, summary["passed"], summary["certifies"]) == (0, len(suite("quick")), False)
+    verified = moespec("verify", tmp_path)
+    assert verified.status == 0
+    assert verified.out.splitlines()[-1] == ran.out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("name", "certifies"), [("Right", True), ("Simulated", False)])
+def test_only_a_real_device_is_certified(tmp_path, small_tiers, name, certifies):
+    ran = certify(name, tmp_path, "--op", "Combine")
+    assert (ran.status, report_of(tmp_path)["summary"]["certifies"]) == (0, certifies)
+    for text in (ran.out, (tmp_path / "report.html").read_text()):
+        assert ("ran on the CPU, and certifies no GPU" in text) != certifies
+
+
+@pytest.mark.parametrize(("name", "op"), [("Declines", "Combine"), ("Right", "Dispatch")])
+def test_a_run_that_checked_nothing_is_no_pass(tmp_path, name, op):
+    assert certify(name, tmp_path, "--tier", "quick", "--op", op).status == 3
+    assert int(ElementTree.parse(tmp_path / "junit.xml").getroot().get("errors")) > 0
+    assert moespec("verify", tmp_path).status == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--backend", "nonesuch"], "no backend has that name"),
+        (["--backend", "nonesuch.py:Mine"], "there is no file nonesuch.py"),
+        (["--backend", "nonesuch:Mine"], "No module named 'nonesuch'"),
+        (["--backend", adapter("Nonesuch")], "has no class 'Nonesuch'; its backends: Right"),
+        (["--backend", adapter("Path")], "is not a subclass"),
+        (["--backend", adapter("NoDevice")], "pip install foo-driver"),
+        (["--backend", adapter("CrashesOnStart")], "SIGABRT"),
+        (["--op", "Expert"], "did you mean Experts?"),
+        (["--shard", "0/2"], "1 <= i <= n"),
+        (["--shard", "half"], "written i/n"),
+        (["--seed", "-1"], "the seed is from 0"),
+        (["--timeout", "nan"], "the time limit must be above 0"),
+        (["--backend", adapter("Right"), "--op", "Combine", "--case", "nonesuch"], "matches 'nonesuch'"),
+    ],
+)
+def test_a_run_that_cannot_start_exits_2_and_keeps_the_last_report(passing, words, message):
+    before = (passing / "report.json").read_bytes()
+    ran = moespec("certify", "--out", passing, *words)
+    assert ran.status == 2
+    assert message in ran.err
+    assert (passing / "report.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("claims", "message"),
+    [
+        ({"supports": {"Expert": ["float32"]}}, "did you mean Experts?"),
+        ({"supports": {"Experts": ["fp32"]}}, "never 'fp32'"),
+        ({"limits": {"Experts": ["hidden > 3"]}}, "hidden"),
+        ({"options": ["fast-math"]}, "fast-math"),
+    ],
+)
+def test_a_slip_in_the_claims_is_an_error(claims, message):
+    with pytest.raises(Exception, match=message):
+        Profile.from_json({"name": "mine", "supports": {}, **claims}, "claims")
+
+
+@pytest.mark.parametrize(
+    ("limit", "inside"),
+    [
+        ("H % 2 == 0", lambda inputs: inputs["rows"].shape[1] % 2 == 0),
+        ("all(index >= 0)", lambda inputs: (inputs["index"] >= 0).all()),
+    ],
+)
+def test_limits_narrow_the_claim_by_size_or_data(limit, inside):
+    profile = Profile(name="mine", supports={"Combine": ["float16"]}, limits={"Combine": [limit]})
+    cases = [case for case in suite(ops=["Combine"]) if case.dtype == "float16" and not case.breaks]
+    claimed = [profile.excludes(case) is None for case in cases]
+    assert claimed == [inside(case.inputs()[0]) for case in cases]
+    assert set(claimed) == {True, False}
+
+
+def test_a_module_is_found_in_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(ADAPTERS.parent)
+    assert moespec("certify", "--backend", "adapters:Right", "--out", tmp_path, *QUICK_COMBINE).status == 0
+
+
+def test_a_second_run_replaces_its_own_files_and_no_others(failing):
+    others = [failing / "notes.txt", failing / "failures/notes.txt", failing / "outputs/mine.safetensors"]
+    for path in others:
+        path.write_text("mine")
+    manifest = json.loads((failing / "moespec-manifest.json").read_text())
+    manifest["files"] |= dict.fromkeys(["outputs/mine.safetensors", "outputs/../notes.txt"], "0" * 64)
+    (failing / "moespec-manifest.json").write_text(json.dumps(manifest))
+    assert certify("Right", failing).status == 0
+    assert [path.read_text() for path in others] == ["mine"] * 3
+    assert list((failing / "failures").iterdir()) == [others[1]]
+
+
+def test_a_failure_is_shrunk_and_replays(failing):
+    case = next(case for case in with_status(report_of(failing), "failed") if case.get("shrunk"))
+    saved = failing / "failures" / case["id"]
+    [inputs] = decode((saved / "inputs.safetensors").read_bytes())
+    assert (inputs["index"].shape, inputs["rows"].shape[1]) == ((1, 1), 3)
+    again = moespec("replay", saved, "--backend", adapter("LosesLastColumn"))
+    assert again.status == 1
+    assert "out[0, 2]: expected" in again.out
+    assert moespec("replay", saved, "--backend", adapter("Right")).status == 0
+    assert (
+        moespec("replay", failing, "--case", case["id"], "--backend", adapter("LosesLastColumn")).status == 1
+    )
+
+
+def test_the_printed_replay_command_runs(tmp_path):
+    ran = certify("CachesByShape", tmp_path / "with space")
+    assert "depends on earlier calls" in ran.out
+    command = next(line for line in ran.out.splitlines() if "moespec replay" in line)
+    assert moespec(*shlex.split(command)[1:]).status == 1
+
+
+def test_a_saved_case_does_not_choose_the_code_to_run(failing):
+    ran = moespec("replay", next(failing.rglob("case.json")))
+    assert ran.status == 2
+    assert "add --backend" in ran.err
+
+
+def test_a_backends_words_stay_text(tmp_path):
+    ran = certify("Hostile", tmp_path, *QUICK_COMBINE, "--shrink", "0")
+    shown = "<script>alert(1)</script>]]>&\\x1b[31m[bold red]\\x00\\ud800"
+    assert ran.status == 1
+    assert shown in ran.out
+    assert "<script" not in (tmp_path / "report.html").read_text()
+    assert (
+        ElementTree.parse(tmp_path / "junit.xml").find(".//failure").get("message") == f"ValueError: {shown}"
+    )
+    verified = moespec("verify", tmp_path)
+    assert "intact" in verified.out
+    assert "\x1b" not in ran.out + ran.err + verified.out
+
+
+def test_shards_merge_into_the_whole_run(tmp_path, failing):
+    shards = [tmp_path / name for name in "ab"]
+    for number, folder in enumerate(shards, 1):
+        certify("LosesLastColumn", folder, *QUICK_COMBINE, "--shard", f"{number}/2")
+    assert moespec("merge", *reversed(shards), "--out", tmp_path / "all").status == 1
+    merged, whole = report_of(tmp_path / "all"), report_of(failing)
+    assert merged["summary"] == whole["summary"]
+    assert [case.get("outputs") for case in merged["cases"]] == [
+        case.get("outputs") for case in whole["cases"]
+    ]
+    assert "intact" in moespec("verify", tmp_path / "all").out
+
+    certify("Right", tmp_path / "c", *QUICK_COMBINE, "--shard", "2/2")
+    for folders, message in [
+        (shards[:1], "shards are missing: 2/2"),
+        ([*shards, shards[0]], "both shard 1/2"),
+        ([shards[0], tmp_path / "c"], "differ in their backend"),
+        ([shards[0], failing], "is not a shard"),
+    ]:
+        ran = moespec("merge", *folders, "--out", tmp_path / "none")
+        assert (ran.status, message in ran.err) == (2, True)
+
+
+def test_reports_side_by_side(passing, failing, tmp_path):
+    assert moespec("compare", passing, failing / "report.json", "--out", tmp_path / "both.html").status == 0
+    page = (tmp_path / "both.html").read_text()
+    assert page.index(">right</a>") < page.index(">loses-last-column</a>")
+    assert "http" not in page.replace("http-equiv", "")
+
+
+def test_a_broken_entry_point_does_not_take_the_others_down(tmp_path, monkeypatch):
+    (tmp_path / "dies.py").write_text("import os\nos.abort()\n")
+    (tmp_path / "other-1.dist-info").mkdir()
+    (tmp_path / "other-1.dist-info/METADATA").write_text("Name: other\nVersion: 1\n")
+    points = "[moespec.backends]\ndies = dies:Mine\nabsent = nonesuch:Mine\nfoo = support.adapters:NoDevice\n"
+    (tmp_path / "other-1.dist-info/entry_points.txt").write_text(points)
+    monkeypatch.syspath_prepend(tmp_path)
+    ran = moespec("backends", "dies", "absent", "foo", "reference")
+    dies, absent, foo, reference = re.split(r"\n\n(?=\S)", ran.out)
+    assert ran.status == 0
+    assert "SIGABRT" in dies
+    assert "No module named 'nonesuch'" in absent
+    assert "pip install foo-driver" in foo
+    assert "Combine: float32" in foo
+    assert reference.startswith("reference: ready")

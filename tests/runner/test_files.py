@@ -1,0 +1,113 @@
+"""The road by files."""
+
+import json
+import shutil
+
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import moespec as api
+from support.runner import moespec, report_of, with_status
+
+OPS = ("--op", "Combine", "--op", "GateDispatchPartial", "--op", "AlltoAllAllGatherBatchMatMul")
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cases")
+    assert moespec("cases", "--out", folder, "--tier", "quick", *OPS).status == 0
+    return folder
+
+
+@pytest.fixture
+def outputs(cases, tmp_path):
+    return shutil.copytree(cases, tmp_path / "outputs", ignore=shutil.ignore_patterns("input_*", "*.onnx"))
+
+
+def judge(cases, outputs):
+    ran = moespec("judge", cases, outputs, "--out", outputs.parent / "report")
+    return ran.status, report_of(outputs.parent / "report")
+
+
+def test_a_program_that_reads_only_the_files_earns_a_certificate(cases, tmp_path):
+    for path in [path for path in cases.rglob("model.onnx") if "rank_" not in path.parent.name]:
+        model, data = onnx.load(path), path.parent / "test_data_set_0"
+        feeds = {
+            value.name: numpy_helper.to_array(onnx.load_tensor(data / f"input_{number}.pb"))
+            for number, value in enumerate(model.graph.input)
+        }
+        folder = tmp_path / "outputs" / data.relative_to(cases)
+        folder.mkdir(parents=True)
+        for number, array in enumerate(
+            ReferenceEvaluator(model, new_ops=api.reference_ops()).run(None, feeds)
+        ):
+            onnx.save_tensor(numpy_helper.from_array(array), folder / f"output_{number}.pb")
+    status, report = judge(cases, tmp_path / "outputs")
+    assert status == 3
+    assert {case["op"] for case in with_status(report, "passed")} == {"Combine", "GateDispatchPartial"}
+    assert {case["op"] for case in with_status(report, "not_run")} == {"AlltoAllAllGatherBatchMatMul"}
+
+
+def test_the_golden_outputs_pass_and_verify(cases, outputs):
+    assert judge(cases, outputs)[0] == 0
+    assert moespec("verify", outputs.parent / "report").status == 0
+
+
+def test_the_cases_folder_is_not_taken_for_outputs(cases, tmp_path):
+    ran = moespec("judge", cases, cases, "--out", tmp_path)
+    assert (ran.status, "golden" in ran.err) == (2, True)
+
+
+def scaled(path):
+    onnx.save_tensor(numpy_helper.from_array(numpy_helper.to_array(onnx.load_tensor(path)) * 1.01), path)
+
+
+def external(path):
+    tensor = onnx.load_tensor(path)
+    onnx.external_data_helper.set_external_data(tensor, "../../../../../cases.json")
+    path.write_bytes(tensor.SerializeToString())
+
+
+def boastful(path):
+    path.write_bytes(onnx.TensorProto(dims=[1 << 30, 1 << 30], data_type=1).SerializeToString())
+
+
+def linked(path):
+    path.symlink_to(path.rename(path.with_name("moved")))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (scaled, "expected"),
+        (external, "lies in another file"),
+        (boastful, "not an ONNX tensor"),
+        (linked, "symbolic link"),
+        (lambda path: path.write_bytes(b"junk"), "not an ONNX tensor"),
+        (lambda path: path.write_bytes(b""), "not an ONNX tensor"),
+    ],
+)
+def test_a_bad_file_fails_its_own_case(cases, outputs, damage, words):
+    damage(next((outputs / "Combine/dense/float32").rglob("output_0.pb")))
+    status, report = judge(cases, outputs)
+    [failed] = with_status(report, "failed")
+    assert (status, words in failed["message"]) == (1, True)
+
+
+def test_claims_choose_the_cases_and_a_refusal_is_a_file(tmp_path):
+    claims = {"name": "mine", "supports": {"Combine": ["float32"]}, "refuses_invalid": True}
+    (tmp_path / "claims.json").write_text(json.dumps(claims, indent=1), "utf-8-sig", newline="\r\n")
+    cases = tmp_path / "cases"
+    assert (
+        moespec("cases", "--out", cases, "--claims", tmp_path / "claims.json", "--op", "Combine").status == 0
+    )
+    outputs = shutil.copytree(cases, tmp_path / "outputs")
+    assert judge(cases, outputs)[0] == 3
+    for entry in json.loads((cases / "cases.json").read_text())["cases"]:
+        if entry["must_refuse"]:
+            (outputs / entry["id"] / "test_data_set_0/refused.txt").write_text("invalid")
+    status, report = judge(cases, outputs)
+    assert (status, report["summary"]["certifies"]) == (0, True)
+    assert {case["dtype"] for case in with_status(report, "passed")} == {"float32"}
