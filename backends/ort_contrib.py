@@ -1,0 +1,165 @@
+"""`--backend ort-contrib`: onnxruntime's own `com.microsoft` MoE and QMoE kernels, on the CPU.
+
+The adapter changes layouts and names, and never corrects a result. See `docs/ort-contrib.md`.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import helper
+
+from ..conformance.backend import Backend
+from ..spec.tensors import FLOAT_TYPES, Array, Attrs, Tensors
+
+_INPUTS = {
+    "MoE": ("x", "logits", "w1", "b1", "w2", "b2"),
+    "QMoE": ("x", "logits", "w1", "s1", "b1", "w2", "s2", "b2", *[""] * 6, "router_weights"),
+}
+_UNGATED = {"relu": "relu", "gelu_tanh": "gelu", "silu": "silu"}
+_INT8_ACCURACY_LEVEL = 4
+
+_ROUTER_LIMITS = ("score == 'softmax'", "not present(bias)", "num_groups == 1", "scale == 1", "E <= 1024")
+_EXPERT_LIMITS = (
+    "activation in ('relu', 'gelu_tanh', 'silu') and alpha == 1 if gating == 'none' else activation == 'silu'",
+    "limit_after_activation == 0",
+    "weight_on_input == 0",
+)
+
+
+class OrtContribBackend(Backend):
+    """Experts on MoE, QuantizedExperts on QMoE, and TopKRouter on the router inside QMoE."""
+
+    name = "ort-contrib"
+    supports: Mapping[str, tuple[str, ...]] = MappingProxyType(
+        {
+            "TopKRouter": FLOAT_TYPES,
+            "Experts": ("float32", "float16"),
+            "QuantizedExperts": ("float32", "float16"),
+        }
+    )
+    limits: Mapping[str, tuple[str, ...]] = MappingProxyType(
+        {
+            "TopKRouter": _ROUTER_LIMITS,
+            "Experts": (*_EXPERT_LIMITS, "dtype(w1) == dtype(x)"),
+            "QuantizedExperts": _EXPERT_LIMITS,
+        }
+    )
+    router = "QMoE"
+
+    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
+        if op == "TopKRouter":
+            return _read_routing(self.router, inputs["logits"], attrs)
+        return {"out": (_experts if op == "Experts" else _quantized_experts)(inputs, attrs)}
+
+    def describe(self) -> Mapping[str, str]:
+        return {"device": "cpu", "onnxruntime": onnxruntime.__version__}
+
+
+class MoERouterBackend(OrtContribBackend):
+    """TopKRouter on the router inside MoE, which is not the one inside QMoE."""
+
+    name = "ort-contrib-moe-router"
+    supports = MappingProxyType({"TopKRouter": FLOAT_TYPES})
+    limits = MappingProxyType({"TopKRouter": _ROUTER_LIMITS})
+    router = "MoE"
+
+
+def _read_routing(node: str, logits: Array, attrs: Attrs) -> Tensors:
+    """Neither kernel returns its routing. If expert e always gives unit vector e, the output is the routing."""
+    tokens, experts = logits.shape
+    feeds = {"x": np.zeros((tokens, experts), np.float32), "logits": logits.astype(np.float32)}
+    feeds["b2"] = np.eye(experts, dtype=np.float32)
+    options = {"k": attrs["k"], "normalize_routing_weights": attrs["normalize"], "activation_type": "relu"}
+    for layer, shape in (("1", (experts, 1, experts)), ("2", (experts, experts, 1))):
+        feeds[f"w{layer}"] = np.zeros(shape, np.float32 if node == "MoE" else np.uint8)
+        if node == "QMoE":
+            feeds[f"s{layer}"], options["expert_weight_bits"] = np.zeros(shape[:2], np.float32), 8
+    dense = _run_node(node, feeds, options)
+    ids = np.argsort(-dense, axis=1, kind="stable")[:, : attrs["k"]]
+    weights = np.take_along_axis(dense, ids, axis=1)
+    # A slot to which the kernel gave no weight leaves no trace of its expert.
+    return {"ids": np.where(weights == 0, -1, ids).astype(np.int32), "weights": weights}
+
+
+def _experts(inputs: Tensors, attrs: Attrs) -> Array:
+    """MoE takes neither ids nor weights. Each slot goes in as a token with one expert, at weight 1."""
+    x = inputs["x"]
+    token, slot, expert = _local_slots(inputs, attrs)
+    logits = np.zeros((len(token), len(inputs["w1"])), x.dtype)
+    logits[np.arange(len(token)), expert] = 1
+    feeds = {"x": x[token], "logits": logits} | _layers(inputs, attrs)
+    results = _run_node("MoE", feeds, {"k": 1, "normalize_routing_weights": 1} | _activation(attrs))
+    return _summed(x, token, results * inputs["weights"][token, slot, None])
+
+
+def _quantized_experts(inputs: Tensors, attrs: Attrs) -> Array:
+    """QMoE takes one weight for each token and expert. A token that repeats an expert goes in again."""
+    x, experts = inputs["x"], len(inputs["w1"])
+    token, slot, expert = _local_slots(inputs, attrs)
+    pairs = token * experts + expert
+    order = np.argsort(pairs, kind="stable")
+    repeat = np.empty_like(order)
+    repeat[order] = np.arange(len(order)) - np.searchsorted(pairs[order], pairs[order])
+    visits, row = np.unique(repeat * len(x) + token, return_inverse=True)
+    sources = visits % max(1, len(x))
+
+    logits, weights = np.zeros((2, len(visits), experts), x.dtype)
+    logits[row, expert], weights[row, expert] = 1, inputs["weights"][token, slot]
+    feeds = {"x": x[sources], "logits": logits, "router_weights": weights} | _layers(inputs, attrs)
+    options = {"k": min(inputs["ids"].shape[1], experts), "expert_weight_bits": attrs["bits"]}
+    if attrs["block_size"]:
+        options["block_size"] = attrs["block_size"]
+    else:
+        feeds |= {name: feeds[name][:, :, 0] for name in ("s1", "s2")}
+    if attrs["activation_bits"]:
+        options["accuracy_level"] = _INT8_ACCURACY_LEVEL
+    return _summed(x, sources, _run_node("QMoE", feeds, options | _activation(attrs)))
+
+
+def _local_slots(inputs: Tensors, attrs: Attrs) -> tuple[Array, Array, Array]:
+    local = inputs["ids"].astype(np.int64) - attrs["expert_start"]
+    token, slot = np.nonzero((local >= 0) & (local < len(inputs["w1"])))
+    return token, slot, local[token, slot]
+
+
+def _layers(inputs: Tensors, attrs: Attrs) -> Tensors:
+    """The kernels take gate and up rows only in turns."""
+    layers = {name: inputs[name] for name in ("w1", "s1", "b1", "w2", "s2", "b2") if name in inputs}
+    if attrs["gating"] == "concat":
+        in_turns = np.arange(inputs["w1"].shape[1]).reshape(2, -1).T.ravel()
+        layers |= {name: array[:, in_turns] for name, array in layers.items() if name.endswith("1")}
+    return layers
+
+
+def _activation(attrs: Attrs) -> dict[str, Any]:
+    if attrs["gating"] == "none":
+        return {"activation_type": _UNGATED[attrs["activation"]]}
+    options = {"activation_type": "swiglu", "swiglu_fusion": 1}
+    options |= {"activation_alpha": attrs["alpha"], "activation_beta": attrs["up_offset"]}
+    return options | ({"swiglu_limit": attrs["limit"]} if attrs["limit"] else {})
+
+
+def _summed(x: Array, tokens: Array, rows: Array) -> Array:
+    total = np.zeros(x.shape, np.float32)
+    np.add.at(total, tokens, rows)
+    return total.astype(x.dtype)
+
+
+def _run_node(op: str, feeds: Tensors, attributes: Mapping[str, Any]) -> Array:
+    names = [name if name in feeds else "" for name in _INPUTS[op]]
+    node = helper.make_node(op, names, ["out"], domain="com.microsoft", **attributes)
+    *declared, out = (
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in (*feeds.items(), ("out", feeds["x"]))
+    )
+    model = helper.make_model(
+        helper.make_graph([node], op, declared, [out]),
+        opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=10,
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    result: Array = session.run(None, {name: np.ascontiguousarray(array) for name, array in feeds.items()})[0]
+    return result
