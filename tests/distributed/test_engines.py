@@ -1,0 +1,64 @@
+"""Real processes, over MPI and over gloo."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.binding import run_kernel
+from support.ranks import PATIENCE, int8_layer
+
+PROGRAM = Path(__file__).with_name("one_rank.py")
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(PROGRAM.parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def assert_results_are_those_of_one_rank(folder):
+    expected = run_kernel("DispatchFFNCombine", int8_layer(), {"max_output_size": 1000})["out"]
+    np.testing.assert_array_equal(
+        np.concatenate([np.load(folder / f"{rank}.npy") for rank in (0, 1)]), expected
+    )
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+@pytest.mark.parametrize("fault", ["none", "hang", "die"])
+def test_mpi(fault, tmp_path):
+    pytest.importorskip("mpi4py")
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    if mpiexec is None:
+        pytest.skip("no mpiexec: pip install 'moespec[mpi]'")
+    command = [mpiexec, "-n", "2", sys.executable, PROGRAM, "mpi", fault, tmp_path]
+    job = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert (job.returncode == 0) == (fault == "none"), job.stderr
+    assert_results_are_those_of_one_rank(tmp_path)
+    if fault == "hang":
+        assert "rank 0 of group 'ep' lost contact with the others: no answer within 1 s" in job.stderr
+    deadline = time.monotonic() + PATIENCE
+    while any(is_running(path.read_text()) for path in tmp_path.glob("*.pid")):
+        assert time.monotonic() < deadline, "a rank was left behind"
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize("fault", ["hang", "die"])
+def test_gloo(fault, tmp_path):
+    """With no launcher to end it, the survivor must end by itself."""
+    pytest.importorskip("torch")
+    command = [sys.executable, PROGRAM, "torch", fault, tmp_path]
+    with subprocess.Popen(command, env=ENVIRONMENT | {"RANK": "1"}) as faulty:
+        try:
+            survivor = subprocess.run(
+                command, env=ENVIRONMENT | {"RANK": "0"}, capture_output=True, text=True, timeout=2 * PATIENCE
+            )
+        finally:
+            faulty.kill()
+    assert survivor.returncode == 1
+    assert "rank 0 of group 'ep' lost contact with the others" in survivor.stderr
+    assert_results_are_those_of_one_rank(tmp_path)

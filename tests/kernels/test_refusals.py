@@ -1,0 +1,139 @@
+"""The library refuses what the specification refuses, under the same constraint's id."""
+
+import os
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import moespec
+from moespec.spec.constraints import violations, world_size
+from moespec.spec.counterexamples import counterexamples, example
+from moespec.spec.onnx.model import make_node
+from moespec.spec.registry import operator, operators
+from moespec.spec.tensors import BFLOAT16
+from support.binding import experts_call, graph_model, run_kernel
+
+# The schemas' examples are too small for the judge's statistics.
+pytestmark = pytest.mark.filterwarnings("ignore::moespec.conformance.judge.ConformanceWarning")
+
+OPERATORS = [op.name for op in operators()]
+FUZZ_ROUNDS = int(os.environ.get("MOESPEC_FUZZ_ROUNDS", "100"))
+HOSTILE_INTEGERS = [-(2**63), -2, -1, 0, 1, 2, 3, 2**20, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1]
+DTYPES = ["float32", "float16", BFLOAT16, "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+
+
+def refusal(op, inputs, attrs):
+    with pytest.raises(moespec.ConstraintError) as caught:
+        run_kernel(op, inputs, attrs)
+    return caught.value
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_each_counterexample_is_refused_with_its_id_and_rule(op):
+    rules = {each.id: each.text for each in operator(op).constraints if each.check != "ranks"}
+    seen = set()
+    for case in counterexamples(op):
+        if case.constraint in rules:
+            error = refusal(op, case.inputs, case.attrs)
+            assert error.constraint == case.constraint, case.label
+            assert error.detail.startswith(rules[case.constraint] + "; ")
+            seen.add(case.constraint)
+    assert seen == set(rules)
+
+
+def damage(random, op, inputs, attrs):
+    """Change one thing about a call, which usually makes it invalid."""
+    name = random.choice(list(inputs))
+    array = inputs[name]
+    numbers = [key for key, each in operator(op).attributes.items() if each.type != "string"]
+    match random.integers(7):
+        case 0 if numbers:
+            attrs[random.choice(numbers)] = int(random.choice(HOSTILE_INTEGERS))
+        case 1 if len(inputs) > 1:
+            del inputs[name]
+        case 2:
+            inputs[name] = np.zeros(array.shape, DTYPES[random.integers(len(DTYPES))])
+        case 3:
+            inputs[name] = np.zeros(random.integers(0, 5, random.integers(0, 5)), array.dtype)
+        case 4 if array.ndim > 1:
+            # An empty tensor can have any other size.
+            shape = [1] * array.ndim
+            empty, huge = random.permutation(array.ndim)[:2]
+            shape[empty], shape[huge] = 0, 2 ** int(random.choice([20, 31, 32, 45]))
+            inputs[name] = np.zeros(shape, array.dtype)
+        case 5 if array.dtype.kind == "i" and array.size:
+            limits = np.iinfo(array.dtype)
+            array.flat[random.integers(array.size)] = random.choice([limits.min, -2, -1, 1, 99, limits.max])
+        case _ if array.ndim:
+            inputs[name] = array[:0]
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_damaged_calls_get_the_verdict_of_the_specification(op):
+    random = np.random.default_rng(operator(op).number)
+    for _ in range(FUZZ_ROUNDS):
+        inputs, attrs = example(op, random.choice(operator(op).dtypes))
+        for _ in range(random.integers(1, 4)):
+            damage(random, op, inputs, attrs)
+        call = {name: (array.dtype.name, array.shape) for name, array in inputs.items()}, attrs
+        if broken := violations(op, inputs, attrs):
+            assert refusal(op, inputs, attrs).constraint == broken[0].constraint, call
+        elif world_size(op, attrs) == 1 and attrs.get("capacity", 0) < 2**20:
+            moespec.conformance.assert_conforms(op, inputs, attrs, run_kernel(op, inputs, attrs))
+
+
+def test_the_message_shows_the_offending_element():
+    inputs = experts_call()
+    inputs["ids"][7, 1] = 4
+    assert refusal("Experts", inputs, {}).detail.endswith("got ids[7, 1] = 4, E = 4")
+
+
+def test_counts_whose_sum_wraps_round_are_refused():
+    inputs = {
+        "rows": np.ones((2, 3), np.float32),
+        "weights": np.ones((4, 3, 2), np.float32),
+        "counts": np.full(4, 2**62, np.int64),
+    }
+    assert "sum(counts) = 1.84467441e+19" in refusal("RaggedMatMul", inputs, {}).detail
+
+
+def test_a_capacity_of_terabytes_is_refused():
+    inputs, attrs = example("GateDispatchPartial")
+    for capacity in (2**40, 2**63 - 1):
+        error = refusal("GateDispatchPartial", inputs, attrs | {"use_pad": 1, "capacity": capacity})
+        assert f"capacity = {capacity}" in error.detail
+
+
+@pytest.mark.parametrize(
+    "value",
+    [[1, 2], [1.0], ["a"], 1.0, "1", b"\xff\x00", helper.make_tensor("t", TensorProto.INT64, [], [1])],
+)
+def test_an_attribute_of_another_type_does_not_fall_back_to_its_default(value):
+    node = make_node("TopKRouter", ["logits"], ["ids", "weights"], {"k": 1})
+    node.attribute.append(helper.make_attribute("normalize", value))
+    session = moespec.session(graph_model([node], {"logits": ("float32", None)}, ["ids"]), threads=1)
+    with pytest.raises(moespec.ConstraintError, match="normalize is 0 or 1"):
+        moespec.run(session, {"logits": np.ones((1, 2), np.float32)})
+
+
+def test_a_misspelt_attribute_is_refused():
+    error = refusal("TopKRouter", {"logits": np.ones((1, 2), np.float32)}, {"k": 1, "normalise": 1})
+    assert error.constraint == "TopKRouter.C1"
+    assert "'normalise'" in error.detail
+
+
+def test_an_output_declared_with_a_narrower_type_is_never_written():
+    inputs = experts_call()
+    model = moespec.make_model("Experts", inputs)
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT16
+    with pytest.raises(Exception, match="float16"):
+        moespec.run(moespec.session(model, threads=1), inputs)
+
+
+def test_a_session_works_after_a_refusal():
+    inputs = experts_call()
+    session = moespec.session(moespec.make_model("Experts", inputs), threads=1)
+    with pytest.raises(moespec.ConstraintError):
+        moespec.run(session, inputs | {"ids": inputs["ids"] + 9})
+    moespec.conformance.assert_conforms("Experts", inputs, {}, moespec.run(session, inputs))

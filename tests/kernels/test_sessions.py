@@ -1,0 +1,121 @@
+"""moespec.session and moespec.run."""
+
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import moespec
+from moespec.backends.cpu import CpuBackend
+from moespec.conformance import assert_conforms
+from moespec.runtime import instruction_set
+from moespec.spec.counterexamples import example
+from moespec.spec.onnx.model import make_node
+from moespec.spec.tensors import BFLOAT16
+from support.binding import experts_call, graph_model, run_kernel
+
+
+def test_plain_onnxruntime_needs_only_the_library_path():
+    inputs = experts_call()
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(moespec.library_path())
+    session = onnxruntime.InferenceSession(moespec.make_model("Experts", inputs).SerializeToString(), options)
+    assert_conforms("Experts", inputs, {}, {"out": session.run(None, inputs)[0]})
+
+
+def test_a_model_may_be_a_path_or_bytes_and_options_may_be_reused(tmp_path):
+    inputs = experts_call()
+    model = moespec.make_model("Experts", inputs)
+    onnx.save(model, tmp_path / "modèle.onnx")
+    options = onnxruntime.SessionOptions()
+    for source in (tmp_path / "modèle.onnx", str(tmp_path / "modèle.onnx"), model.SerializeToString()):
+        session = moespec.session(source, options, threads=2)
+        assert session.get_session_options().intra_op_num_threads == 2
+        assert_conforms("Experts", inputs, {}, moespec.run(session, inputs))
+
+
+def test_bad_arguments_are_named(tmp_path):
+    with pytest.raises(moespec.MoespecError, match=r"missing\.onnx is not a file"):
+        moespec.session(tmp_path / "missing.onnx")
+    with pytest.raises(moespec.MoespecError, match="threads must be at least 1"):
+        moespec.session(moespec.make_model("Experts", experts_call()), threads=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_arrays_of_any_layout_go_in_and_come_out(dtype, tokens):
+    inputs = experts_call(tokens=tokens, dtype=dtype)
+    expected = run_kernel("Experts", inputs)["out"]
+    session = moespec.session(moespec.make_model("Experts", inputs), threads=1)
+    awkward = {
+        "x": np.repeat(inputs["x"], 2, axis=1)[:, ::2],
+        "ids": inputs["ids"].astype(">i4"),
+        "weights": inputs["weights"][::-1].copy()[::-1],
+        "w1": np.asfortranarray(inputs["w1"]),
+        "w2": np.frombuffer(b"\0" + inputs["w2"].tobytes(), dtype, offset=1).reshape(inputs["w2"].shape),
+    }
+    out = moespec.run(session, awkward)["out"]
+    # The result outlives later runs, and the session.
+    moespec.run(session, experts_call(seed=1, tokens=tokens, dtype=dtype))
+    del session
+    gc.collect()
+    assert (out.dtype, out.shape, out.tobytes()) == (dtype, expected.shape, expected.tobytes())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_constant_weights_give_the_same_bits(dtype):
+    inputs = experts_call(dtype=dtype)
+    constant = run_kernel("Experts", inputs, constants=("w1", "w2"))["out"]
+    assert constant.tobytes() == run_kernel("Experts", inputs)["out"].tobytes()
+
+
+def test_one_session_serves_many_threads_at_once():
+    nodes = [
+        make_node("TopKRouter", ["logits"], ["ids", "weights"], {"k": 2}),
+        make_node("Dispatch", ["x", "ids"], ["rows", "index", "counts"], {"num_experts": 4}),
+        make_node("Combine", ["rows", "weights", "index"], ["mixed"]),
+        make_node("Experts", ["mixed", "ids", "weights", "w1", "w2"], ["out"]),
+    ]
+    types = dict.fromkeys(("logits", "x", "w1", "w2"), ("float32", None))
+    model = graph_model(nodes, types, ["out"])
+
+    def feeds(seed):
+        call = experts_call(seed, tokens=1 + 97 * seed, width=96)
+        return {"logits": call["x"][:, :4], "x": call["x"], "w1": call["w1"], "w2": call["w2"]}
+
+    calls = [feeds(seed) for seed in range(8)]
+    alone = moespec.session(model, threads=1)
+    expected = [moespec.run(alone, call)["out"] for call in calls]
+    shared = moespec.session(model, threads=3)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda call: moespec.run(shared, call)["out"], calls * 10))
+    for result, wanted in zip(results, expected * 10, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+def test_the_cpp_example_ships_the_model_that_it_shows():
+    folder = Path(__file__).parents[2] / "examples" / "cpp"
+    assert onnx.load(folder / "routing.onnx") == onnx.parser.parse_model(
+        (folder / "routing.onnxtxt").read_text()
+    )
+
+
+def test_the_backend_names_its_microkernels():
+    backend = CpuBackend()
+    assert instruction_set() in backend.describe()["device"]
+    inputs, attrs = example("Dispatch", "bfloat16")
+    assert_conforms("Dispatch", inputs, attrs, backend.run("Dispatch", inputs, attrs))
+
+
+def test_an_unknown_instruction_set_is_reported():
+    program = "from moespec.backends.cpu import CpuBackend; CpuBackend()"
+    environment = os.environ | {"MOESPEC_ISA": "abacus"}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert "Unavailable: MOESPEC_ISA is 'abacus'" in result.stderr

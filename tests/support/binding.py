@@ -1,0 +1,39 @@
+"""Calling the C++ library from tests."""
+
+import numpy as np
+import onnx
+from onnx import helper
+
+import moespec
+from moespec.spec.onnx.model import IR_VERSION, OPSET_IMPORTS
+
+
+def run_kernel(op, inputs, attrs=None, *, threads=1, constants=()):
+    model = moespec.make_model(op, inputs, attrs, constants)
+    feeds = {name: array for name, array in inputs.items() if name not in constants}
+    return moespec.run(moespec.session(model, threads=threads), feeds)
+
+
+def graph_model(nodes, inputs, outputs):
+    """`inputs` maps names to (dtype, shape). The outputs' types are left for the library to infer."""
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+            for name, (dtype, shape) in inputs.items()
+        ],
+        [onnx.ValueInfoProto(name=name) for name in outputs],
+    )
+    return helper.make_model(graph, opset_imports=OPSET_IMPORTS, ir_version=IR_VERSION)
+
+
+def experts_call(seed=0, tokens=9, width=24, inner=16, experts=4, k=2, dtype=np.float32):
+    random = np.random.default_rng(seed)
+    return {
+        "x": random.normal(size=(tokens, width)).astype(dtype),
+        "ids": random.integers(-1, experts, (tokens, k), np.int32),
+        "weights": random.random((tokens, k), np.float32),
+        "w1": (random.normal(size=(experts, 2 * inner, width)) / 4).astype(dtype),
+        "w2": (random.normal(size=(experts, width, inner)) / 4).astype(dtype),
+    }
