@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,8 @@ def _skip_repeated_patching() -> None:
 
     def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> None:
         scopes.clear()
-        # A GPU overflows and divides by zero in silence, and masked lanes do both.
-        with np.errstate(all="ignore"):
+        # A GPU overflows and meets NaN in silence, and masked lanes do both.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             launch(self, *args, **kwargs)
 
     interpreter._patch_lang = patch_once

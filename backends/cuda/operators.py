@@ -19,7 +19,8 @@ from .kernels.sort import sort_slots, starts_of
 def run(op: str, tensors: TorchTensors, attrs: Attrs, groups: exchange.Groups | None = None) -> TorchTensors:
     """Compute a call that meets the static constraints, and whose `attrs` have their defaults filled in."""
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    with torch.cuda.device_of(next(iter(tensors.values()))):
+    # Triton launches on the current device. The index is -1, which changes nothing, off a GPU.
+    with torch.cuda.device(next(iter(tensors.values())).get_device()):
         if op in exchange.EXCHANGES:
             return exchange.EXCHANGES[op](_LOCAL, tensors, attrs, groups or {})
         return _ON_ONE_RANK[op](tensors, attrs)
@@ -59,8 +60,8 @@ def _gate_dispatch_partial(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
 
 
 def _index_and_counts(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    _, index, starts = sort_slots(ids, experts)
-    return index, starts.diff()
+    by_expert = sort_slots(ids, experts)
+    return by_expert.index, by_expert.starts.diff()
 
 
 def _dispatch(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from .tensors import TorchTensors
 
-EVERY_OPERATOR = MappingProxyType(
+EVERY_OPERATOR: Mapping[str, Sequence[str]] = MappingProxyType(
     {
         "TopKRouter": FLOAT_TYPES,
         "RandomRouting": ("float16", "float32", "float64"),

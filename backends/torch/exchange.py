@@ -131,7 +131,7 @@ def bmm_reduce_scatter_all_to_all(
     else:
         parts = partial.view(held, rows, tp.size(), -1).movedim(2, 0)
     summed = _add_bias(_reduce_scatter(parts, tp), tensors).to(x.dtype)
-    by_receiver = summed.unflatten(1, (ep.size(), -1)).transpose(0, 1).flatten(0, 1)
+    by_receiver = torch.unflatten(summed, 1, (ep.size(), -1)).transpose(0, 1).flatten(0, 1)
     return {"y": _all_to_all(by_receiver, ep)}
 
 

@@ -41,7 +41,7 @@ def quantized_experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
         codes, scales = tensors[f"w{layer}"][expert], tensors[f"s{layer}"][expert]
         if attrs["bits"] == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
-        blocks = (codes.float() - 2 ** (attrs["bits"] - 1)).unflatten(1, (scales.shape[1], -1))
+        blocks = torch.unflatten(codes.float() - 2 ** (attrs["bits"] - 1), 1, (scales.shape[1], -1))
         return (blocks * scales[:, :, None]).flatten(1)
 
     return _experts(tensors, attrs, dequantize)
@@ -63,7 +63,7 @@ def _experts(tensors: TorchTensors, attrs: Attrs, matrix: _Matrices) -> TorchTen
 
 def _by_expert(ids: Tensor, held: int) -> Iterator[tuple[int, Tensor]]:
     """Each expert in [0, held) that some slot names, with the mask of those slots."""
-    for expert in ids.unique().tolist():
+    for expert in torch.unique(ids).tolist():
         if 0 <= expert < held:
             yield expert, ids == expert
 
@@ -85,7 +85,7 @@ def _gate(z: Tensor, attrs: Attrs) -> Tensor:
         if attrs["limit_after_activation"]
         else activate(gate.clamp(max=limit))
     )
-    return gate * (up.clamp(-limit, limit) + attrs["up_offset"])
+    return gate * (up.clamp(-limit, limit) + float(attrs["up_offset"]))
 
 
 def _activate(z: Tensor, activation: str, alpha: float = 1.0) -> Tensor:

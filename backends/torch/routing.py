@@ -18,7 +18,7 @@ def top_k_router(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     scores = logits.softmax(dim=1) if attrs["score"] == "softmax" else 1 / (1 + torch.exp(-logits))
     selection = scores + tensors["bias"] if "bias" in tensors else scores
 
-    groups = selection.unflatten(1, (attrs["num_groups"], -1))
+    groups = torch.unflatten(selection, 1, (attrs["num_groups"], -1))
     group_scores = groups.topk(2 if attrs["group_score"] == "top2_sum" else 1).values.sum(dim=2)
     allowed = torch.zeros_like(group_scores, dtype=torch.bool)
     allowed.scatter_(1, best(group_scores, attrs["top_groups"]), True)

@@ -24,7 +24,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     """The values on the host. This waits for the device."""
     host = tensor.detach().cpu().contiguous()
     if host.dtype == torch.bfloat16:
-        return host.view(torch.int16).numpy().view(BFLOAT16)
+        return np.asarray(host.view(torch.int16).numpy().view(BFLOAT16))
     return host.numpy()
 
 

@@ -4,12 +4,13 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from moespec.backends.cuda import CudaBackend
-from moespec.conformance import Unsupported
+from moespec.conformance import Unavailable, Unsupported
 from moespec.conformance.judge import judge
 from moespec.spec.tensors import dtype_of
 from support import devices
@@ -63,6 +64,54 @@ def test_the_quick_tier_passes_and_certifies_no_gpu(tmp_path):
     assert {case["ranks"] for case in passed} == {1, 2, 4}
     assert report["backend"]["simulated"]
     assert "no GPU" in report["backend"]["device"]["device"]
+
+
+@pytest.fixture
+def pretended_gpu(monkeypatch):
+    import torch
+    import triton  # noqa: F401  (before any test sets TRITON_INTERPRET)
+
+    for variable in ("TRITON_INTERPRET", "LOCAL_RANK"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    gpu = mock.Mock()
+    gpu.configure_mock(
+        **{
+            "is_available.return_value": True,
+            "device_count.return_value": 2,
+            "get_device_name.return_value": "Pretended",
+            "get_device_capability.return_value": (9, 0),
+        }
+    )
+    for name in ("is_available", "device_count", "set_device", "get_device_name", "get_device_capability"):
+        monkeypatch.setattr(torch.cuda, name, getattr(gpu, name))
+    return gpu
+
+
+def test_a_rank_takes_its_own_gpu_and_nccl(pretended_gpu, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    backend = CudaBackend()
+    pretended_gpu.set_device.assert_called_once_with(1)
+    assert backend.torch_backend == "nccl"
+    assert backend.describe().items() >= {"device": "Pretended (cuda:1)", "architecture": "sm_90"}.items()
+
+
+@pytest.mark.parametrize(
+    ("environment", "capability", "reason"),
+    [
+        ({"LOCAL_RANK": "2"}, (9, 0), "each rank needs its own"),
+        ({"TRITON_INTERPRET": "1"}, (9, 0), "would run on the CPU"),
+        ({}, (7, 5), "8.0 or later"),
+    ],
+)
+def test_the_cuda_backend_says_why_a_gpu_will_not_do(
+    pretended_gpu, monkeypatch, environment, capability, reason
+):
+    pretended_gpu.get_device_capability.return_value = capability
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    with pytest.raises(Unavailable, match=reason):
+        CudaBackend()
 
 
 def test_the_cuda_backend_never_falls_back_on_the_interpreter(tmp_path):

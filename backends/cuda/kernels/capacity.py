@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ....spec.tensors import Attrs
 from .sort import Sorted
+from .tiles import cdiv
 
 _BLOCK = 512
 
@@ -42,7 +43,7 @@ def _admit(
 def admit(ids: Tensor, weights: Tensor, queues: Sorted, attrs: Attrs) -> tuple[Tensor, Tensor]:
     """Ids and weights, with -1 and 0 for slots that are cut or not held. `queues` is the sort of ids.T."""
     kept_ids, kept_weights = torch.empty_like(ids), torch.empty_like(weights)
-    _admit[(triton.cdiv(ids.numel(), _BLOCK),)](
+    _admit[(cdiv(ids.numel(), _BLOCK),)](
         *(ids, weights, queues.index, queues.starts, kept_ids, kept_weights, *ids.shape),
         first=attrs["expert_start_index"],
         end=attrs["expert_end_index"],
@@ -84,7 +85,7 @@ def place(kept_ids: Tensor, kept: Sorted, rows: int, attrs: Attrs) -> tuple[Tens
     """Each slot's row or -1, and the outputs scatter_index and scatter_index_rev."""
     tokens, k = kept_ids.shape
     outputs = torch.empty_like(kept_ids), kept_ids.new_empty(k, tokens), kept_ids.new_full((rows,), tokens)
-    _place[(triton.cdiv(tokens * k, _BLOCK),)](
+    _place[(cdiv(tokens * k, _BLOCK),)](
         *(kept_ids, kept.index, kept.starts, *outputs, tokens, k),
         first=attrs["expert_start_index"],
         padded_rows=attrs["capacity"] if attrs["use_pad"] else 0,

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .tiles import cdiv
+
 
 @triton.jit
 def _logits(
@@ -79,10 +81,10 @@ def choose_tokens(gate: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     tokens = batch * length
     probabilities = gate.new_empty(tokens, experts, dtype=torch.float32)
     index = gate.new_empty(tokens, experts, dtype=torch.int32)
-    _softmax[(triton.cdiv(tokens, 32),)](
+    _softmax[(cdiv(tokens, 32),)](
         gate, probabilities, tokens, experts, TOKENS=32, EXPERTS=32, enable_fp_fusion=False
     )
-    _rank[(experts * batch * triton.cdiv(length, 128),)](
+    _rank[(experts * batch * cdiv(length, 128),)](
         probabilities, index, batch, length, experts, capacity, TOKENS=128, RIVALS=64, num_warps=8
     )
     return probabilities, index

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .activations import ACTIVATIONS, activate
 from .sort import sort_slots
-from .tiles import matmul_tile
+from .tiles import cdiv, matmul_tile
 
 
 class Groups(NamedTuple):
@@ -53,8 +53,8 @@ def group_slots(ids: Tensor, held: int, first: int = 0, experts: int = 0) -> Gro
     if len(ids) == 1 or 4 * slots <= held:
         # Few slots share an expert, so sorting would cost a launch and save almost no reading of weights.
         return Groups(slots, 1, None, ids=ids, first=first)
-    order, _, starts = sort_slots(ids, held, first)
-    return Groups(slots, slots / (experts or first + held), starts, order)
+    by_expert = sort_slots(ids, held, first)
+    return Groups(slots, slots / (experts or first + held), by_expert.starts, by_expert.order)
 
 
 @triton.jit
@@ -254,7 +254,7 @@ def grouped_matmul(
     activation = then or Activation("relu", "none")
     limit = activation.limit or math.inf
 
-    _grouped_matmul[(row_tiles * triton.cdiv(outputs, tile.columns),)](
+    _grouped_matmul[(row_tiles * cdiv(outputs, tile.columns),)](
         rows=rows,
         matrices=matrices,
         out=out,

@@ -8,6 +8,7 @@ from torch import Tensor
 from ....conformance.backend import Unsupported
 from ....spec.tensors import Attrs
 from ..backend import MOST_ROUTED_EXPERTS
+from .tiles import cdiv
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
@@ -106,7 +107,7 @@ def top_k_router(logits: Tensor, bias: Tensor | None, attrs: Attrs) -> tuple[Ten
     weights = logits.new_empty(tokens, k, dtype=torch.float32)
     padded = next(size for size in (64, 256, 1024, 4096, MOST_ROUTED_EXPERTS) if size >= experts)
     token_block = max(1, 1024 // padded)
-    _top_k_router[(triton.cdiv(tokens, token_block),)](
+    _top_k_router[(cdiv(tokens, token_block),)](
         *(logits, bias, ids, weights, tokens, experts, k),
         softmax=int(attrs["score"] == "softmax"),
         normalize=int(attrs["normalize"]),
@@ -142,7 +143,5 @@ def _random_routing(
 
 def random_routing(prob: Tensor, values: Tensor, ids: Tensor) -> Tensor:
     out = torch.empty_like(ids)
-    _random_routing[(triton.cdiv(ids.numel(), 512),)](
-        prob, values, ids, out, ids.numel(), ids.shape[1], BLOCK=512
-    )
+    _random_routing[(cdiv(ids.numel(), 512),)](prob, values, ids, out, ids.numel(), ids.shape[1], BLOCK=512)
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import row_tile
+from .tiles import cdiv, row_tile
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def _tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[
 
 def _grid(rows: int, width: int) -> tuple[int]:
     tile = row_tile(width)
-    return (triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(width, tile["COLUMNS"]),)
+    return (cdiv(rows, tile["ROWS"]) * cdiv(width, tile["COLUMNS"]),)
 
 
 @triton.jit(do_not_specialize=["tokens", "k"])
@@ -160,5 +160,5 @@ def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     count, width = rows.shape
     codes, scales = torch.empty_like(rows, dtype=torch.int8), rows.new_empty(count, dtype=torch.float32)
     tile = row_tile(width)
-    _quantize_rows[(triton.cdiv(count, tile["ROWS"]),)](rows, codes, scales, count, width, **tile)
+    _quantize_rows[(cdiv(count, tile["ROWS"]),)](rows, codes, scales, count, width, **tile)
     return codes, scales

@@ -1,14 +1,17 @@
 """Grouping slots by expert, in one launch and without telling the host how many each expert got."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .tiles import cdiv
 
-class Sorted(NamedTuple):
+
+@dataclass(frozen=True)
+class Sorted:
     order: Tensor
     """Row -> slot. The slots of no expert come last."""
     index: Tensor
@@ -69,15 +72,10 @@ def sort_slots(ids: Tensor, experts: int, first: int = 0) -> Sorted:
         ids.new_empty(slots), torch.empty_like(ids), ids.new_empty(experts + 1, dtype=torch.int64)
     )
     expert_block, slot_block = (16, 256) if slots <= 1024 else (1, 4096)
-    _sort[(triton.cdiv(experts + 1, expert_block),)](
-        ids,
-        *result,
-        slots,
-        triton.cdiv(slots, slot_block),
-        first,
-        experts,
-        expert_block,
-        slot_block,
+    _sort[(cdiv(experts + 1, expert_block),)](
+        *(ids, result.order, result.index, result.starts, slots, cdiv(slots, slot_block), first, experts),
+        EXPERTS=expert_block,
+        SLOTS=slot_block,
         num_warps=8,
     )
     return result

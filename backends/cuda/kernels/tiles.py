@@ -14,6 +14,11 @@ class Tile(NamedTuple):
     stages: int
 
 
+def cdiv(size: int, block: int) -> int:
+    """triton.cdiv takes microseconds, and at one token the host is the bottleneck."""
+    return -(-size // block)
+
+
 def matmul_tile(
     rows_per_expert: float, depth: int, operand: torch.Tensor, *, aligned: bool, packed: bool
 ) -> Tile:

@@ -1,0 +1,137 @@
+"""The CUDA kernels, compiled for sm_80 and sm_90 exactly as their launchers would have them compiled."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from moespec.conformance.cases import suite
+from support import devices
+
+pytestmark = pytest.mark.skipif(
+    not (find_spec("torch") and find_spec("triton")), reason="needs the extra cuda"
+)
+
+# sm_80 itself offers 163 KiB, but the same tiles serve sm_86 and sm_89.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+HIDDEN, INNER, EXPERTS, SLOTS = 2048, 768, 128, 8
+
+
+@pytest.fixture(scope="module")
+def process():
+    with devices.own_process() as executor:
+        yield executor
+
+
+@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
+def architecture(request):
+    return request.param
+
+
+@pytest.fixture
+def launches(process, architecture):
+    def compile_call(op, signature, attrs, tf32=False):
+        found = process.submit(devices.compile_call, architecture, op, signature, attrs, tf32).result()
+        for launch in found:
+            assert launch.shared_bytes <= SHARED_BYTES[architecture], launch.kernel
+        return found
+
+    return compile_call
+
+
+def experts(tokens, dtype="bfloat16"):
+    return {
+        "x": (dtype, (tokens, HIDDEN)),
+        "ids": ("int32", (tokens, SLOTS)),
+        "weights": ("float32", (tokens, SLOTS)),
+        "w1": (dtype, (EXPERTS, 2 * INNER, HIDDEN)),
+        "w2": (dtype, (EXPERTS, HIDDEN, INNER)),
+    }
+
+
+def products(found):
+    both = [launch for launch in found if launch.kernel == "_grouped_matmul"]
+    assert len(both) == 2
+    return both
+
+
+def uses(launch, *parts):
+    return any(all(part in opcode for part in parts) for opcode in launch.instructions)
+
+
+@pytest.mark.parametrize("tokens", [1, 32, 512, 4096])
+def test_experts_run_pipelined_on_tensor_cores_without_waiting_for_the_host(launches, architecture, tokens):
+    found = launches("Experts", experts(tokens), {})
+    assert len(found) == (3 if tokens == 1 else 4)
+    for launch in products(found):
+        # Hopper's own instruction takes 64 rows at least.
+        assert uses(
+            launch, "wgmma.mma_async" if architecture == 90 and tokens >= 512 else "mma.sync", "f32.bf16"
+        )
+        assert uses(launch, "cp.async.cg")
+        assert uses(launch, "st.global.v")
+        assert launch.spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("bits", "block", "tokens"), [(4, 32, 1), (4, 128, 4096), (8, 0, 512)])
+def test_quantized_experts_run_on_tensor_cores(launches, bits, block, tokens):
+    signature = experts(tokens, "float16")
+    for number, outputs, depth in ((1, 2 * INNER, HIDDEN), (2, HIDDEN, INNER)):
+        signature[f"w{number}"] = ("uint8", (EXPERTS, outputs, depth * bits // 8))
+        signature[f"s{number}"] = ("float32", (EXPERTS, outputs, depth // (block or depth)))
+    for launch in products(launches("QuantizedExperts", signature, {"bits": bits, "block_size": block})):
+        assert uses(launch, "mma", "f32.f16")
+        assert uses(launch, "cp.async")
+
+
+@pytest.mark.parametrize(("transposed", "tokens"), [(0, 32), (1, 4096)])
+def test_dispatch_ffn_combine_runs_on_integer_tensor_cores(launches, transposed, tokens):
+    order = -1 if transposed else 1
+    signature = {
+        "x": ("bfloat16", (tokens, HIDDEN)),
+        "weight1": ("int8", (EXPERTS, *(HIDDEN, 2 * INNER)[::order])),
+        "weight2": ("int8", (EXPERTS, *(INNER, HIDDEN)[::order])),
+        "expert_idx": ("int32", (tokens, SLOTS)),
+        "scale1": ("float32", (EXPERTS, 2 * INNER)),
+        "scale2": ("float32", (EXPERTS, HIDDEN)),
+        "probs": ("float32", (tokens, SLOTS)),
+    }
+    for launch in products(
+        launches("DispatchFFNCombine", signature, {"max_output_size": 1, "transB": transposed})
+    ):
+        assert uses(launch, "mma", "s32.s8")
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_float32_products_are_ieee_unless_tf32_is_declared(launches, tf32):
+    for launch in products(launches("Experts", experts(512, "float32"), {}, tf32)):
+        assert uses(launch, "mma", "tf32") == uses(launch, "mma") == tf32
+
+
+def test_neither_attributes_nor_the_number_of_tokens_cause_a_compilation(launches):
+    biases = {"b1": ("bfloat16", (EXPERTS, 2 * INNER)), "b2": ("bfloat16", (EXPERTS, HIDDEN))}
+    attrs = {
+        "activation": "gelu",
+        "gating": "interleaved",
+        "limit": 1.0,
+        "weight_on_input": 1,
+        "expert_start": 1,
+    }
+    assert launches("Experts", experts(32), {}) == launches("Experts", experts(17) | biases, attrs)
+
+
+def cases_on_meta_tensors(tier):
+    """An unpadded GateDispatchPartial launches what a padded one does, but reads its number of rows back."""
+    return [case for case in suite(tier) if not case.breaks and case.attrs.get("use_pad", 1)]
+
+
+def test_every_kernel_compiles(launches):
+    """One case an operator, or with MOESPEC_COMPILE_TIER set, every variant that this tier launches."""
+    tier = os.environ.get("MOESPEC_COMPILE_TIER")
+    cases = (
+        cases_on_meta_tensors(tier)
+        if tier
+        else {case.op: case for case in cases_on_meta_tensors("quick")}.values()
+    )
+    found = [launch for case in cases for launch in launches(case.op, case.signatures()[0], dict(case.attrs))]
+    assert {launch.kernel for launch in found} == devices.kernel_names()
