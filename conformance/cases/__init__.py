@@ -28,13 +28,14 @@ def suite(tier: str = "full", seed: int = 0, ops: Iterable[str] | None = None) -
     cases: list[Case] = []
     for op in registry.operators():
         if op in wanted:
-            cases += generators()[op.name].cases(op, tier, seed)
-            cases += negative_cases(op, tier, seed)
+            generator = _generators()[op.name]
+            cases += generator.cases(op, tier, seed)
+            cases += negative_cases(op, tier, seed, generator.range_limits)
     return cases
 
 
 @cache
-def generators() -> dict[str, Generator]:
+def _generators() -> dict[str, Generator]:
     found: dict[str, Generator] = {}
     for module in pkgutil.iter_modules(operators.__path__):
         found |= import_module(f"{operators.__name__}.{module.name}").GENERATORS

@@ -10,13 +10,16 @@ import numpy as np
 
 from ...spec.tensors import Array, Tensors
 from .case import Signature
+from .factors import round_up
 from .generator import Settings
-from .integers import STORAGE_BUDGET, Pairing, nonzero_integers, thin_out, with_scales
+from .integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, thin_out, with_scales
 from .random import Random
 from .routing import expert_ids, poison_unread, routing_weights
 from .values import biases, matrices, quantized_matrices, tokens
 
+_EXACT_PATTERNS = ("integers", "saturated")
 _SATURATED_GATE = 64
+_RANGES = ((3, 3), (2, 3), (2, 2), (1, 2), (1, 1))
 
 
 def signature(s: Settings, rank: int) -> Signature:
@@ -39,19 +42,31 @@ def signature(s: Settings, rank: int) -> Signature:
 def draw(s: Settings, rank: int, random: Random) -> Tensors:
     local = range(s["expert_start"], s["expert_start"] + s["L"])
     ids = expert_ids(random, s["routing"], (s["T"], s["k"]), s["num_experts"] or local.stop, local)
-    inputs = (_exact if s["matrix"] in ("integers", "saturated") else _real)(s, random, ids)
+    inputs = (_exact if s["matrix"] in _EXACT_PATTERNS else _real)(s, random, ids)
     if "bits" in s:
         inputs |= {name: _packed(inputs[name], s["bits"]) for name in ("w1", "w2")}
     unread = (inputs["ids"] < local.start) | (inputs["ids"] >= local.stop)
     return inputs | {"weights": poison_unread(s["weights"], inputs["weights"], unread)}
 
 
-def fit_attributes_to_integers(s: Settings, random: Random) -> None:
-    saturated = s["matrix"] == "saturated"
-    if "up_offset" in s:
-        s["up_offset"] = 1.0 if saturated else random.pick((1.0, -1.0))
-    if "limit" in s:
-        s["limit"] = float(_SATURATED_GATE) if saturated else random.pick((1.0, 2.0))
+def finish(s: Settings, random: Random) -> None:
+    s.setdefault("weight_dtype", s["dtype"])
+    end = s.get("expert_start", 0) + s["L"]
+    if "after" in s:
+        s["num_experts"] = end + s["after"]
+    if s["routing"] == "distinct":
+        s["k"] = min(s["k"], s.get("num_experts", end))
+    if s["matrix"] in _EXACT_PATTERNS:
+        saturated = s["matrix"] == "saturated"
+        if "up_offset" in s:
+            s["up_offset"] = 1.0 if saturated else random.pick((1.0, -1.0))
+        if "limit" in s:
+            s["limit"] = float(_SATURATED_GATE) if saturated else random.pick((1.0, 2.0))
+    if "bits" in s:
+        step = s.get("block_size") or 8 // s["bits"]
+        s["H"], s["I"] = round_up(s["H"], step), round_up(s["I"], step)
+        if s.get("block_size") and s["H"] == s["I"] == step:
+            s[random.pick(("H", "I"))] *= 2  # or blocks could not be told from rows
 
 
 def _real(s: Settings, random: Random, ids: Array) -> Tensors:
@@ -76,9 +91,10 @@ def _real(s: Settings, random: Random, ids: Array) -> Tensors:
 def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     H, I, L = s["H"], s["I"], s["L"]
     signed, one_magnitude = s["matrix"] == "integers", bool(s.get("activation_bits"))
+    rounding = s["weights"] == "near_ties"
     unit = 1 if signed else _SATURATED_GATE
     # The widest ranges of x and of the routing weights under which a token's sum fits the budget.
-    for largest_x, largest_weight in ((3, 3), (2, 3), (2, 2), (1, 2), (1, 1))[3 * one_magnitude :]:
+    for largest_x, largest_weight in _RANGES[-2:] if one_magnitude or rounding else _RANGES:
         largest_z = largest_x * (largest_weight if s["weight_on_input"] else 1)
         largest_h, largest_term = _largest_h_and_term(s, largest_z, largest_weight)
         if largest_term * s["k"] <= STORAGE_BUDGET:
@@ -86,10 +102,12 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
 
     # With their scales' shifts, quantized backgrounds must fit the codes.
     background, shift = {4: (3, 1), 8: (15, 3), None: (3072 // unit, 0)}[s.get("bits")]
+    if one_magnitude or rounding:
+        background = 0  # it would not cancel exactly against values that are no integers
     columns, units = Pairing.draw(random, H), Pairing.draw(random, I)
     halves = 1 if s["gating"] == "none" else 2
     signal = nonzero_integers(random, 1, (L, halves, I), signed=signed)
-    w1 = columns.weights(random, signal, largest_z, 0 if one_magnitude else background)[:, :, units.pair]
+    w1 = columns.weights(random, signal, largest_z, background)[:, :, units.pair]
     b1 = units.inputs(random, (L, halves), -signed, 1)
     signal = nonzero_integers(random, 1, (L, H), signed=signed)
     w2 = units.weights(random, signal, largest_h, background if signed else 0)
@@ -99,6 +117,8 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     w1, row_unit = w1.reshape(L, -1, H), row_unit.reshape(L, -1, 1)
 
     weights = nonzero_integers(random, largest_weight, ids.shape, signed=signed)
+    if rounding:
+        weights = near_ties(random, ids.shape, s["dtype"])
     inputs = {
         "x": columns.inputs(random, (s["T"],), -largest_x * signed, largest_x),
         "ids": thin_out(random, ids, STORAGE_BUDGET // largest_term),
@@ -108,6 +128,11 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     }
     if "bits" not in s:
         return inputs | {"w1": w1 * row_unit, "w2": w2}
+    if background and H >= 8:
+        # Codes are too small to upset a float16 accumulator, so one pair of inputs is large.
+        first, second = np.flatnonzero(columns.pair == 0)
+        inputs["x"][:, [first, second]] *= 1024
+        w1[..., first], w1[..., second] = 3, -3
     w1, s1 = with_scales(random, w1, _blocks(s, H), shift)
     w2, s2 = with_scales(random, w2, _blocks(s, I), shift)
     return inputs | {"w1": w1, "s1": s1 * row_unit, "w2": w2, "s2": s2}

@@ -29,8 +29,12 @@ def past(threshold: int) -> range:
     return range(threshold + 1, threshold + 2 + max(threshold // 16, 4), 2)
 
 
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
 def around_tiles(*names: str, sizes: tuple[int, ...] = TILES) -> Factor:
-    """Each named size takes every value once, out of step with the others so that their product stays small."""
+    """Each named size takes every value once, out of step with the others to keep their product small."""
     stride = len(sizes) // len(names)
     rows: list[Settings] = [
         {name: sizes[(first + place * stride) % len(sizes)] for place, name in enumerate(names)}
@@ -44,6 +48,8 @@ def float32s(*values: float) -> tuple[float, ...]:
     return tuple(float(np.float32(value)) for value in values)
 
 
+# In place of an option, leaves it at its default.
+OFF: Factor = {"": {}}
 FLOATS = levels("dtype", FLOAT_TYPES)
 NARROW_FLOATS = only(FLOATS, "float16", "bfloat16")
 BFLOAT16_ONLY = only(FLOATS, "bfloat16")

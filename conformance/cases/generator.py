@@ -22,6 +22,7 @@ from .random import Random, Shape
 
 Settings: TypeAlias = dict[str, Any]
 Factor: TypeAlias = Mapping[str, Settings]
+Factors: TypeAlias = Mapping[str, Factor]
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Group:
 
     kind: str
     name: str
-    factors: Mapping[str, Factor] = field(default_factory=dict)
+    factors: Factors = field(default_factory=dict)
     cross: Sequence[str] | None = ("dtype",)
     strength: int = 2
     settings: Settings = field(default_factory=dict)
@@ -48,15 +49,17 @@ class Generator:
     ``options`` are the factors of every group: the dtype, each attribute and each optional input.
     ``conflicts`` are pairs of labels that cannot go together. ``finish`` derives settings from drawn ones.
     ``signature`` and ``draw`` give one rank's inputs; ``draw`` may return any numeric dtype, and more names.
+    ``range_limits`` are the constraints that a backend need not refuse, and that get no negative case.
     """
 
     defaults: Settings
-    options: Mapping[str, Factor]
+    options: Factors
     groups: Sequence[Group]
     signature: Callable[[Settings, int], Signature]
     draw: Callable[[Settings, int, Random], Tensors]
     finish: Callable[[Settings, Random], None] = lambda settings, random: None
     conflicts: Sequence[tuple[str, str]] = ()
+    range_limits: Sequence[str] = ()
 
     def cases(self, op: Operator, tier: str, seed: int) -> Iterator[Case]:
         for group in self.groups:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...spec.tensors import Array
 from .random import Random, Shape
+from .values import SIGNIFICANT_BITS, one_hot
 
 # Every integer up to this is a bfloat16 value, and so a value of each other float type.
 STORAGE_BUDGET = 256
@@ -34,7 +35,7 @@ class Pairing:
         return random.integers(low, high, (*rows, len(self.pair)))[..., self.pair]
 
     def weights(self, random: Random, signal: Array, largest_input: int, largest_weight: int = 3072) -> Array:
-        """A row for each element of ``signal``, whose product with a row of `inputs` is signal * one input."""
+        """A row for each element of ``signal``. Its product with `inputs` is the signal times one input."""
         columns = len(self.pair)
         largest = min(largest_weight, max(_ACCUMULATOR_BUDGET // (columns * largest_input), 1))
         magnitudes = [size for shift in range(11) for size in (1 << shift, 3 << shift) if size <= largest]
@@ -54,6 +55,24 @@ class Pairing:
 def nonzero_integers(random: Random, largest: int, shape: Shape, *, signed: bool = True) -> Array:
     magnitudes = random.integers(1, largest, shape)
     return magnitudes * random.choices((1, -1), shape) if signed else magnitudes
+
+
+def near_ties(random: Random, shape: Shape, dtype: str) -> Array:
+    """Values just beside the middle of two neighbours in a 16-bit type.
+
+    Times a power of two, one rounds to the same result however often it is rounded to nearest, and to another
+    under truncation or a relative error of 2^-12.
+    """
+    steps = 1 << SIGNIFICANT_BITS[dtype]
+    ties = (random.integers(steps // 2, steps - 1, shape) + 0.5) / steps
+    return ties + random.choices((-1, 1), shape) / 8192
+
+
+def one_product(random: Random, rows: Shape, weights: Shape, dtype: str) -> tuple[Array, Array]:
+    """Inputs and weights whose products are single odd integers: too long for the type, and never ties."""
+    steps = 1 << SIGNIFICANT_BITS[dtype]
+    factors = random.choices((5, 7, -5, -7, 13, 27), weights)
+    return random.integers(steps // 2, steps - 1, rows) | 1, one_hot(random, weights) * factors
 
 
 def thin_out(random: Random, ids: Array, slots: int) -> Array:

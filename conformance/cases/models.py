@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .factors import float32s
+from .factors import float32s, round_up
 from .generator import Factor, Settings
 
 
@@ -56,7 +56,7 @@ def layers(*, real_size: bool) -> Factor:
     """Each model's sizes, with L the experts of one shard. Scaled down, widths are a 32nd, in steps of 32."""
 
     def width(real: int) -> int:
-        return real if real_size else -(-real // 1024) * 32
+        return real if real_size else round_up(real // 32, 32)
 
     return {
         name: {"H": width(model.H), "I": width(model.I), "E": model.E, "k": model.k, "L": min(model.E, 16)}

@@ -1,6 +1,6 @@
 """Negative cases: for each numbered constraint, calls that break it alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby
 
@@ -10,22 +10,24 @@ from ...spec.tensors import Tensors
 from .case import Case, Signature
 
 
-def negative_cases(op: Operator, tier: str, seed: int) -> Iterator[Case]:
+def negative_cases(op: Operator, tier: str, seed: int, left_out: Sequence[str]) -> Iterator[Case]:
     """Every way of breaking a constraint on data, and one way of breaking each other, with dtypes in turn.
 
-    The quick tier has the first case of each constraint on data, and of the last static one.
+    The quick tier has one case for each constraint on data, and one for the last of the static ones.
     """
-    checks = {constraint.id: constraint.check for constraint in op.constraints}
-    last_static = [name for name, check in checks.items() if check not in ("data", "ranks")][-1]
-    for position, (name, check) in enumerate(checks.items()):
-        if tier == "quick" and check != "data" and name != last_static:
+    constraints = [each for each in op.constraints if each.id.partition(".")[2] not in left_out]
+    last_static = [each for each in constraints if each.check not in ("data", "ranks")][-1]
+    for position, constraint in enumerate(constraints):
+        is_quick = constraint.check == "data" or constraint is last_static
+        if tier == "quick" and not is_quick:
             continue
-        first_dtype = op.dtypes[position % len(op.dtypes)]
-        ways = len(_by_constraint(op.name, first_dtype)[name])
-        for way in range(ways if check == "data" and tier != "quick" else 1):
-            dtype = op.dtypes[(position + way) % len(op.dtypes)]
-            examples = _by_constraint(op.name, dtype)[name]
-            yield _case(op, dtype, examples[way if check == "data" else position % len(examples)], seed)
+        # Finding an operator's counterexamples takes a while, so the quick tier asks for one dtype only.
+        turn = 0 if is_quick else position
+        ways = len(_by_constraint(op.name, op.dtypes[0])[constraint.id])
+        for way in range(turn, turn + (ways if constraint.check == "data" and tier != "quick" else 1)):
+            dtype = op.dtypes[way % len(op.dtypes)]
+            examples = _by_constraint(op.name, dtype)[constraint.id]
+            yield _case(op, dtype, examples[way % len(examples)], seed)
 
 
 @cache

@@ -12,6 +12,8 @@ ROUTINGS = levels(
     "routing",
     ("no_expert", "dropped", "repeated", "first", "last", "ends", "skewed", "sorted", "reversed", "runs"),
 )
+# One slot a token whose weight is hard to round, for the exact data of operators that know the pattern.
+ROUNDING = {"weights": "near_ties", "k": 1, "T": range(50, 80)}
 _RUNS = (0, 1, 8, 15, 16, 17, 31, 32, 33, 64, 65, 128)
 
 

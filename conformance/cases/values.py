@@ -17,7 +17,7 @@ FINE_SUMS = {
 # The least and the greatest exponent that leaves room for a product of three values.
 _EXPONENTS = {"float16": (-12, 3), "bfloat16": (-24, 20), "float32": (-24, 20)}
 _TINY = {"float16": -22, "bfloat16": -124, "float32": -124}
-_SIGNIFICANT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
+SIGNIFICANT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24}
 
 
 def tokens(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
@@ -47,7 +47,7 @@ def tokens(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
             x = np.abs(x)
             x[:, 0] = H / 2
         case "near_one":
-            x = 1 + x * math.ldexp(1, 4 - min(_SIGNIFICANT_BITS[dtype], 16))
+            x = 1 + x * math.ldexp(1, 4 - min(SIGNIFICANT_BITS[dtype], 16))
         case "extreme":
             x = np.ones(shape) * random.choices((-1, 1, 1), (T, 1))
         case "special":
@@ -77,7 +77,7 @@ def matrices(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
         case "zero_sum":
             return _zero_sum(random.normal(shape, 1 / math.sqrt(K), dtype).astype(np.float32))
         case "one_hot":
-            return _one_hot(random, shape)
+            return one_hot(random, shape)
     raise ValueError(f"unknown matrix {pattern!r}")
 
 
@@ -89,7 +89,7 @@ def biases(random: Random, pattern: str, shape: Shape) -> Array:
 def quantized_matrices(
     random: Random, pattern: str, shape: Shape, bits: int, blocks: int
 ) -> tuple[Array, Array]:
-    """Signed int8 codes of ``bits`` bits whose last axis is summed over, and a scale for each of its blocks."""
+    """Signed codes of ``bits`` bits whose last axis is summed over, and a scale for each of its blocks."""
     K, top = shape[-1], 1 << (bits - 1)
     codes = random.octets(shape).view(np.int8)
     codes >>= 8 - bits
@@ -107,7 +107,7 @@ def quantized_matrices(
         case "zero_sum":
             return _zero_sum(np.maximum(codes, 1 - top)), scales[..., :1].repeat(blocks, axis=-1)
         case "one_hot":
-            return _one_hot(random, shape) * (top // 2), np.full(scales.shape, 2 / top)
+            return one_hot(random, shape) * (top // 2), np.full(scales.shape, 2 / top)
     raise ValueError(f"unknown quantized matrix {pattern!r}")
 
 
@@ -117,7 +117,7 @@ def _zero_sum(values: Array) -> Array:
     return values
 
 
-def _one_hot(random: Random, shape: Shape) -> Array:
+def one_hot(random: Random, shape: Shape) -> Array:
     """Each result is one input, so the bound on an activation is as tight as the type allows."""
     hot: Array = np.arange(shape[-1]) == random.integers(0, shape[-1] - 1, (*shape[:-1], 1))
     return hot.astype(np.int8)

@@ -4,12 +4,12 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, levels, only, past
+from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, around_tiles, levels, only, past
 from ..generator import Factor, Generator, Group, Settings
-from ..integers import STORAGE_BUDGET, nonzero_integers
+from ..integers import STORAGE_BUDGET, near_ties, nonzero_integers
 from ..models import layers
 from ..random import Random
-from ..routing import routing_weights
+from ..routing import ROUNDING, routing_weights
 from ..values import HARD_TOKENS, tokens
 
 
@@ -35,6 +35,9 @@ def _draw(s: Settings, rank: int, random: Random) -> Tensors:
         largest = STORAGE_BUDGET // (3 * s["k"])
         rows = nonzero_integers(random, largest, shape)
         weights = nonzero_integers(random, 3, slots) / 4
+    elif s["weights"] == "near_ties":
+        rows = random.powers_of_two(-3, 3, shape) * random.choices((1, -1), shape)
+        weights = near_ties(random, slots, s["dtype"])
     else:
         rows = tokens(random, s["tokens"], shape, s["dtype"])
         weights = routing_weights(random, s["weights"], slots)
@@ -118,10 +121,17 @@ GENERATORS = {
             ),
             Group("dense", "mix", cross=None, strength=3),
             Group("exact", "tiles", {"sizes": around_tiles("T", "H")}, settings=_INTEGERS),
+            Group("exact", "rounding", {"dtype": NARROW_FLOATS}, ("index",), settings=ROUNDING),
             Group("edge", "at", {"edge": _EDGES}),
             Group("precision", "fine", {"data": _FINE}),
             Group("exact", "long", {"size": _LONG, "index": {"": {"index": "permuted"}}}, settings=_INTEGERS),
             Group("dense", "long", {"size": only(_LONG, "T1024", "H8192", "k64")}),
+            Group(
+                "exact",
+                "wide",
+                {"dtype": BFLOAT16_ONLY},
+                settings={**_INTEGERS, "T": past(1024), "H": past(1024), "k": 2},
+            ),
             Group("model", "", {"model": layers(real_size=False)}, cross=()),
             Group(
                 "model",

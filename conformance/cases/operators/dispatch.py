@@ -4,8 +4,8 @@ import numpy as np
 
 from ....spec.tensors import FLOAT_TYPES, Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, levels, past
-from ..generator import Factor, Generator, Group, Settings
+from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, levels, only, past, round_up
+from ..generator import Factor, Factors, Generator, Group, Settings
 from ..models import layers
 from ..random import Random
 from ..routing import ROUTINGS, expert_ids
@@ -43,16 +43,19 @@ _LONG: Factor = {
 _PAST_INT32: Settings = {"T": past(32768), "k": 8, "H": 8192, "E": 64, "routing": "distinct"}
 
 
-def _groups(*, roomy: Settings) -> list[Group]:
+def _groups(*, roomy: Settings, edges_by: str) -> list[Group]:
     """``roomy`` are the settings under which the operator drops nothing."""
     return [
         Group("exact", "small", settings={"T": range(5, 12), "H": range(3, 20)}, tier="quick"),
         Group("edge", "small", cross=("routing",), settings={"T": 0}, tier="quick"),
         Group("dense", "mix", cross=None, strength=3),
         Group("exact", "tiles", {"sizes": around_tiles("T", "H", "E")}, cross=()),
-        Group("edge", "at", {"edge": _EDGES}),
+        Group("edge", "at", {"edge": _EDGES}, cross=(edges_by,)),
         Group("precision", "special", settings={**roomy, "tokens": "special"}),
         Group("exact", "long", {"size": _LONG}, settings=roomy),
+        Group(
+            "exact", "wide", cross=("routing",), settings={**roomy, "T": past(1024), "H": past(1024), "k": 2}
+        ),
         Group("model", "", {"model": layers(real_size=False)}, cross=(), settings={"T": range(100, 200)}),
         Group(
             "model",
@@ -111,7 +114,7 @@ def _finish_partial(s: Settings, random: Random) -> None:
     end = random.integer(start + 1, max(E - 1, start + 1)) if s["shard"] in ("inner", "first") else E
     s["expert_start_index"], s["expert_end_index"] = start, end
     if s["room"] in ("exactly_full", "one_short"):
-        s["T"], s["routing"] = -(-s["T"] // E) * E, "balanced"
+        s["T"], s["routing"] = round_up(s["T"], E), "balanced"
     slots = s["T"] * s["k"]
     share = -(-slots // E)
     s["capacity"] = {
@@ -125,7 +128,7 @@ def _finish_partial(s: Settings, random: Random) -> None:
     }[s["room"]]
 
 
-_PARTIAL_OPTIONS: dict[str, Factor] = {
+_PARTIAL_OPTIONS: Factors = {
     "dtype": levels("dtype", (*FLOAT_TYPES, "float64")),
     "mode": {"": {}, "padded": {"use_pad": 1}, "reverse": {"reverse_token_drop": 1}},
     "shard": {"": {}, **{f"{name}_shard": {"shard": name} for name in ("first", "inner", "last")}},
@@ -140,7 +143,7 @@ GENERATORS = {
     "Dispatch": Generator(
         defaults=_DEFAULTS,
         options={"dtype": FLOATS, "routing": _ROUTING},
-        groups=[*_groups(roomy={}), Group("edge", "no_slots", settings={"k": 0})],
+        groups=[*_groups(roomy={}, edges_by="dtype"), Group("edge", "no_slots", settings={"k": 0})],
         finish=_finish_dispatch,
         signature=_dispatch_signature,
         draw=_draw_dispatch,
@@ -150,10 +153,15 @@ GENERATORS = {
         options=_PARTIAL_OPTIONS,
         conflicts=[("padded", "capacity_vast")],
         groups=[
-            *_groups(roomy={"room": "ample", "shard": "whole"}),
+            *_groups(roomy={"room": "ample", "shard": "whole"}, edges_by="mode"),
             Group("edge", "limit", {"room": _ROOMS}, cross=("dtype", "mode")),
-            Group("edge", "mode", {"edge": _EDGES}, cross=("mode",)),
-            Group("exact", "cut", {"size": _LONG}, cross=("mode",), settings={"room": "tight"}),
+            Group(
+                "exact",
+                "cut",
+                {"size": only(_LONG, "T1024", "T4096", "T65536", "E384", "k64")},
+                cross=("mode",),
+                settings={"room": "tight"},
+            ),
         ],
         finish=_finish_partial,
         signature=_partial_signature,

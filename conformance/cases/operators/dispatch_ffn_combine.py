@@ -4,12 +4,23 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, around_tiles, flag, only, past
-from ..generator import Factor, Generator, Group, Settings
-from ..integers import STORAGE_BUDGET, Pairing, nonzero_integers, thin_out, with_scales
+from ..factors import (
+    ALIGNED,
+    BFLOAT16_ONLY,
+    FLOATS,
+    NARROW_FLOATS,
+    OFF,
+    TILES,
+    around_tiles,
+    flag,
+    only,
+    past,
+)
+from ..generator import Factor, Factors, Generator, Group, Settings
+from ..integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, thin_out, with_scales
 from ..models import layers
 from ..random import Random
-from ..routing import ROUTINGS, expert_ids, poison_unread, routing_weights
+from ..routing import ROUNDING, ROUTINGS, expert_ids, poison_unread, routing_weights
 from ..values import FINE_SUMS, HARD_TOKENS, quantized_matrices, tokens
 
 
@@ -52,7 +63,13 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     T, H, I, L = len(ids), s["H"], s["I"], s["L"]
     # A token meets the weights of other ranks, so all ranks pair their columns alike.
     columns, units = Pairing.draw(Random(s["seed"], H), H - 2), Pairing.draw(random, I - 1)
-    x = np.hstack([np.full((T, 1), 127), np.ones((T, 1)), columns.inputs(random, (T,), 0, 3)])
+    x = np.hstack(
+        [
+            np.full((T, 1), 127),
+            np.ones((T, 1)),
+            columns.inputs(random, (T,), 0, 2 if s["weights"] == "near_ties" else 3),
+        ]
+    )
     w1, w2 = np.zeros((L, 2 * I, H), np.int16), np.zeros((L, H, I), np.int16)
     w1[:, :I, 1], w1[:, I, 0] = 1, 1
     w1[:, I + 1 :, 2:] = columns.weights(random, random.integers(1, 2, (L, I - 1)), 3, 15)[:, units.pair]
@@ -60,7 +77,8 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     weight1, scale1 = with_scales(random, w1, blocks=1, largest_shift=3)
     weight2, scale2 = with_scales(random, w2, blocks=1, largest_shift=3)
     scale1[:, :I] *= 64
-    largest_term = 3 * 2 * 2 * 2
+    largest_term = 3 * 2 * 2 * 2  # x, two signals and a probability
+    probs = nonzero_integers(random, 2, ids.shape, signed=False) / 4
     return {
         "x": x * random.choices((1, 2), (T, 1)),
         "weight1": weight1,
@@ -68,7 +86,7 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
         "scale1": scale1,
         "scale2": scale2 / 64,
         "expert_idx": thin_out(random, ids, STORAGE_BUDGET // largest_term),
-        "probs": nonzero_integers(random, 2, ids.shape, signed=False) / 4,
+        "probs": near_ties(random, ids.shape, s["dtype"]) if s["weights"] == "near_ties" else probs,
     }
 
 
@@ -99,17 +117,17 @@ def _finish(s: Settings, random: Random) -> None:
         "cut": slots // (2 * ranks),
         "one_short": slots - 1,
         "all": slots,
-        "ample": slots + 100,
+        "ample": ranks * T * s["k"] + 100,
     }
     s["max_output_size"] = max(rooms[s["room"]], 0)
 
 
 def _ranks(*counts: int) -> Factor:
-    return {f"ranks{count}": {"world_size": count, "L": (1, 2, 3), "T": range(6, 24)} for count in counts}
+    return {f"ranks{count}": {"world_size": count} for count in counts}
 
 
 _LOADS: Factor = {"": {}, **{name: {"load": name} for name in ("unequal", "idle_first", "idle_last")}}
-_EXACT: dict[str, Factor] = {"dtype": NARROW_FLOATS, "limit": {"": {}}}
+_EXACT: Factors = {"dtype": NARROW_FLOATS, "limit": OFF}
 _INTEGERS: Settings = {"matrix": "integers"}
 _SMALL: Settings = {"T": range(4, 10), "H": range(8, 34), "I": range(8, 20), "L": 2}
 _SHAPES: Factor = {
@@ -150,11 +168,15 @@ _LONG: Factor = {
     "all128": {"T": past(128), "H": past(256), "I": past(128), "L": 2, "k": 2},
 }
 _BUSY: Factor = {
-    "T512": {"T": past(512), "H": range(30, 40), "I": _NARROW, "k": 2},
+    "T512": {"T": past(512), "H": range(30, 40), "I": _NARROW, "k": 2, "room": "all", "mask": None},
     "L32": {"L": past(32), "k": 8, "H": _NARROW, "I": _NARROW},
     "stay_home": {"routing": "ends", "stay_home": 1},
 }
 _ALL_RANKS = _ranks(2, 4, 8)
+_SPREAD: Settings = {"L": (1, 2, 3), "T": range(6, 24)}
+# The corner that serving stacks use, and that is all some kernels take.
+_USUAL: Factors = {"dtype": BFLOAT16_ONLY, "room": OFF, "routing": OFF}
+_USUAL_SIZES: Settings = {"T": range(6, 24), "H": (64, 96, 128), "I": (16, 32), "L": (2, 3), "k": (2, 4)}
 
 GENERATORS = {
     "DispatchFFNCombine": Generator(
@@ -194,16 +216,40 @@ GENERATORS = {
             ),
             Group("dense", "mix", {"shape": _SHAPES}, cross=None, strength=3),
             Group("exact", "mix", _EXACT, cross=None, strength=3, settings=_INTEGERS),
-            Group("dense", "tiles", {"sizes": around_tiles("T", "H", "I")}, settings={"L": (1, 2)}),
+            Group("dense", "tiles", {"sizes": around_tiles("T", "H", "I")}, cross=(), settings={"L": (1, 2)}),
+            Group(
+                "exact",
+                "tiles",
+                {"sizes": around_tiles("T", "H", "I", sizes=TILES[2:]), **_EXACT},
+                cross=(),
+                settings={**_INTEGERS, "L": (1, 2)},
+            ),
             Group("edge", "at", {"edge": {**_EDGES, **_LOCAL_EDGES}}),
+            Group("exact", "rounding", _EXACT, ("transB",), settings={**_INTEGERS, **ROUNDING}),
             Group("precision", "fine", {"data": _FINE}),
             Group("exact", "long", {"size": _LONG, **_EXACT}, settings=_INTEGERS),
             Group("dense", "long", {"size": _LONG, "dtype": only(FLOATS, "float32")}),
             Group("model", "", {"model": layers(real_size=False), "dtype": BFLOAT16_ONLY}),
-            Group("dense", "mix", {"ranks": _ALL_RANKS, "load": _LOADS}, cross=None),
-            Group("exact", "mix", {"ranks": _ALL_RANKS, **_EXACT}, cross=None, settings=_INTEGERS),
-            Group("edge", "at", {"ranks": _ALL_RANKS, "edge": _EDGES}, cross=()),
-            Group("exact", "busy", {"ranks": _ALL_RANKS, "size": _BUSY, **_EXACT}, settings=_INTEGERS),
+            Group("dense", "mix", {"ranks": _ALL_RANKS, "load": _LOADS}, cross=None, settings=_SPREAD),
+            Group("exact", "mix", {"ranks": _ALL_RANKS, **_EXACT}, cross=None, settings=_SPREAD | _INTEGERS),
+            Group("edge", "at", {"edge": _EDGES, "ranks": _ranks(2, 8)}, cross=(), settings=_SPREAD),
+            Group("dense", "usual", {"ranks": _ranks(2), **_USUAL}, settings=_USUAL_SIZES, tier="quick"),
+            Group(
+                "dense",
+                "usual_mix",
+                {"ranks": _ALL_RANKS, "load": only(_LOADS, "", "unequal"), **_USUAL},
+                cross=None,
+                settings=_USUAL_SIZES,
+            ),
+            Group(
+                "exact",
+                "usual",
+                {"ranks": _ALL_RANKS, **_USUAL, "limit": OFF},
+                settings=_USUAL_SIZES | _INTEGERS,
+            ),
+            Group(
+                "exact", "busy", {"ranks": _ALL_RANKS, "size": _BUSY, **_EXACT}, settings=_SPREAD | _INTEGERS
+            ),
             Group(
                 "model",
                 "real",

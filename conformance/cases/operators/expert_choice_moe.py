@@ -4,7 +4,7 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..case import Signature
-from ..factors import ALIGNED, FLOATS, around_tiles, levels, only, past
+from ..factors import ALIGNED, FLOATS, OFF, around_tiles, levels, only, past
 from ..generator import Factor, Generator, Group, Settings
 from ..random import Random
 from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
@@ -122,7 +122,7 @@ GENERATORS = {
         },
         groups=[
             Group("dense", "small", settings=_SMALL, tier="quick"),
-            Group("exact", "short", {"room": {"": {}}}, settings={**_SMALL, "S": range(8, 16)}, tier="quick"),
+            Group("exact", "short", {"room": OFF}, settings={**_SMALL, "S": range(8, 16)}, tier="quick"),
             Group("exact", "residual", {"room": only(_ROOMS, "capacity_zero")}),
             Group(
                 "dense",
@@ -135,13 +135,11 @@ GENERATORS = {
             Group("edge", "at", {"edge": _EDGES}),
             Group("precision", "fine", {"data": _FINE, "room": _SOME, "act_type": {"gelu": {}}}),
             Group("dense", "long", {"size": _LONG}),
-            Group(
-                "model", "ernie", {"room": {"": {}}}, settings={"S": 128, "H": 48, "I": 192, "E": 32, "B": 2}
-            ),
+            Group("model", "ernie", {"room": OFF}, settings={"S": 128, "H": 48, "I": 192, "E": 32, "B": 2}),
             Group(
                 "model",
                 "real_ernie",
-                {"room": {"": {}}},
+                {"room": OFF},
                 settings={"S": 128, "H": 768, "I": 3072, "E": 32, "B": 10},
                 tier="large",
             ),

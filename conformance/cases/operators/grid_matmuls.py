@@ -3,11 +3,11 @@
 ``rows`` is what one rank holds for one expert before the first and after the second: C, or C / tp.
 """
 
-from ....spec.tensors import Array, Tensors
+from ....spec.tensors import Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, NARROW_FLOATS, around_tiles, flag, only, past
-from ..generator import Factor, Generator, Group, Settings
-from ..integers import Pairing, nonzero_integers
+from ..factors import ALIGNED, BFLOAT16_ONLY, NARROW_FLOATS, OFF, around_tiles, flag, only, past, round_up
+from ..generator import Factor, Factors, Generator, Group, Settings
+from ..integers import Pairing, nonzero_integers, one_product
 from ..random import Random, Shape
 from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
 
@@ -43,18 +43,19 @@ def _scatter_signature(s: Settings, rank: int) -> Signature:
 
 def _draw(s: Settings, random: Random, x_shape: Shape, K: int, N: int, bias: int) -> Tensors:
     rows, width, L = x_shape[0] * x_shape[1], x_shape[2], s["L"]
-    weight: Array
+    bias_values = biases(random, s["matrix"], (L, bias))
     if s["matrix"] == "integers":
-        # Rows meet the weights of other ranks, so all ranks pair their columns alike. A gathered row is
-        # K / width slices, each with a signal, and tp products are summed: 4 * 4 * 7 and a bias fit the budget.
+        # Rows meet the weights of other ranks, so all ranks pair their columns alike. A result has
+        # a signal from each of tp <= 4 slices or ranks: 4 * 4 * 7 and a bias fit bfloat16.
         columns = Pairing.draw(Random(s["seed"], width), width)
         x = columns.inputs(random, (rows,), -7, 7)
         weight = columns.weights(random, nonzero_integers(random, 4, (L, N, K // width)), 7 * K // width)
         weight, bias_values = weight.reshape(L, N, K), random.integers(-100, 100, (L, bias))
+    elif s["matrix"] == "one_product":
+        x, weight = one_product(random, (rows, width), (L, N, K), s["dtype"])
     else:
         x = tokens(random, s["tokens"], (rows, width), s["dtype"])
         weight = matrices(random, s["matrix"], (L, N, K), s["dtype"])
-        bias_values = biases(random, s["matrix"], (L, bias))
     return {"x": x, "weight": weight if s["transpose_weight"] else weight.mT, "bias": bias_values}
 
 
@@ -63,12 +64,15 @@ def _draw_gather(s: Settings, rank: int, random: Random) -> Tensors:
 
 
 def _draw_scatter(s: Settings, rank: int, random: Random) -> Tensors:
-    return _draw(s, random, _scatter_signature(s, rank)["x"][1], s["m"], s["H"], _held_width(s))
+    inputs = _draw(s, random, _scatter_signature(s, rank)["x"][1], s["m"], s["H"], _held_width(s))
+    if s["matrix"] == "one_product":
+        inputs["x"] *= rank % s["tp_world_size"] == 1  # a sum over ranks would round twice
+    return inputs
 
 
 def _finish(s: Settings, random: Random) -> None:
     if _splits_width(s):
-        s["H"] = -(-s["H"] // s["tp_world_size"]) * s["tp_world_size"]
+        s["H"] = round_up(s["H"], s["tp_world_size"])
 
 
 _DEFAULTS: Settings = {
@@ -86,7 +90,7 @@ _GRIDS: Factor = {
     f"{ep}x{tp}": {"ep_world_size": ep, "tp_world_size": tp} for ep, tp in ((2, 2), (4, 2), (2, 4))
 }
 _SMALLEST = {"grid": only(_GRIDS, "2x2")}
-_OPTIONS: dict[str, Factor] = {
+_OPTIONS: Factors = {
     "dtype": NARROW_FLOATS,
     "grid": _GRIDS,
     "transpose_weight": flag("transpose_weight"),
@@ -110,7 +114,7 @@ _LONG: Factor = {
 }
 
 
-def _groups(summed: str, exact: dict[str, Factor]) -> list[Group]:
+def _groups(summed: str, exact: Factors) -> list[Group]:
     """``summed`` names the size that the product sums over, and ``exact`` the options that can be exact."""
     tiles = around_tiles("rows", "H", "m", sizes=(1, 3, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65))
     long_sum = {"H": 8, "m": 8, "L": 1, summed: past(1024)}
@@ -122,6 +126,7 @@ def _groups(summed: str, exact: dict[str, Factor]) -> list[Group]:
             "exact", "mix", exact, cross=("dtype", "grid", "shard", "bias"), strength=3, settings=_INTEGERS
         ),
         Group("exact", "tiles", {"sizes": tiles, **_SMALLEST, **exact}, (), 1, {**_INTEGERS, "L": (1, 2)}),
+        Group("exact", "rounding", {**_SMALLEST, **exact, "bias": OFF}, settings={"matrix": "one_product"}),
         Group("edge", "at", {"edge": _EDGES}),
         Group("precision", "fine", {"data": FINE_SUMS, **_SMALLEST}, settings=long_sum),
         Group("exact", "long", {"size": _LONG, **exact}, settings=_INTEGERS),
@@ -158,6 +163,7 @@ GENERATORS = {
             ),
         ],
         finish=_finish,
+        range_limits=("C4", "C5", "C21", "C22", "C23", "C24", "C25"),
         signature=_gather_signature,
         draw=_draw_gather,
     ),
@@ -166,6 +172,7 @@ GENERATORS = {
         options={**_OPTIONS, "shard": {f"shard{kind}": {"y_shard_type": kind} for kind in (0, 1)}},
         groups=_groups("m", {}),
         finish=_finish,
+        range_limits=("C4", "C5", "C16", "C17", "C18", "C21"),
         signature=_scatter_signature,
         draw=_draw_scatter,
     ),

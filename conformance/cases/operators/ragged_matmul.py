@@ -4,9 +4,9 @@ import numpy as np
 
 from ....spec.tensors import Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, flag, only, past
+from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, OFF, around_tiles, flag, only, past
 from ..generator import Factor, Generator, Group, Settings
-from ..integers import Pairing, nonzero_integers
+from ..integers import Pairing, nonzero_integers, one_product
 from ..models import layers
 from ..random import Random
 from ..routing import ROUTINGS, expert_ids
@@ -17,15 +17,18 @@ def _draw(s: Settings, rank: int, random: Random) -> Tensors:
     R, K, N, E = s["R"], s["K"], s["N"], s["E"]
     ids = expert_ids(random, s["routing"], (R, 1), E)
     counts = np.bincount(ids[ids >= 0], minlength=E)
-    if s["matrix"] == "integers":
+    bias = biases(random, s["matrix"], (E, N))
+    if s["matrix"] == "one_product":
+        rows, weights = one_product(random, (R, K), (E, N, K), s["dtype"])
+    elif s["matrix"] == "integers":
         columns = Pairing.draw(random, K)
-        rows = columns.inputs(random, (R,), -15, 15).astype(np.float32)
+        rows = columns.inputs(random, (R,), -15, 15)
         weights = columns.weights(random, nonzero_integers(random, 7, (E, N)), largest_input=15)
         bias = random.integers(-100, 100, (E, N))
     else:
         rows = tokens(random, s["tokens"], (R, K), s["dtype"])
         weights = matrices(random, s["matrix"], (E, N, K), s["dtype"])
-        bias = biases(random, s["matrix"], (E, N))
+    rows = rows.astype(np.float32)
     rows[counts.sum() :] = np.nan
     return {"rows": rows, "weights": weights if s["transB"] else weights.mT, "counts": counts, "bias": bias}
 
@@ -98,6 +101,13 @@ GENERATORS = {
             Group("dense", "mix", {"shape": _SHAPES}, cross=("dtype", "transB", "bias"), strength=4),
             Group(
                 "exact", "tiles", {"sizes": around_tiles("R", "K", "N")}, settings={**_INTEGERS, "E": (1, 2)}
+            ),
+            Group(
+                "exact",
+                "rounding",
+                {"dtype": NARROW_FLOATS, "bias": OFF},
+                ("transB",),
+                settings={"matrix": "one_product"},
             ),
             Group("edge", "at", {"edge": _EDGES}),
             Group("precision", "fine", {"data": FINE_SUMS}, settings={"K": past(2048), "N": 16, "E": 2}),

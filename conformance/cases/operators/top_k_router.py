@@ -4,8 +4,8 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..case import Signature
-from ..factors import FLOATS, TILES, around_tiles, flag, float32s, levels, past
-from ..generator import Factor, Generator, Group, Settings
+from ..factors import FLOATS, OFF, TILES, around_tiles, flag, float32s, levels, past
+from ..generator import Factor, Factors, Generator, Group, Settings
 from ..models import MODELS
 from ..random import Random, Shape
 
@@ -97,7 +97,7 @@ def _finish(s: Settings, random: Random) -> None:
 
 _ALL = 1 << 20
 _GROUPS = (2, 3, 4, 5, 8)
-_OPTIONS: dict[str, Factor] = {
+_OPTIONS: Factors = {
     "dtype": FLOATS,
     "score": levels("score", ("softmax", "sigmoid")),
     "normalize": flag("normalize"),
@@ -140,7 +140,7 @@ _HUGE: Factor = {
 _MODELS: Factor = {
     name: {"E": model.E, "k": model.k, "normalize": 1, **model.router} for name, model in MODELS.items()
 }
-_NO_OPTIONS: dict[str, Factor] = {name: {"": {}} for name in _OPTIONS if name != "dtype"}
+_NO_OPTIONS: Factors = {name: OFF for name in _OPTIONS if name != "dtype"}
 _ASSORTED = {"logits": "assorted", "T": range(48, 80)}
 
 GENERATORS = {
@@ -162,7 +162,7 @@ GENERATORS = {
             Group(
                 "edge",
                 "tiles",
-                {"sizes": around_tiles("T", "E", sizes=(*TILES[1:], 4)), "groups": {"": {}}},
+                {"sizes": around_tiles("T", "E", sizes=(*TILES[1:], 4)), "groups": OFF},
                 cross=(),
                 settings={**_ASSORTED, "k": range(1, 18)},
             ),

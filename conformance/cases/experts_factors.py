@@ -1,0 +1,121 @@
+"""The tables that the cases of Experts and QuantizedExperts share."""
+
+from .factors import ALIGNED, OFF, around_tiles, flag, float32s, levels, only, past
+from .generator import Factor, Factors, Settings
+from .models import MODELS, layers
+from .routing import ROUTINGS
+from .values import HARD_TOKENS
+
+DEFAULTS: Settings = {
+    "T": range(9, 50),
+    "H": range(9, 70),
+    "I": range(9, 70),
+    "L": range(2, 7),
+    "k": range(1, 5),
+    "tokens": "normal",
+    "matrix": "normal",
+    "routing": "distinct",
+    "weights": "positive",
+    "b1": 0,
+    "b2": 0,
+}
+_LIMITS = (0.625, 0.875, 1.125, 1.5)
+_ACTIVATIONS: Factor = {
+    "silu": {},
+    "silu_alpha": {"alpha": float32s(1.702, 1.702, 0.6, 2.3)},
+    **levels("activation", ("gelu", "gelu_tanh", "relu", "relu2")),
+}
+OPTIONS: Factors = {
+    "activation": _ACTIVATIONS,
+    "gating": {"": {}, "interleaved": {"gating": "interleaved"}, "ungated": {"gating": "none"}},
+    "up_offset": {"": {}, "offset": {"up_offset": (1.0, 1.0, -0.75, 0.375)}},
+    "limit": {
+        "": {},
+        "limit": {"limit": _LIMITS},
+        "limit_after": {"limit": _LIMITS, "limit_after_activation": 1},
+    },
+    "weight_on_input": flag("weight_on_input"),
+    "b1": flag("b1"),
+    "b2": flag("b2"),
+    "shard": {
+        "": {},
+        "first_shard": {"after": range(1, 4)},
+        "inner_shard": {"expert_start": range(1, 5), "after": range(1, 4)},
+        "last_shard": {"expert_start": range(1, 5)},
+    },
+    "routing": {"": {}, "mixed": {"routing": "mixed", "weights": "signed", "k": range(2, 6)}},
+}
+CONFLICTS = [("ungated", "offset"), ("ungated", "limit"), ("ungated", "limit_after")]
+
+PLAIN: Factors = dict.fromkeys(OPTIONS, OFF)
+# The SwiGLU layer of most models, in either layout. It is all that many kernels take.
+USUAL: Factors = {**PLAIN, "gating": {"": {"gating": ("concat", "interleaved")}}}
+RECTIFIED: Factors = {"activation": only(_ACTIVATIONS, "relu", "relu2")}
+SMOOTH: Factors = {"activation": only(_ACTIVATIONS, "silu", "silu_alpha", "gelu", "gelu_tanh")}
+
+INTEGERS: Settings = {"matrix": "integers"}
+SATURATED: Settings = {"matrix": "saturated"}
+ONE_HOT: Settings = {"matrix": "one_hot", "tokens": "wide", "k": 1, "T": range(40, 60)}
+SMALL: Settings = {"T": range(4, 10), "H": range(8, 34), "I": range(8, 34), "L": (2, 3)}
+FEW_EXPERTS: Settings = {"L": (1, 2, 3)}
+# The weights of the last expert start past 2^31 elements.
+PAST_INT32: Settings = {"gating": "none", "L": 129, "H": 4096, "I": 4096, "T": 8, "routing": "ends"}
+
+# Each expert's output is a power of two, or else the weight on its input, so only one value is ever rounded.
+ROUNDED: Factors = {
+    **{name: OFF for name in OPTIONS if name not in ("shard", "routing")},
+    "path": {
+        "silu": SATURATED,
+        "gelu_ungated": {**SATURATED, "activation": "gelu", "gating": "none"},
+        "relu_interleaved": {**INTEGERS, "activation": "relu", "gating": "interleaved"},
+        "on_input": {**INTEGERS, "activation": "relu", "gating": "none", "weight_on_input": 1},
+    },
+}
+TILES = around_tiles("T", "H", "I")
+SHAPES: Factor = {
+    "": {},
+    "aligned": {"T": range(40, 100), "H": ALIGNED, "I": ALIGNED, "L": (2, 3, 4)},
+    "decode": {"T": 1, "H": (*range(60, 140, 7), 64, 128), "I": (*range(30, 70, 7), 32, 64), "k": (2, 3, 4)},
+}
+EDGES: Factor = {
+    **only(ROUTINGS, "no_expert", "dropped", "repeated", "last", "ends"),
+    "runs": {"routing": "runs", "T": 140, "k": 3, "L": 12, "H": range(8, 34), "I": range(8, 34)},
+    "no_tokens": {"T": 0},
+    "one_expert": {"L": 1},
+    "every_expert": {"k": 16, "after": 0, "routing": "distinct"},
+    "far_shard": {"expert_start": (32, 300, 70000), "routing": "skewed"},
+    "unread": {"weights": "unread", "routing": "mixed"},
+    "faint_weights": {"weights": "faint"},
+    **HARD_TOKENS,
+}
+SMALL_EDGES = only(EDGES, "no_tokens", "unread")
+FINE: Factor = {
+    "small_terms": {"tokens": "large_head", "matrix": "positive", "H": past(1024), "I": 8, "L": 2},
+    "small_terms_second": {"matrix": "positive", "I": past(1024), "H": 16, "L": 2},
+    "cancelling": {"tokens": "near_one", "matrix": "zero_sum", "H": past(1024), "I": 8, "L": 2},
+}
+_NARROW = range(4, 12)
+LONG: Factor = {
+    "T1024": {"T": past(1024), "H": range(8, 20), "I": range(8, 20), "k": 2},
+    "H4096": {"H": past(4096), "I": _NARROW, "T": _NARROW, "L": 2},
+    "I4096": {"I": past(4096), "H": _NARROW, "T": _NARROW, "L": 2},
+    "L384": {"L": 384, "H": _NARROW, "I": _NARROW, "k": 8, "T": range(4, 8)},
+    "k32": {"k": past(32), "L": range(36, 44), "H": _NARROW, "I": _NARROW},
+    "all128": {"T": past(128), "H": past(256), "I": past(128), "L": 2, "k": 2},
+}
+HUGE: Factor = {
+    "T4096": {"T": past(4096), "H": range(4, 8), "I": range(4, 8), "k": 4, "L": 4, "routing": "skewed"},
+    "T65536": {"T": past(65536), "H": 2, "I": 2, "k": 1, "routing": "skewed"},
+    "H16384": {"H": past(16384), "I": 4, "T": 4, "L": 2},
+    "I16384": {"I": past(16384), "H": 4, "T": 4, "L": 2},
+    "L1024": {"L": past(1024), "H": _NARROW, "I": _NARROW, "k": 4, "T": range(6, 12)},
+}
+WIDE: Settings = {"T": past(256), "H": past(1024), "I": past(512), "L": 2, "k": 1}
+
+
+def models(*, real_size: bool) -> Factors:
+    shards = {
+        name: {**layer, "after": layer["E"] - layer["L"], "T": range(33, 64), **MODELS[name].experts}
+        for name, layer in layers(real_size=real_size).items()
+    }
+    return {"model": shards, **PLAIN}

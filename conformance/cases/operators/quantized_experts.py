@@ -1,0 +1,116 @@
+"""Cases of QuantizedExperts. Widths are rounded up to whole blocks, so most groups keep blocks small."""
+
+from .. import experts_data
+from ..experts_factors import (
+    CONFLICTS,
+    DEFAULTS,
+    EDGES,
+    FEW_EXPERTS,
+    FINE,
+    HUGE,
+    INTEGERS,
+    LONG,
+    ONE_HOT,
+    OPTIONS,
+    PAST_INT32,
+    PLAIN,
+    RECTIFIED,
+    ROUNDED,
+    SATURATED,
+    SHAPES,
+    SMALL,
+    SMALL_EDGES,
+    SMOOTH,
+    TILES,
+    USUAL,
+    WIDE,
+    models,
+)
+from ..factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, OFF, only, past
+from ..generator import Factor, Factors, Generator, Group
+from ..routing import ROUNDING
+from ..values import HARD_TOKENS
+
+_BITS: Factor = {"int4": {"bits": 4}, "int8": {"bits": 8}}
+_BLOCKS: Factor = {"": {}, **{f"block{size}": {"block_size": size} for size in (32, 64, 128, 256)}}
+_A8: Factor = {"a8": {"activation_bits": 8}}
+_FORMAT = ("dtype", "bits", "block_size", "activation_bits")
+
+_ROWS: Factors = {"block_size": OFF}
+_SMALL_BLOCKS: Factors = {"block_size": {"": {"block_size": (0, 32)}}}
+_EXACT: Factors = {**RECTIFIED, "activation_bits": OFF}
+_SATURATED: Factors = {"dtype": NARROW_FLOATS, **SMOOTH, "activation_bits": OFF}
+_ONE_MAGNITUDE: Factors = {**_SATURATED, "activation_bits": _A8, "b1": OFF, "up_offset": OFF}
+# int8 weights with a scale a row and int8 activations: all that some accelerators take.
+_W8A8: Factors = {
+    **USUAL,
+    **_ROWS,
+    "dtype": NARROW_FLOATS,
+    "bits": only(_BITS, "int8"),
+    "activation_bits": _A8,
+}
+_REAL: Factors = {"dtype": BFLOAT16_ONLY, "block_size": only(_BLOCKS, "block32")}
+_LARGEST: Factors = {**_REAL, **PLAIN, "bits": only(_BITS, "int8")}
+_CODES: Factor = {
+    "odd_scales": {"matrix": "odd_scales"},
+    "extreme_codes": {"matrix": "extreme", "tokens": "extreme", "H": past(1024), "I": 32, "L": 2},
+    **only(HARD_TOKENS, "scaled", "vanishing", "outliers"),
+}
+
+GENERATORS = {
+    "QuantizedExperts": Generator(
+        defaults=DEFAULTS,
+        options={
+            "dtype": FLOATS,
+            "bits": _BITS,
+            "block_size": _BLOCKS,
+            "activation_bits": {**OFF, **_A8},
+            **OPTIONS,
+        },
+        conflicts=CONFLICTS,
+        groups=[
+            Group("dense", "small", _ROWS, ("dtype", "activation"), 1, SMALL, "quick"),
+            Group("dense", "small", {"block_size": only(_BLOCKS, "block32")}, settings=SMALL, tier="quick"),
+            Group("dense", "small_w8", _W8A8, settings=SMALL, tier="quick"),
+            Group("exact", "small", {**_EXACT, **_ROWS}, strength=1, settings=SMALL | INTEGERS, tier="quick"),
+            Group("edge", "small", {"edge": SMALL_EDGES, **_ROWS}, cross=(), settings=SMALL, tier="quick"),
+            Group("dense", "mix", {"shape": SHAPES}, cross=None, settings=FEW_EXPERTS),
+            Group("dense", "formats", cross=_FORMAT, strength=4, settings={"L": 2}),
+            Group("dense", "usual", {"shape": SHAPES, **USUAL}, cross=_FORMAT, settings={"L": 2}),
+            Group("exact", "mix", _EXACT, cross=None, settings=FEW_EXPERTS | INTEGERS),
+            Group("exact", "saturated", _SATURATED, ("bits", "block_size"), settings=FEW_EXPERTS | SATURATED),
+            Group(
+                "exact", "one_magnitude", {**_ONE_MAGNITUDE, **_SMALL_BLOCKS}, ("bits",), settings=SATURATED
+            ),
+            Group("exact", "w8", {"shape": SHAPES, **_W8A8}, settings=SATURATED),
+            Group("exact", "rounding", {**_SATURATED, **ROUNDED, **_SMALL_BLOCKS}, settings=ROUNDING),
+            Group("exact", "tiles", {"sizes": TILES, **_EXACT, **_ROWS}, settings=FEW_EXPERTS | INTEGERS),
+            Group("dense", "tiles", {"sizes": TILES, **_W8A8}, strength=1, settings=FEW_EXPERTS),
+            Group("edge", "at", {"edge": EDGES, **_SMALL_BLOCKS}, cross=("bits",)),
+            Group("edge", "w8", {"edge": EDGES, **_W8A8}, strength=1),
+            Group("edge", "codes", {"data": _CODES}, cross=_FORMAT, settings={"L": 2}),
+            Group("edge", "loud", _SMALL_BLOCKS, cross=("activation",), settings={"tokens": "loud"}),
+            Group(
+                "precision",
+                "activation",
+                {**_SMALL_BLOCKS, "activation_bits": OFF},
+                ("dtype", "activation"),
+                settings=ONE_HOT,
+            ),
+            Group("precision", "fine", {"data": FINE, **_SMALL_BLOCKS}),
+            Group("dense", "long", {"size": LONG, **_SMALL_BLOCKS, **USUAL}, cross=("activation_bits",)),
+            Group("exact", "long", {"size": LONG, **_EXACT, **_SMALL_BLOCKS}, settings=INTEGERS),
+            Group("exact", "huge", {"size": HUGE, **_EXACT, **_ROWS}, settings=INTEGERS),
+            Group("exact", "huge", {"size": HUGE, **_W8A8}, strength=1, settings=SATURATED),
+            Group(
+                "dense", "wide", {**USUAL, "block_size": only(_BLOCKS, "block128")}, ("bits",), settings=WIDE
+            ),
+            Group("model", "", {**models(real_size=False), **_SMALL_BLOCKS}, cross=("bits",)),
+            Group("model", "real", {**models(real_size=True), **_REAL}, tier="large"),
+            Group("dense", "past_int32", _LARGEST, settings=PAST_INT32, tier="large"),
+        ],
+        finish=experts_data.finish,
+        signature=experts_data.signature,
+        draw=experts_data.draw,
+    )
+}

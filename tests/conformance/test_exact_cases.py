@@ -1,0 +1,110 @@
+"""An exact case has one conforming result. A kernel that takes every liberty at random must still give it."""
+
+import numpy as np
+import pytest
+
+from moespec.conformance.cases import suite
+from moespec.conformance.faults.kernels import KERNELS
+from moespec.spec.reference import reference
+from moespec.spec.registry import operator
+
+# Well above what the specification allows exp, sigmoid, tanh, erf and division.
+ALLOWANCE = 2.0**-17
+ARITHMETIC = [
+    op for op in KERNELS if op not in ("TopKRouter", "RandomRouting", "GateDispatchPartial", "Dispatch")
+]
+
+
+def quantum(values):
+    """For each row, the largest power of two that divides all of it."""
+    mantissa, exponent = np.frexp(np.where(np.isfinite(values), values, 0).astype(np.float64))
+    integers = np.abs(np.ldexp(mantissa, 53).astype(np.int64))
+    lowest = np.ldexp((integers & -integers).astype(np.float64), exponent - 53)
+    return np.where(lowest == 0, np.inf, lowest).min(axis=-1, initial=np.inf)
+
+
+class Liberties:
+    random = np.random.default_rng(0)
+
+    def nudged(self, values):
+        return (values * (1 + ALLOWANCE * self.random.uniform(-1, 1, values.shape))).astype(np.float32)
+
+    def intermediate(self, values):
+        """Each element rounds or not, and a tie goes either way."""
+        narrowest = self.inputs["w1"].dtype if self.op == "Experts" else self.dtype
+        off_the_tie = values.astype(np.float64) * (1 + 2.0**-23 * self.random.choice((-1, 1), values.shape))
+        rounded = values if narrowest == np.float32 else off_the_tie.astype(np.float32).astype(narrowest)
+        return np.where(self.random.random(values.shape) < 0.5, values, rounded.astype(np.float32))
+
+    def store(self, values):
+        return super().store(self.intermediate(values))
+
+    def dot(self, rows, matrix):
+        """Unless its terms have one sign, a sum is exact in any order only if their magnitudes fit float32."""
+        magnitudes = np.abs(rows).astype(np.float64) @ np.abs(matrix).T
+        one_sign = magnitudes == np.abs(rows.astype(np.float64) @ matrix.T)
+        fits = magnitudes <= 2.0**24 * np.outer(quantum(rows), quantum(matrix))
+        assert (fits | (one_sign & (self.dtype != np.float32))).all()
+        if self.dtype == np.float32:
+            assert np.array_equal(rows, rows.astype(np.float16)), "TF32 would round these"
+        return super().dot(rows, matrix)
+
+    def total(self, terms):
+        total = np.zeros_like(terms.sum(axis=1))
+        for slot in self.random.permutation(terms.shape[1]):
+            total = self.intermediate(total + terms[:, slot])
+        return total
+
+    def activate(self, z, name, alpha=1.0):
+        activated = super().activate(z, name, alpha)
+        return activated if name in ("identity", "relu", "relu2") else self.nudged(activated)
+
+    def step(self, rows):
+        return self.nudged(super().step(rows))
+
+    def activation_block(self, width):
+        widest = super().activation_block(width)
+        return self.random.choice([size for size in (1, 2, 16, 32, widest) if widest % size == 0])
+
+    def product(self, codes, rank, layer, expert):
+        product = super().product(codes, rank, layer, expert)
+        assert np.array_equal(product, product.astype(np.float16)), "c1 and c2 may round to float16"
+        return product
+
+
+def with_liberties(case, inputs):
+    kernel = type("Liberal", (Liberties, KERNELS[case.op]), {})
+    with np.errstate(all="ignore"):
+        return kernel(inputs, operator(case.op).with_defaults(case.attrs), {}).run_ranks()
+
+
+def differing_outputs(case):
+    inputs = case.inputs()
+    golden = reference(case.op, inputs, case.attrs)
+    pairs = zip(with_liberties(case, inputs), golden, strict=True)
+    return [name for got, wanted in pairs for name in wanted if not np.array_equal(got[name], wanted[name])]
+
+
+@pytest.mark.parametrize("op", ARITHMETIC)
+def test_no_permitted_rounding_changes_an_exact_result(op):
+    cases = [case for case in suite("full", ops=[op]) if case.exact]
+    assert cases
+    assert [case.id for case in cases if differing_outputs(case)] == []
+
+
+def test_the_liberties_do_change_a_dense_result():
+    case = next(
+        case for case in suite("full", ops=["Combine"]) if case.id.startswith("Combine/dense/bfloat16")
+    )
+    assert differing_outputs(case) == ["out"]
+
+
+@pytest.mark.parametrize(
+    "op", ["RaggedMatMul", "Combine", "Experts", "QuantizedExperts", "DispatchFFNCombine"]
+)
+def test_exact_results_are_not_mostly_zero(op):
+    cases = [case for case in suite("full", ops=[op]) if case.exact and "/tiles" in case.id]
+    shares = [
+        np.mean(reference(op, case.inputs(), case.attrs)[0]["out"] != 0) for case in cases if case.ranks == 1
+    ]
+    assert np.mean(shares) > 0.5
