@@ -1,0 +1,7 @@
+"""The suite's own score: faulty backends, and which case catches each. docs/faults.md describes it."""
+
+from .campaign import Finding, hunt
+from .catalogue import catalogue
+from .fault import Fault, KernelBackend
+
+__all__ = ["Fault", "Finding", "KernelBackend", "catalogue", "hunt"]

@@ -1,0 +1,15 @@
+"""The faults. Each module lists its own in ``FAULTS``."""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+
+from ....spec.registry import operator
+from ..fault import Fault
+
+
+@cache
+def catalogue() -> tuple[Fault, ...]:
+    modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    faults = [fault for module in modules for fault in module.FAULTS]
+    return tuple(sorted(faults, key=lambda fault: (operator(fault.kernel.op).number, fault.label)))

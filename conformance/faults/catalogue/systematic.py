@@ -1,0 +1,132 @@
+"""The same few mutations, made to every operator that they fit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ....spec.registry import operator
+from ..defects import (
+    TRUNCATING_CASTS,
+    TRUNCATING_STORE,
+    lost_tail,
+    narrow_accumulator,
+    replaced,
+    rounded,
+    spoiled_input,
+    stale_input,
+)
+from ..fault import Fault, after, assuming, ignoring, output
+from ..kernels import KERNELS, Kernel
+
+# Nothing else would keep the shapes that the inputs have, or change any output.
+_STRUCTURAL = {
+    "transB",
+    "transpose_weight",
+    "gating",
+    "block_size",
+    "activation_bits",
+    "num_experts",
+    "num_groups",
+}
+_STRUCTURAL |= {"world_size", "group", "x_shard_type", "y_shard_type", "output_y2_flag", "output_y3_flag"}
+_MOVERS = ("RandomRouting", "GateDispatchPartial", "Dispatch")
+_WEIGHTS = ("w1", "weight1", "weight", "weights", "bmm0")
+
+
+def _of_any_operator(kernel: type[Kernel]) -> Iterator[Fault]:
+    op = operator(kernel.op)
+    first = next(iter(op.inputs))
+    result = "weights" if "weights" in op.outputs else next(iter(op.outputs))
+    for name, attribute in op.attributes.items():
+        if not attribute.required and name not in _STRUCTURAL:
+            change = assuming(**{name: attribute.default})
+            yield Fault(f"ignores-{name}", f"The attribute {name} is ignored.", kernel, change)
+    for name, tensor in op.inputs.items():
+        if tensor.optional:
+            yield Fault(f"ignores-{name}", f"The input {name} is ignored.", kernel, ignoring(name))
+    yield Fault(
+        "modifies-input",
+        f"The last element of {first} is overwritten.",
+        kernel,
+        spoiled_input(first, lambda k, array: replaced(array.ravel(), np.s_[-1:], 7).reshape(array.shape)),
+    )
+    kept = next((name for name in _WEIGHTS if name in op.inputs), first)
+    yield Fault(
+        f"caches-{kept}", f"{kept} is kept from an earlier call of the same shape.", kernel, stale_input(kept)
+    )
+    lose_last = output(result, lambda k, array: replaced(array.ravel(), np.s_[-1:], 0).reshape(array.shape))
+    for dtype in op.dtypes:
+        what = f"In {dtype}, the last element of {result} is not written."
+        yield Fault(f"last-element-{dtype}", what, kernel, lose_last, when=f"dtype({first}) == '{dtype}'")
+    for size, threshold in _thresholds(kernel).items():
+        what = f"With {size} above {threshold}, the last element of {result} is not written."
+        yield Fault(f"last-element-large-{size}", what, kernel, lose_last, when=f"{size} > {threshold}")
+
+
+def _thresholds(kernel: type[Kernel]) -> dict[str, int]:
+    op = operator(kernel.op)
+    if "ep_world_size" in op.attributes:
+        return {"H": 4096, "L": 16}
+    usual = {"T": 65536, "S": 4096, "H": 4096, "I": 4096, "K": 4096, "N": 4096, "E": 256, "L": 256, "k": 32}
+    named = {*op.sizes, *op.attributes}
+    return {size: threshold for size, threshold in usual.items() if size in named}
+
+
+def _of_arithmetic(kernel: type[Kernel]) -> Iterator[Fault]:
+    op = operator(kernel.op)
+    first = next(iter(op.inputs))
+    step = "scale" if op.name == "TopKRouter" else "store"
+    for dtype in op.dtypes:
+        only = f"dtype({first}) == '{dtype}'"
+        error, words = {"float32": (1e-4, "0.01%"), "float16": (2e-3, "0.2%"), "bfloat16": (1e-2, "1%")}[
+            dtype
+        ]
+        if op.name == "DispatchFFNCombine" and dtype == "float32":
+            error, words = 1e-2, "1%"  # it may work in float16
+        scaled = after(step, lambda k, out, error=error: (k.load(out) * (1 + error)).astype(out.dtype))
+        yield Fault(
+            f"scale-error-{dtype}", f"In {dtype}, results are {words} too large.", kernel, scaled, only
+        )
+        if step == "store" and dtype != "float32":
+            yield Fault(
+                f"truncating-casts-{dtype}",
+                f"Every cast to {dtype} truncates.",
+                kernel,
+                TRUNCATING_CASTS,
+                only,
+            )
+    if step == "store":
+        narrow = f"dtype({first}) != 'float32'"
+        yield Fault("truncating-store", "The last cast alone truncates.", kernel, TRUNCATING_STORE, narrow)
+    if "float32" in op.dtypes and op.name != "DispatchFFNCombine":
+        halved = after("load", lambda k, values: rounded(values, "float16"))
+        only = f"dtype({first}) == 'float32'"
+        yield Fault(
+            "float32-through-float16", "float32 inputs keep 11 bits, as in TF32.", kernel, halved, only
+        )
+
+
+def _of_products(kernel: type[Kernel]) -> Iterator[Fault]:
+    op = operator(kernel.op)
+    first = next(iter(op.inputs))
+    for tile in (16, 1024):
+        yield Fault(
+            f"lost-tail-{tile}", f"Dot products stop at their last whole {tile}.", kernel, lost_tail(tile)
+        )
+    for dtype in ("float16", "bfloat16"):
+        what = f"In {dtype}, dot products are rounded to it after each 32 terms."
+        yield Fault(
+            f"accumulator-{dtype}", what, kernel, narrow_accumulator(), f"dtype({first}) == '{dtype}'"
+        )
+
+
+FAULTS = [
+    *(fault for kernel in KERNELS.values() for fault in _of_any_operator(kernel)),
+    *(fault for op, kernel in KERNELS.items() if op not in _MOVERS for fault in _of_arithmetic(kernel)),
+    *(
+        fault
+        for op, kernel in KERNELS.items()
+        if op not in (*_MOVERS, "TopKRouter", "Combine")
+        for fault in _of_products(kernel)
+    ),
+]

@@ -1,0 +1,138 @@
+"""A fault: one small change to a correct kernel, and the backend that has it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...spec.constraints import holds
+from ...spec.registry import operator
+from ...spec.tensors import Attrs, Tensors
+from ..backend import Backend
+from .kernels import KERNELS, Kernel
+
+Change: TypeAlias = Callable[[type[Kernel]], type[Kernel]]
+# Its first argument is the kernel.
+Step: TypeAlias = Callable[..., Any]
+
+
+class PlantedCrash(Exception):
+    """Raised by a fault that is a crash. Any other exception is a mistake in the catalogue, not a catch."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """``when`` confines the fault to some calls, in the constraint language. ``source`` is where it was seen.
+
+    ``tier`` is the first that can show it.
+    """
+
+    label: str
+    what: str
+    kernel: type[Kernel]
+    change: Change
+    when: str = ""
+    source: str = ""
+    tier: str = "full"
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.op}/{self.label}"
+
+    def applies(self, inputs: Mapping[str, Any], attrs: Attrs) -> bool:
+        return not self.when or holds(self.when, self.kernel.op, inputs, attrs)
+
+
+class KernelBackend(Backend):
+    """The float32 kernels: correct, or with one fault."""
+
+    refuses_invalid = True
+
+    def __init__(self, fault: Fault | None = None) -> None:
+        self.name = fault.name if fault else "float32-steps"
+        self.supports = {op: operator(op).dtypes for op in KERNELS}
+        self._fault = fault
+        self._faulty = fault and fault.change(fault.kernel)
+        self._memory: dict[Any, Any] = {}
+
+    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
+        return self.run_ranks(op, [inputs], attrs)[0]
+
+    def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
+        kind = KERNELS[op]
+        if (
+            self._fault
+            and self._faulty
+            and self._fault.kernel is kind
+            and self._fault.applies(inputs[0], attrs)
+        ):
+            kind = self._faulty
+        kernel = kind(inputs, attrs, self._memory)
+        kernel.check()
+        with np.errstate(all="ignore"):
+            return kernel.run_ranks()
+
+
+def around(step: str, wrapper: Step) -> Change:
+    """``wrapper(kernel, correct, *arguments)`` takes the step's place, and may call the correct one."""
+
+    def change(kernel: type[Kernel]) -> type[Kernel]:
+        correct = getattr(kernel, step)
+
+        def faulty(self: Kernel, *arguments: Any) -> Any:
+            return wrapper(self, correct.__get__(self), *arguments)
+
+        return type(kernel.__name__, (kernel,), {step: faulty})
+
+    return change
+
+
+def instead(step: str, replacement: Step) -> Change:
+    """``replacement(kernel, *arguments)`` takes the step's place."""
+    return around(step, lambda kernel, correct, *arguments: replacement(kernel, *arguments))
+
+
+def after(step: str, spoil: Step) -> Change:
+    """``spoil(kernel, result)`` takes the place of the step's result."""
+    return around(step, lambda kernel, correct, *arguments: spoil(kernel, correct(*arguments)))
+
+
+def output(name: str, spoil: Step) -> Change:
+    """``spoil(kernel, array)`` takes the place of an output on every rank, and is cast to its dtype."""
+
+    def spoil_all(kernel: Kernel, ranks: list[Tensors]) -> list[Tensors]:
+        return [
+            {
+                key: spoil(kernel, array).astype(array.dtype) if key == name else array
+                for key, array in rank.items()
+            }
+            for rank in ranks
+        ]
+
+    return after("run_ranks", spoil_all)
+
+
+def assuming(**attrs: Any) -> Change:
+    """The kernel takes these attributes for granted, whatever it is told."""
+
+    def run(kernel: Kernel, correct: Step) -> Any:
+        kernel.attrs = {**kernel.attrs, **attrs}
+        return correct()
+
+    return around("run_ranks", run)
+
+
+def ignoring(name: str) -> Change:
+    """The kernel never looks at an optional input."""
+
+    def run(kernel: Kernel, correct: Step) -> Any:
+        for rank in kernel.ranks:
+            rank.pop(name, None)
+        return correct()
+
+    return around("run_ranks", run)
+
+
+def both(first: Change, second: Change) -> Change:
+    return lambda kernel: second(first(kernel))

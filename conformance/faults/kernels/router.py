@@ -1,0 +1,58 @@
+"""TopKRouter."""
+
+import numpy as np
+
+from ....spec.tensors import Array, Tensors
+from .base import Kernel
+
+
+class Router(Kernel):
+    op = "TopKRouter"
+
+    def run(self) -> Tensors:
+        self.logits = self.load(self.inputs["logits"])
+        self.scores = self.score(self.logits)
+        self.selection = self.add_bias(self.scores)
+        ids = self.choose(self.exclude(self.selection, self.in_kept_groups(self.selection)))
+        weights = self.weights(ids)
+        if self.attrs["normalize"]:
+            weights = self.normalize(weights)
+        return {"ids": ids.astype(np.int32), "weights": self.scale(weights)}
+
+    def score(self, logits: Array) -> Array:
+        return self.softmax(logits) if self.attrs["score"] == "softmax" else self.sigmoid(logits)
+
+    def sigmoid(self, logits: Array) -> Array:
+        return np.asarray(1 / (1 + np.exp(-logits)))
+
+    def add_bias(self, scores: Array) -> Array:
+        return np.asarray(scores + self.inputs.get("bias", 0))
+
+    def in_kept_groups(self, selection: Array) -> Array:
+        (T, E), count = selection.shape, self.attrs["num_groups"]
+        kept = np.zeros((T, count), bool)
+        ranking = self.group_scores(np.sort(selection.reshape(T, count, E // count)))
+        np.put_along_axis(kept, self.choose_groups(ranking), True, axis=1)
+        return kept.repeat(E // count, axis=1)
+
+    def group_scores(self, ascending: Array) -> Array:
+        return np.asarray(ascending[..., -1 if self.attrs["group_score"] == "max" else -2 :].sum(axis=-1))
+
+    def choose_groups(self, ranking: Array) -> Array:
+        return self.best(ranking, self.attrs["top_groups"])
+
+    def exclude(self, selection: Array, kept: Array) -> Array:
+        return np.where(kept, selection, -np.inf)
+
+    def choose(self, selection: Array) -> Array:
+        return self.best(selection, self.attrs["k"])
+
+    def weights(self, ids: Array) -> Array:
+        return np.take_along_axis(self.scores, ids, axis=1)
+
+    def normalize(self, weights: Array) -> Array:
+        total = weights.sum(axis=1, keepdims=True)
+        return np.where(total > 0, weights / total, 0)
+
+    def scale(self, weights: Array) -> Array:
+        return np.asarray(weights * self.attrs["scale"], np.float32)
