@@ -62,8 +62,7 @@ void write_output(const OrtShapeInferContext* context, size_t index, DType dtype
   require(api.SetTensorElementType(info, static_cast<int>(dtype)));
   require(api.SetDimensions(info, shape.data(), shape.size()));
   require(api.SetSymbolicDimensions(info, names.data(), names.size()));
-  // Fails for a trailing output that the node leaves out.
-  succeeded(api.ShapeInferContext_SetOutputTypeShape(context, index, info));
+  require(api.ShapeInferContext_SetOutputTypeShape(context, index, info));
 }
 
 // What to call the output of a node whose inputs have no allowed type: its input's type, as a graph would.
@@ -94,11 +93,13 @@ void infer_outputs(const Schema& schema, OrtShapeInferContext* context) {
 
   for (size_t index = 0; index < schema.outputs.size(); ++index) {
     const TensorSchema& output = schema.outputs[index];
+    // No function tells how many outputs the node has, and onnxruntime 1.27 writes past the last one.
+    if (!scope.exists(output)) continue;
     const Layout* layout = scope.layout(output);
     const Table<Layout::Axis> axes = (layout ? *layout : output.layouts[0]).axes;
     Shape shape(axes.size(), -1);
     AxisNames names(axes.size(), "");
-    if (is_valid && layout && scope.exists(output)) {
+    if (is_valid && layout) {
       shape = scope.shape(*layout);
       for (size_t axis = 0; axis < axes.size(); ++axis) {
         if (shape[axis] < 0 && axes[axis].size >= 0) names[axis] = size_names[axes[axis].size];

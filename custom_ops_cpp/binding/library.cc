@@ -19,11 +19,11 @@ struct Operator {
 
 const Schema& schema_of(const OrtCustomOp* op) { return *reinterpret_cast<const Operator*>(op)->schema; }
 
-// Every tensor is declared optional and of any type. onnxruntime would otherwise refuse a missing input or a
+// Every input is declared optional and of any type. onnxruntime would otherwise refuse a missing input or a
 // wrong dtype in its own words, without the constraint's id.
 CustomOp callbacks() {
   const auto any_type = [](const OrtCustomOp*, size_t) { return static_cast<int>(DType::kUndefined); };
-  const auto optional = [](const OrtCustomOp*, size_t) -> int { return kOptional; };
+
   CustomOp abi{};
   abi.version = kApiVersion;
   abi.GetName = [](const OrtCustomOp* op) { return schema_of(op).name; };
@@ -33,7 +33,10 @@ CustomOp callbacks() {
   abi.GetInputTypeCount = [](const OrtCustomOp* op) { return schema_of(op).inputs.size(); };
   abi.GetOutputTypeCount = [](const OrtCustomOp* op) { return schema_of(op).outputs.size(); };
   abi.GetInputType = abi.GetOutputType = any_type;
-  abi.GetInputCharacteristic = abi.GetOutputCharacteristic = optional;
+  abi.GetInputCharacteristic = [](const OrtCustomOp*, size_t) -> int { return kOptional; };
+  abi.GetOutputCharacteristic = [](const OrtCustomOp* op, size_t index) -> int {
+    return schema_of(op).outputs[index].optional ? kOptional : kRequired;
+  };
   abi.GetInputMemoryType = [](const OrtCustomOp*, size_t) -> int { return kDefaultMemory; };
   abi.InferOutputShapeFn = [](const OrtCustomOp* op, OrtShapeInferContext* context) -> OrtStatus* {
     // onnxruntime neither reads nor frees a status here.

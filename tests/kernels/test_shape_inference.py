@@ -68,24 +68,29 @@ def test_an_optional_input_may_be_left_out_before_another():
     moespec.conformance.assert_conforms("Experts", inputs, {}, moespec.run(session, inputs))
 
 
-@pytest.mark.parametrize("kept", ["y", "scatter_index_rev", "expert_offset"])
-def test_outputs_may_go_unnamed(kept):
-    inputs, attrs = example("GateDispatchPartial")
-    outputs = [name if name == kept else "" for name in operator("GateDispatchPartial").outputs]
+def test_a_node_without_a_required_output_does_not_load():
+    node = make_node("TopKRouter", ["logits"], ["ids"], {"k": 1})
+    with pytest.raises(Exception, match="output size 1"):
+        moespec.session(graph_model([node], {"logits": ("float32", (2, 3))}, ["ids"]))
+
+
+def test_optional_outputs_have_the_type_of_x_and_not_of_the_bias():
+    inputs, attrs = example("AlltoAllAllGatherBatchMatMul", "bfloat16")
     types = {name: (array.dtype.name, array.shape) for name, array in inputs.items()}
-    model = graph_model([make_node("GateDispatchPartial", list(inputs), outputs, attrs)], types, [kept])
-    result = moespec.run(moespec.session(model, threads=1), inputs)
-    np.testing.assert_array_equal(result[kept], moespec.reference("GateDispatchPartial", inputs, attrs)[kept])
+    attrs |= {"act_type": 1, "output_y3_flag": 1}
+    session, expected = session_of("AlltoAllAllGatherBatchMatMul", types, attrs)
+    found = {output.name: (output.type, tuple(output.shape)) for output in session.get_outputs()}
+    assert found == {name: ("tensor(bfloat16)", expected[name][1]) for name in ("y1", "y3")}
 
 
 def test_two_unknown_sizes_are_not_taken_for_one(capfd):
     """onnxruntime would give the second Dispatch the first one's buffer, and fold the Shape node."""
     attrs = {"num_experts": 2}
     nodes = [
-        make_node("Dispatch", ["x", "ids"], ["first", "", ""], attrs),
+        make_node("Dispatch", ["x", "ids"], ["first", "index", "counts"], attrs),
         helper.make_node("Concat", ["ids", "ids"], ["more_ids"], axis=0),
         helper.make_node("Neg", ["first"], ["negated"]),
-        make_node("Dispatch", ["negated", "more_ids"], ["second", "", ""], attrs),
+        make_node("Dispatch", ["negated", "more_ids"], ["second", "more_index", "more_counts"], attrs),
         helper.make_node("Shape", ["second"], ["shape"]),
     ]
     model = graph_model(nodes, {"x": ("float32", ("t", 3)), "ids": ("int32", ("t", 2))}, ["shape"])
