@@ -23,7 +23,8 @@ _INT8_ACCURACY_LEVEL = 4
 
 _ROUTER_LIMITS = ("score == 'softmax'", "not present(bias)", "num_groups == 1", "scale == 1", "E <= 1024")
 _EXPERT_LIMITS = (
-    "activation in ('relu', 'gelu_tanh', 'silu') and alpha == 1 if gating == 'none' else activation == 'silu'",
+    "gating == 'none' or activation == 'silu'",
+    "gating != 'none' or activation in ('relu', 'gelu_tanh', 'silu') and alpha == 1",
     "limit_after_activation == 0",
     "weight_on_input == 0",
 )
@@ -68,7 +69,7 @@ class MoERouterBackend(OrtContribBackend):
 
 
 def _read_routing(node: str, logits: Array, attrs: Attrs) -> Tensors:
-    """Neither kernel returns its routing. If expert e always gives unit vector e, the output is the routing."""
+    """Neither kernel returns its routing, but if expert e always gives unit vector e, the output shows it."""
     tokens, experts = logits.shape
     feeds = {"x": np.zeros((tokens, experts), np.float32), "logits": logits.astype(np.float32)}
     feeds["b2"] = np.eye(experts, dtype=np.float32)

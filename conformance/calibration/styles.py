@@ -108,7 +108,7 @@ class Style:
 
     def _erf(self, z: Array) -> Array:
         if self.working_type == "float64":
-            return np.vectorize(math.erf, otypes=[z.dtype])(z)  # type: ignore[no-any-return]
+            return np.asarray(np.vectorize(math.erf, otypes=[z.dtype])(z))
         # Abramowitz and Stegun, formula 7.1.26.
         t = 1 / (1 + 0.3275911 * np.abs(z))
         series = t * (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...spec.tensors import Array
-from .estimate import Estimate, crowded, quotient
+from .estimate import Estimate, quotient, repetition
 from .formats import FLOAT32, TF32, Format, format_of
 from .functions import DIVISION_RELATIVE, Activation
 from .matrices import Matrices
@@ -142,7 +142,8 @@ class Arithmetic:
             overlap += quotient(row_shared.sum(axis=1), row_variance.sum(axis=1)) ** 2
             shared = np.sqrt(np.minimum(overlap, 1))[:, None] * inherited
             if not integers:
-                variance[crowded(rows.value * (row_bound > 0), self.storage)] = np.nan
+                crowded, _ = repetition(rows.value * (row_bound > 0), self.storage)
+                variance[crowded] = np.nan
         return Estimate(value, bound, variance, shared).within(FLOAT32, largest)
 
     def total(self, terms: Estimate) -> Estimate:
@@ -184,10 +185,10 @@ def block_peaks(magnitudes: Array, block: int) -> Array:
 
 def _partial_sum_energy(terms: Array) -> Array:
     """The mean square that a partial sum of terms [tokens, slots, width] can have, whichever it holds."""
-    energy = (terms * terms).sum(axis=1)
+    _, slots, width = terms.shape
+    energy: Array = (terms * terms).sum(axis=1)
+    if slots > width:  # The Gram matrix would outgrow the terms, so take its worst case.
+        return energy * slots
     directions = quotient(terms, np.sqrt(energy)[:, None])
-    if terms.shape[1] > terms.shape[2]:
-        return energy * terms.shape[1]  # type: ignore[no-any-return]
     agreement = np.maximum(directions @ directions.transpose(0, 2, 1), 0).sum(axis=(1, 2))
-    bounded: Array = energy * quotient(agreement, np.count_nonzero(energy, axis=1))[:, None]
-    return bounded
+    return np.asarray(energy * quotient(agreement, np.count_nonzero(energy, axis=1))[:, None])

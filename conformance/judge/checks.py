@@ -11,13 +11,13 @@ import numpy as np
 
 from ...spec.tensors import Array, Tensors, round_to
 from .arithmetic import Arithmetic
-from .estimate import Estimate, crowded
+from .estimate import Estimate, repetition
 from .formats import format_of
 from .statistics import FEW_DEGREES, RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import Failure, Verdict
-from .witnesses import Ideal, Witness, extreme_witnesses, varied_witnesses
+from .witnesses import Witness, extreme_witnesses, ideal, varied_witnesses
 
-BLOCK_ELEMENTS = (2**15, 2**21)
+BLOCK_ELEMENTS = (2**15, 2**22)
 """The least and the most elements of a float64 intermediate, unless one token needs more."""
 KEPT_ELEMENTS = 2**22
 """Golden results up to this size are kept for the next backend; larger ones are computed again."""
@@ -114,7 +114,7 @@ class Bounded:
 
     def _goldens(self, rows: slice, keep: bool) -> Iterator[Estimate]:
         """Each is computed when it is first asked for."""
-        arithmetic = Ideal(self.arithmetic) if self.exact else self.arithmetic
+        arithmetic = ideal(self.arithmetic) if self.exact else self.arithmetic
         goldens = self._kept.get(rows.start) or map(self._finished, self.model(arithmetic, rows))
         if keep:
             self._kept[rows.start], goldens = tee(goldens)
@@ -126,14 +126,16 @@ class Bounded:
         free = ~np.isfinite(value + bound).all(axis=1, keepdims=True)
         value = np.where(free, 0.0, value)
         if self.exact:
-            value, bound = round_to(value, self.dtype).astype(np.float64), np.zeros_like(value)
-        untested = free | ~np.isfinite(variance + shared).all(axis=1, keepdims=True)
-        untested |= crowded(value, format_of(self.dtype))[:, None]
+            rounded = round_to(value, self.dtype).astype(np.float64)
+            return Estimate(rounded, np.broadcast_to(np.where(free, np.inf, 0.0), value.shape))
+        crowded, equal_pairs = repetition(value, format_of(self.dtype))
+        tested = ~free & ~crowded[:, None] & np.isfinite(variance + shared).all(axis=1, keepdims=True)
+        shared = np.maximum(shared, np.sqrt(equal_pairs)[:, None] * variance)
         return Estimate(
             value,
             np.where(free, np.inf, bound),
-            np.where(untested, 0.0, variance),
-            np.where(untested, 0.0, shared),
+            np.where(tested, variance, 0.0),
+            np.where(tested, shared, 0.0),
         )
 
     def _beyond_bounds(self, worst: Failure, wrong: int, elements: int) -> Failure:
@@ -174,7 +176,7 @@ class Bounded:
             return statistic.limit
         bias = bias_among([each[rule].observed for each in self._extremes])
         if (statistic.observed <= statistic.limit + bias).all():
-            return statistic.limit + bias  # type: ignore[no-any-return]
+            return np.asarray(statistic.limit + bias)
         spread = spread_among([each[rule].observed for each in (self._extremes[0], *self._varied)])
         raised: Array = np.maximum(statistic.limit, spread) + bias
         return raised
@@ -194,7 +196,7 @@ class Bounded:
             tallies = tallies or [Tally(self.count, golden.value.shape[1]) for _ in kernels]
             for kernel, tally in zip(kernels, tallies, strict=True):
                 result = next(iter(self.model(kernel, rows)))
-                tally.add(rows, golden, format_of(self.dtype).nearest(result.value))
+                tally.add(rows, golden, kernel.output(result.value, format_of(self.dtype)))
         return [tally.statistics() for tally in tallies]
 
 

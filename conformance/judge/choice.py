@@ -1,14 +1,13 @@
 """Legal answers to "take the best few", when rounding leaves each score anywhere in an interval."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ...spec.tensors import Array
 
 
-@dataclass(frozen=True)
-class Ranking:
+class Ranking(NamedTuple):
     """Each row ranks its columns. One column must precede another if its score is surely higher, or if the
     two tie exactly and it has the lower index.
     """
@@ -18,28 +17,23 @@ class Ranking:
     tie: Array
     """The lowest column that ties exactly with this one. Tied columns have the same interval."""
 
-    def __getitem__(self, rows: Array | slice) -> "Ranking":
-        return Ranking(self.low[rows], self.high[rows], self.tie[rows])
-
     def with_betters(self, chosen: Array) -> Array:
         """The chosen columns, and all that must precede one of them."""
         worst = np.where(chosen, self.high, np.inf).min(axis=1, keepdims=True)
-        closed: Array = (self.low > worst) | self._ties_with_later(chosen, self.tie)
+        closed: Array = (self.low > worst) | _ties_with_later(chosen, self.tie)
         return closed
 
     def with_worse(self, refused: Array) -> Array:
         """The refused columns, and all that must follow one of them."""
         best = np.where(refused, self.low, -np.inf).max(axis=1, keepdims=True)
-        closed: Array = (self.high < best) | self._ties_with_later(refused[:, ::-1], self.tie[:, ::-1])[
-            :, ::-1
-        ]
+        closed: Array = (self.high < best) | _ties_with_later(refused[:, ::-1], self.tie[:, ::-1])[:, ::-1]
         return closed
 
     def allows(self, chosen: Array, refused: Array, count: int) -> Array:
         """Which rows have a legal best ``count`` that holds all the chosen columns and no refused one."""
         inside, outside = self.with_betters(chosen), self.with_worse(refused)
-        fits: Array = (inside.sum(axis=1) <= count) & ((~outside).sum(axis=1) >= count)
-        return fits & ~(inside & outside).any(axis=1)  # type: ignore[no-any-return]
+        fits = (inside.sum(axis=1) <= count) & ((~outside).sum(axis=1) >= count)
+        return np.asarray(fits & ~(inside & outside).any(axis=1))
 
     def certainties(self, count: int) -> tuple[Array, Array]:
         """The columns that every legal best ``count`` holds, and those that none holds."""
@@ -50,15 +44,6 @@ class Ranking:
         leaders = _count_below(-self.low, -self.high) + earlier_ties
         return followers >= size - count, leaders >= count
 
-    @staticmethod
-    def _ties_with_later(marked: Array, tie: Array) -> Array:
-        """The marked columns, and those that tie with a later marked one."""
-        last = np.full(marked.shape, -1)
-        rows, columns = np.nonzero(marked)
-        np.maximum.at(last, (rows, tie[rows, columns]), columns)
-        tied: Array = np.arange(marked.shape[1]) <= np.take_along_axis(last, tie, axis=1)
-        return tied
-
 
 def exact_ties(*keys: Array) -> Array:
     """For each column, the lowest column of its row that is equal in every key."""
@@ -68,6 +53,14 @@ def exact_ties(*keys: Array) -> Array:
         ordered = np.take_along_axis(key, order, axis=1)
         differs[:, 1:] |= ordered[:, 1:] != ordered[:, :-1]
     return _unsorted(np.take_along_axis(order, _run_starts(differs), axis=1), order)
+
+
+def _ties_with_later(marked: Array, tie: Array) -> Array:
+    """The marked columns, and those that tie with a later marked one."""
+    last = np.full(marked.shape, -1)
+    rows, columns = np.nonzero(marked)
+    np.maximum.at(last, (rows, tie[rows, columns]), columns)
+    return np.arange(marked.shape[1]) <= np.take_along_axis(last, tie, axis=1)
 
 
 def _earlier_ties(tie: Array) -> Array:

@@ -41,7 +41,8 @@ class Estimate:
         return magnitude
 
     def fields(self) -> list[Array]:
-        return np.broadcast_arrays(self.value, self.bound, self.variance, self.shared)[:]  # type: ignore[return-value]
+        shape, parts = self.value.shape, (self.value, self.bound, self.variance, self.shared)
+        return [part if part.shape == shape else np.broadcast_to(part, shape) for part in parts]
 
     def arranged(self, move: Callable[[Array], Array]) -> "Estimate":
         """The same elements, selected or reshaped."""
@@ -111,10 +112,17 @@ def quotient(numerator: Array, denominator: Array) -> Array:
     return result
 
 
-def crowded(values: Array, number_format: Format) -> Array:
-    """Which rows hold so few distinct values that their rounding errors cannot be taken as independent."""
-    magnitudes = np.abs(values).astype(np.float32)
-    cells = np.sort(magnitudes.view(np.int32) >> (FLOAT32.digits - number_format.digits), axis=1)
-    distinct = np.count_nonzero(np.diff(cells, axis=1, prepend=0), axis=1)
-    few: Array = (distinct > 0) & (4 * distinct <= np.minimum(np.count_nonzero(cells, axis=1), 64))
-    return few
+def repetition(values: Array, number_format: Format) -> tuple[Array, Array]:
+    """Equal values have equal rounding errors.
+
+    For each row: whether it has too few distinct values for its errors to be taken as independent, and about
+    what share of the pairs of its elements are equal.
+    """
+    bits = np.sort(np.abs(values).astype(np.float32).view(np.int32), axis=1)
+    count = np.count_nonzero(bits, axis=1)
+    distinct, once_rounded = (
+        np.count_nonzero(each[:, 1:] != each[:, :-1], axis=1) + (each[:, 0] > 0)
+        for each in (bits, bits >> (FLOAT32.digits - number_format.digits))
+    )
+    crowded = (count > 0) & (4 * once_rounded <= np.minimum(count, 64))
+    return crowded, quotient(count - distinct, distinct * (count - 1.0))

@@ -17,7 +17,7 @@ SCALE_FLOOR = 2.0**-15
 """A common relative error this small is within the allowances of the functions."""
 
 _EXPONENT = -math.log(FALSE_ALARM_RATE)
-_WITNESS_MARGIN, _WITNESS_DEVIATIONS = 1.5, 8.0
+_WITNESS_DEVIATIONS, _WITNESS_FACTOR, _BIAS_FACTOR = 8.0, 2.0, 1.5
 
 RULES = {
     "variance": "the mean of squared error over permitted variance is more than rounding explains",
@@ -112,14 +112,14 @@ def mean_square_limit(degrees: Array | float, tests: int = 1) -> Array:
 
 
 def spread_among(observed: Sequence[Array]) -> Array:
-    """A limit well above what the varied witnesses show."""
+    """A limit well above what the varied witnesses show, for this token or column and for any other."""
     figures = np.nan_to_num(observed)
-    limit: Array = _WITNESS_MARGIN * np.abs(figures.mean(axis=0)) + _WITNESS_DEVIATIONS * figures.std(axis=0)
-    return limit
+    own = np.abs(figures.mean(axis=0)) + _WITNESS_DEVIATIONS * figures.std(axis=0)
+    return np.asarray(np.maximum(own, _WITNESS_FACTOR * np.abs(figures).max()))
 
 
 def bias_among(observed: Sequence[Array]) -> Array:
     """What permitted bias adds to a statistic, from the extreme witnesses."""
     unbiased, *leaning = np.nan_to_num(observed)
-    added: Array = _WITNESS_MARGIN * np.maximum(leaning - unbiased, 0).sum(axis=0)
+    added: Array = _BIAS_FACTOR * np.maximum(leaning - unbiased, 0).sum(axis=0)
     return added

@@ -15,35 +15,36 @@ from .formats import FLOAT32, TF32, Format, format_of
 from .functions import Activation
 from .matrices import Matrices
 
-_VARIED = 10
-
 
 class Witness(Arithmetic):
-    """Really rounds, where ``Arithmetic`` bounds.
+    """Really rounds, where ``Arithmetic`` bounds. ``number`` seeds its choices.
 
-    ``lean`` is 1 for a kernel with every permitted bias away from zero, and -1 for one with every bias
-    toward zero.
+    It takes ``share`` of the permitted roundings. ``lean`` is 1 for a kernel with every permitted bias away
+    from zero, and -1 for one with every bias toward zero. If ``shifted``, it rounds to grids that are
+    stretched a little: equal values still err alike, but not as they do for the other witnesses.
     """
 
-    def __init__(self, like: Arithmetic, number: int, lean: int = 0) -> None:
+    def __init__(
+        self, like: Arithmetic, number: int = 0, *, share: float = 1, lean: int = 0, shifted: bool = False
+    ) -> None:
         super().__init__(like.storage, tf32=like.tf32)
-        self.number = number
-        self.lean = lean
+        self.number, self.share, self.lean, self.shifted = number, share, lean, shifted
+
+    def output(self, values: Array, number_format: Format) -> Array:
+        """A shifted witness has taken the last rounding on its own grid."""
+        return values if self.shifted else number_format.nearest(values)
 
     def read(self, array: Array) -> Estimate:
         return Estimate(self._flushed(array.astype(np.float64), format_of(array.dtype)))
 
     def narrow(self, array: Array, site: str) -> Estimate:
-        return self.round(self.read(array), site)
+        return self._rounded(self.read(array).value, site, self.storage, 1.0)
 
     def either(self, value: Array, other: Array, site: str) -> Estimate:
-        return Estimate(other if self._draw(site).random() < 0.5 else value)
+        return Estimate(other if self._takes(site) else value)
 
     def round(self, number: Estimate, site: str, target: Format | None = None) -> Estimate:
-        target = target or self.storage
-        if not self._takes(site):
-            return Estimate(number.value)
-        return Estimate(self._flushed(target.nearest(number.value, ties_away=self.lean > 0), target))
+        return self._rounded(number.value, site, target or self.storage, self._stretch(site))
 
     def activate(self, z: Estimate, activation: Activation) -> Estimate:
         value = activation.function(z.value)
@@ -57,7 +58,7 @@ class Witness(Arithmetic):
     def coarsen(self, rows: Estimate, block: int, site: str) -> Estimate:
         if not self._takes(site):
             return rows
-        step = block_peaks(np.abs(rows.value), block) / INT8_PEAK
+        step = block_peaks(np.abs(rows.value), block) / INT8_PEAK * self._stretch(site)
         return Estimate(np.rint(quotient(rows.value, step)) * step)
 
     def accumulate(
@@ -89,7 +90,17 @@ class Witness(Arithmetic):
     def _operand(self, number: Estimate) -> Estimate:
         if self.tf32 and self.lean < 0:
             return Estimate(TF32.truncated(number.value))
-        return self.round(number, "tf32", TF32) if self.tf32 else number
+        return self._rounded(number.value, "tf32", TF32, 1.0) if self.tf32 else number
+
+    def _rounded(self, values: Array, site: str, target: Format, stretch: float) -> Estimate:
+        if self._takes(site):
+            values = self._flushed(
+                target.nearest(values * stretch, ties_away=self.lean > 0) / stretch, target
+            )
+        return Estimate(values)
+
+    def _stretch(self, site: str) -> float:
+        return 1 + self._draw(site).random() / 8 if self.shifted else 1.0
 
     def _draw(self, site: str) -> random.Random:
         return random.Random(f"{self.number} {site}")
@@ -97,30 +108,25 @@ class Witness(Arithmetic):
     def _takes(self, site: str) -> bool:
         if self.tf32 and self.lean < 0:
             return False  # An operand that is already rounded loses nothing more to tf32.
-        return self.number == 0 or self._draw(site).random() < 0.7
+        return self._draw(site).random() < self.share
 
     def _flushed(self, values: Array, number_format: Format) -> Array:
         return np.where(np.abs(values) < number_format.tiny, 0.0, values) if self.lean < 0 else values
 
 
-class Ideal(Witness):
-    """Takes no rounding at all."""
-
-    def __init__(self, like: Arithmetic) -> None:
-        super().__init__(Arithmetic(like.storage), 0)
-
-    def either(self, value: Array, other: Array, site: str) -> Estimate:
-        return Estimate(value)
-
-    def _takes(self, site: str) -> bool:
-        return False
+def ideal(like: Arithmetic) -> Witness:
+    """The kernel that takes no rounding at all."""
+    return Witness(like, share=0)
 
 
 def extreme_witnesses(like: Arithmetic) -> list[Witness]:
     """The kernel that takes every rounding: without bias, and then leaning each way."""
-    return [Witness(like, 0, lean) for lean in (0, 1, -1)]
+    return [Witness(like, lean=lean) for lean in (0, 1, -1)]
 
 
 def varied_witnesses(like: Arithmetic) -> list[Witness]:
-    """Kernels without bias, each with its own choice of roundings and order of sums."""
-    return [Witness(like, number) for number in range(1, _VARIED + 1)]
+    """Kernels without bias. Six take ever more of the roundings, and five take all on shifted grids."""
+    return [
+        *(Witness(like, number, share=number / 6) for number in range(6)),
+        *(Witness(like, number, shifted=True) for number in range(6, 11)),
+    ]

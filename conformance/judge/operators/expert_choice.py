@@ -111,8 +111,9 @@ class _ExpertChoice:
                     fits(rows, taken[rows] | this, left[rows]),
                     fits(rows, taken[rows], left[rows] | this),
                 )
-                taken[rows, slot], left[rows, slot] = with_it & ~without, without & ~with_it
-                progress |= bool((with_it != without).any())
+                # If neither fits, settling it either way lets the hard bound name the element.
+                taken[rows, slot], left[rows, slot] = ~without, without & ~with_it
+                progress |= not (with_it & without).all()
         np.put_along_axis(picked, experts, taken, axis=1)
         np.put_along_axis(refused, experts, left, axis=1)
         return picked, refused
@@ -160,7 +161,7 @@ class _ExpertChoice:
         for block in blocks(len(self.x), self._cost(refused), self._weights):
             (golden,) = self._model(~refused, refused, np.zeros_like(overflows), self.arithmetic, block)
             overflows[block] = ~np.isfinite(golden.reach).all(axis=1)
-        return overflows.reshape(self.batch, self.length).any(axis=1) & ~self.poisoned  # type: ignore[no-any-return]
+        return np.asarray(overflows.reshape(self.batch, self.length).any(axis=1) & ~self.poisoned)
 
     def _cost(self, refused: Array) -> int:
         return int((1 + (~refused).sum(axis=1).max()) * max(self.call.inputs["bmm0"].shape[1:]))

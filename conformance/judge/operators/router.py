@@ -42,7 +42,8 @@ class _Block:
         self.attrs, self.start = call.attrs, rows.start
         logits = call.inputs["logits"][rows].astype(np.float64)
         bias = call.inputs.get("bias", np.zeros(logits.shape[1])).astype(np.float64)
-        self.specified = np.isfinite(logits.max(axis=1)) & np.isfinite(bias).all()
+        self.best = 2 if self.attrs["group_score"] == "top2_sum" else 1
+        self.specified = np.isfinite(logits.max(axis=1)) & (self.best * np.abs(bias).max() <= FLOAT32.largest)
         logits[~self.specified] = 0
         bias = np.broadcast_to(np.where(np.isfinite(bias), bias, 0), logits.shape)
         score = softmax_scores if self.attrs["score"] == "softmax" else sigmoid_scores
@@ -105,7 +106,7 @@ class _Block:
                 )
                 yield Failure(0, "ids", "legal choice", detail, (self.start + int(token),))
 
-        low, high, tie = (np.take_along_axis(each, ids, axis=1) for each in vars(self.ranking).values())
+        low, high, tie = (np.take_along_axis(each, ids, axis=1) for each in self.ranking)
         late = low > np.minimum.accumulate(high, axis=1)
         by_tie = np.argsort(tie, axis=1, kind="stable")
         same = np.diff(np.take_along_axis(tie, by_tie, axis=1)) == 0
@@ -116,9 +117,9 @@ class _Block:
 
     def _misplaced(self, ids: Array, token: int, expert: int) -> Failure:
         """The failure at the first slot whose expert should have come after ``expert``."""
-        ranking, row = self.ranking[slice(token, token + 1)], ids[token]
-        tied = (ranking.tie[0, row] == ranking.tie[0, expert]) & (row > expert)
-        slot = int(np.argmax(tied | (ranking.high[0, row] < ranking.low[0, expert])))
+        (low, high, tie), row = (each[token] for each in self.ranking), ids[token]
+        tied = (tie[row] == tie[expert]) & (row > expert)
+        slot = int(np.argmax(tied | (high[row] < low[expert])))
         scores = self.selection[token]
         why = f"its selection score is {scores[expert]:.9g} against {scores[row[slot]]:.9g}"
         if tied[slot]:
@@ -131,21 +132,18 @@ class _Block:
 
     def _group_ranking(self) -> Ranking:
         shape = (len(self.selection), self.attrs["num_groups"], -1)
-        best = 2 if self.attrs["group_score"] == "top2_sum" else 1
+        best = self.best
         order = np.argsort(-self.selection.reshape(shape), axis=2, kind="stable")
-        low, high, tie = (
-            np.take_along_axis(each.reshape(shape), order, axis=2) for each in vars(self.ranking).values()
-        )
+        low, high, tie = (np.take_along_axis(each.reshape(shape), order, axis=2) for each in self.ranking)
         # Two groups tie exactly if the same inputs compete for their best places.
         competes = high >= low[:, :, :best].min(axis=2, keepdims=True)
-        competes[:, :, best:] &= (tie[:, :, best:] != tie[:, :, best - 1 : best]) | (
-            tie[:, :, :1] != tie[:, :, best - 1 : best]
-        ) & (high[:, :, best:] >= low[:, :, :1])
+        # A further copy of the last of them changes nothing, unless it could displace a different first.
+        first, last, rest = np.s_[:, :, :1], np.s_[:, :, best - 1 : best], np.s_[:, :, best:]
+        displaces = (tie[first] != tie[last]) & (high[rest] >= low[first])
+        competes[rest] &= (tie[rest] != tie[last]) | displaces
         rivals = np.sort(np.where(competes, tie, -1), axis=2)[:, :, -int(competes.sum(axis=2).max()) :]
         least, most = (np.sort(each, axis=2)[:, :, -best:].sum(axis=2) for each in (low, high))
         doubt = FLOAT32.unit * np.maximum(np.abs(least), np.abs(most))
-        overflows = doubt > FLOAT32.unit * FLOAT32.largest
-        self.specified = self.specified & ~overflows.any(axis=1)
         return Ranking(least - doubt, most + doubt, exact_ties(*rivals.transpose(2, 0, 1)))
 
     def _weights(self, ids: Array) -> tuple[Estimate, Array]:
