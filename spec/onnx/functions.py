@@ -1,6 +1,7 @@
 """Gives a model's moespec nodes their bodies in standard ONNX, as local functions or in place."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
@@ -12,8 +13,9 @@ from ..errors import ConstraintError, MoespecError
 from ..inference import infer
 from ..registry import OPSET_VERSION, Operator, operator
 from .bodies import OLDEST_OPSET, body, has_body
+from .bodies.builder import Builder, Value
 from .graphs import inline_callers_of, nodes, remove, scopes
-from .model import DOMAINS, STANDARD_OPSET, node_attrs
+from .model import DOMAINS, STANDARD_OPSET, element_type, node_attrs
 
 _IR_WITH_OVERLOADS = 10
 
@@ -38,6 +40,11 @@ def attach_functions(model: ModelProto) -> ModelProto:
                 attached.add((node.op_type, node.overload))
                 result.functions.append(call.function(_ensure_standard_opset(result)))
                 result.ir_version = max(result.ir_version, _IR_WITH_OVERLOADS)
+    for op, bodies in Counter(
+        function.name for function in result.functions if function.domain in DOMAINS
+    ).items():
+        if bodies > 1:
+            result.functions.append(_tripwire(operator(op), _ensure_standard_opset(result)))
     return result
 
 
@@ -93,17 +100,39 @@ class _Call:
         return hashlib.sha256(repr((sorted(self.attrs.items()), list(self.inputs))).encode()).hexdigest()[:16]
 
     def function(self, opset: int) -> FunctionProto:
-        outputs = list(self.op.outputs)
-        return helper.make_function(
-            self.op.domain,
-            self.op.name,
-            list(self.op.inputs),
-            outputs,
-            body(self.op.name, self.attrs, {name: name for name in self.inputs}, outputs, "_"),
-            [helper.make_opsetid("", opset)],
-            attributes=list(self.op.attributes),
-            overload=self.overload(),
+        steps = body(
+            self.op.name, self.attrs, {name: name for name in self.inputs}, list(self.op.outputs), "_"
         )
+        return _function(self.op, self.overload(), steps, opset)
+
+
+def _tripwire(op: Operator, opset: int) -> FunctionProto:
+    """A function that no node names, and that always fails.
+
+    A runtime that ignores overloads runs an operator's last function for all its nodes. This one makes that
+    an error, where another node's body would give wrong values.
+    """
+    g = Builder("_")
+    never = Value(g, next(iter(op.inputs)))[[2**62]]
+    g.nodes[-1].name = "this runtime ignores function overloads: upgrade it, or use moespec.lower"
+    for name, output in op.outputs.items():
+        typed = never if output.type in op.types else never.to(element_type(output.type))
+        g.nodes.append(helper.make_node("Identity", [typed.name], [name]))
+    return _function(op, "tripwire", g.nodes, opset)
+
+
+def _function(op: Operator, overload: str, steps: list[NodeProto], opset: int) -> FunctionProto:
+    return helper.make_function(
+        op.domain,
+        op.name,
+        list(op.inputs),
+        list(op.outputs),
+        steps,
+        [helper.make_opsetid("", opset)],
+        attributes=[name for name, attribute in op.attributes.items() if attribute.required],
+        attribute_protos=[helper.make_attribute(*default) for default in op.with_defaults({}).items()],
+        overload=overload,
+    )
 
 
 def _prepared(model: ModelProto) -> ModelProto:

@@ -59,9 +59,16 @@ def test_constant_inputs_survive_the_optimiser(op, dtype):
     assert_conforms(op, inputs, attrs, run_stock(model, {first: inputs[first]}))
 
 
-def test_onnx_reference_evaluator_runs_a_lowered_model():
+@pytest.mark.parametrize("op", ["Dispatch", "Combine"])
+def test_tokens_without_slots(op):
+    inputs, attrs = random_call(op, sizes={"k": 0})
+    assert_conforms(op, inputs, attrs, OnnxFunctionsBackend().run(op, inputs, attrs))
+
+
+@pytest.mark.parametrize("rewrite", [moespec.attach_functions, moespec.lower], ids=lambda f: f.__name__)
+def test_onnx_reference_evaluator_runs_a_body(rewrite):
     inputs, attrs = random_call("Experts")
-    evaluator = onnx.reference.ReferenceEvaluator(moespec.lower(moespec.make_model("Experts", inputs, attrs)))
+    evaluator = onnx.reference.ReferenceEvaluator(rewrite(moespec.make_model("Experts", inputs, attrs)))
     assert_conforms("Experts", inputs, attrs, {"out": evaluator.run(None, inputs)[0]})
 
 

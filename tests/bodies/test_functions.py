@@ -60,10 +60,26 @@ def test_each_node_gets_the_body_of_its_own_attributes(rewrite):
             l, c = ai.moespec.TopKRouter <k = 2, normalize = 0> (x, "")
         }}""")
     result = rewrite(model)
-    assert len(result.functions) == (2 if rewrite is moespec.attach_functions else 0)
+    assert len({node.overload for node in result.graph.node}) == (2 if result.functions else 1)
     outputs = check_and_run(result, {"x": LOGITS})
     for name, expected in {"a": route(k=2), "b": route(k=3, score="sigmoid"), "c": route(k=2)}.items():
         np.testing.assert_allclose(outputs[name], expected, rtol=1e-6)
+
+
+def test_a_runtime_that_ignores_overloads_fails_rather_than_use_the_wrong_body():
+    model = moespec.attach_functions(
+        onnx.parser.parse_model(f"""{HEADER}
+        g (float[T, 8] x) => (float[T, 2] a, float[T, 2] b) {{
+            i, a = ai.moespec.TopKRouter <k = 2> (x)
+            j, b = ai.moespec.TopKRouter <k = 2, normalize = 1> (x)
+        }}""")
+    )
+    # What onnxruntime did before 1.27: the last function of a name serves every node.
+    del model.functions[:-1]
+    for each in (*model.functions, *model.graph.node):
+        each.ClearField("overload")
+    with pytest.raises(Exception, match="ignores function overloads"):
+        run_stock(model, {"x": LOGITS})
 
 
 def test_an_edited_node_gets_a_new_body():

@@ -9,7 +9,9 @@ def dispatch(g: Builder, attrs: Attrs, x: Value, ids: Value) -> list[Value]:
     experts = ids.to(INT64)
     live = experts >= 0
     slots = sort_slots(g, experts, live, [attrs["num_experts"]])
-    return [x[slots.order / ids.size(1)], g.Where(live, slots.position, -1).to(INT32), slots.counts]
+    # k may be 0, and onnxruntime refuses that divisor even when there is nothing to divide.
+    tokens = slots.order / g.Max(ids.size(1), 1)
+    return [x[tokens], g.Where(live, slots.position, -1).to(INT32), slots.counts]
 
 
 def combine(g: Builder, attrs: Attrs, rows: Value, weights: Value, index: Value) -> list[Value]:

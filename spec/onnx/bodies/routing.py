@@ -22,7 +22,10 @@ def scores_of(g: Builder, logits: Value, function: str) -> Value:
 
 def top_k(g: Builder, values: Value, k: Value | list[int]) -> list[Value]:
     """The best values along the last axis, and their indices. TopK itself does not order NaN."""
-    return g.node("TopK", 2, g.Where(g.IsNaN(values), -math.inf, values), k)
+    rows = g.Flatten(g.Where(g.IsNaN(values), -math.inf, values), axis=-1)
+    # One spare row: TopK of no rows crashes onnxruntime 1.24.
+    results = g.node("TopK", 2, g.Pad(rows, [0, 0, 1, 0]), k)
+    return [g.Slice(result, [0], [-1]).reshape(g.Shape(values, end=-1), k) for result in results]
 
 
 def top_k_router(g: Builder, attrs: Attrs, logits: Value, bias: Value | None = None) -> list[Value]:
