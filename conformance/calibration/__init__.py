@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...spec.registry import operator
 from ..backend import Backend
-from ..cases import Case
+from ..cases import Case, digest
 from ..judge import Expectation, Verdict, expect
 from .backends import CorrectBackend, correct_backends
 
@@ -37,12 +37,16 @@ def calibrate(cases: Iterable[Case], backends: Sequence[Backend] | None = None) 
         if case.kind == "negative":
             continue
         inputs, attrs = case.inputs(), operator(case.op).with_defaults(case.attrs)
-        # Backends with the same options share the float64 work.
+        # Backends with the same options share the float64 work, and those with the same outputs the verdict.
         expectations: dict[tuple[str, ...], Expectation] = {}
+        verdicts: dict[tuple[str, ...], Verdict] = {}
         for backend, score in zip(backends, scores, strict=True):
-            if case.dtype in backend.supports.get(case.op, ()):
-                options = tuple(backend.options)
-                if options not in expectations:
-                    expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)
-                score.add(case, expectations[options].judge(backend.run_ranks(case.op, inputs, attrs)))
+            if case.dtype not in backend.supports.get(case.op, ()):
+                continue
+            options, outputs = tuple(backend.options), backend.run_ranks(case.op, inputs, attrs)
+            if options not in expectations:
+                expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)
+            if (key := (digest(outputs), *options)) not in verdicts:
+                verdicts[key] = expectations[options].judge(outputs)
+            score.add(case, verdicts[key])
     return scores

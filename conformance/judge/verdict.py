@@ -42,7 +42,7 @@ class Verdict:
     variance_ratio: float | None = None
     """The largest mean of squared error over permitted variance among the outputs that were tested."""
     statistic_over_limit: float = 0.0
-    """The closest that any statistical test came to its limit; above 1 fails."""
+    """The largest statistic over its limit; above 1 fails. A limit is raised only once it is reached."""
     notes: tuple[str, ...] = ()
     """What the data kept the judge from testing."""
 

@@ -116,19 +116,17 @@ def batch_mat_mul_reduce_scatter(call: Call) -> list[Check]:
             ]
             return np.concatenate(parts)
 
-        bias = None
+        terms = []
         if "bias" in call.inputs:
-            bias = arithmetic.read(of_group(t, "bias").reshape(len(experts), width))
-        partials = []
+            terms.append(arithmetic.read(of_group(t, "bias").reshape(len(experts), 1, width)))
         for u in range(tp):
 
             def slab(expert: int, results: slice, u: int = u) -> Estimate:
                 return arithmetic.read(weights[expert // local * tp + u][expert % local, columns][results])
 
             rows = arithmetic.read(of_group(u, "x", row))
-            partials.append(arithmetic.dot(rows, experts, Matrices(width, slab))[:, None])
-        summed = arithmetic.total(side_by_side(partials))
-        return [summed if bias is None else arithmetic.round(summed.plus(bias), "bias")]
+            terms.append(arithmetic.dot(rows, experts, Matrices(width, slab))[:, None])
+        return [arithmetic.total(side_by_side(terms))]
 
     count, cost = ep * local * height, max(x.shape[2], tp * width)
     return [

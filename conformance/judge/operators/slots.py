@@ -1,6 +1,6 @@
 """What the operators with a weighted sum over slots have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,6 +37,13 @@ class Slots:
             result[self.token, self.slot] = rows
             return result
 
+        # Slots that repeat an expert repeat its errors, which then add up instead of cancelling.
+        _, pair, repeats = np.unique(
+            self.expert.astype(np.int64) * self.shape[0] + self.token, return_inverse=True, return_counts=True
+        )
+        if len(repeats) < len(pair):
+            times = repeats[pair, None]
+            terms = replace(terms, variance=terms.variance * times, shared=terms.shared * times)
         return terms.arranged(spread)
 
 
