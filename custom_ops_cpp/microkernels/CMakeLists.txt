@@ -3,6 +3,8 @@ add_library(moespec_microkernels OBJECT isa.cc portable.cc)
 
 # A product is fused with a sum where the source says so and nowhere else, so no compiler changes the bits.
 target_compile_options(moespec_microkernels PRIVATE -ffp-contract=off)
+# The loops that matter are unrolled in the source. -O3 would unroll the rest, for twice the build time.
+target_compile_options(moespec_microkernels PRIVATE -O2 -ftree-vectorize)
 
 function(add_instruction_set source)
   target_sources(moespec_microkernels PRIVATE ${source})
@@ -23,7 +25,7 @@ if(MOESPEC_TARGETS_X86)
   if(MOESPEC_AVX512_EMULATION)
     target_compile_definitions(moespec_microkernels PRIVATE MOESPEC_EMULATE_AVX512)
     target_include_directories(moespec_microkernels SYSTEM PRIVATE ${MOESPEC_AVX512_EMULATION})
-    set(avx512 ${avx2} -Wno-psabi -O1)
+    set(avx512 ${avx2} -Wno-psabi -O1 -fno-tree-vectorize)
     unset(vnni)
     unset(bf16)
   endif()

@@ -9,7 +9,11 @@ namespace {
 
 constexpr int kTileVectors = 2;
 
-MOESPEC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+// Left to choose among the instruction's three forms, GCC moves sums between registers and spills some.
+MOESPEC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "xm"(b));
+  return sum;
+}
 
 template <class Vector>
 MOESPEC_INLINE void pin(Vector& value) {
@@ -61,6 +65,13 @@ MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&
     columns[first + 2] = as<Ints>(_mm256_unpacklo_epi64(ab_high, cd_high));
     columns[first + 3] = as<Ints>(_mm256_unpackhi_epi64(ab_high, cd_high));
   }
+}
+
+MOESPEC_INLINE void sum_lanes_of_four(const Floats (&v)[4], float (&sums)[4]) {
+  const __m256 ab = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
+  const __m256 cd = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
+  const __m256 halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
 }
 
 MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {

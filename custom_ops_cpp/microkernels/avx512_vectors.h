@@ -57,6 +57,16 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(sorted, 1));
 }
 
+MOESPEC_INLINE void sum_lanes_of_four(const Floats (&v)[4], float (&sums)[4]) {
+  const __m512i ab = as<__m512i>(_mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]));
+  const __m512i cd = as<__m512i>(_mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]));
+  const Floats quarters =
+      as<Floats>(_mm512_unpacklo_epi64(ab, cd)) + as<Floats>(_mm512_unpackhi_epi64(ab, cd));
+  const __m256 halves =
+      _mm512_castps512_ps256(quarters) + as<__m256>(_mm512_extracti64x4_epi64(as<__m512i>(quarters), 1));
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
 // Each row is read by one load. Rows are often 4 KiB apart, and 16 such lines do not stay in the first cache.
 MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&columns)[kLanes]) {
   // quarters[q][c] holds, in its 128-bit lane l, word 4l + c of rows 4q to 4q + 3.

@@ -35,14 +35,16 @@ struct Matrix {
   int64_t block;        // 32, 64, 128 or 256 weights a scale, or 0 for one scale a column.
 };
 
-// out[r][c] = rows[r] . weights[:, column + c]. The bits of an element depend on its row and column alone.
+// out[r][c] = rows[r] . weights[:, column + c]. An element's bits depend only on its row, its column and
+// `few_rows`.
 struct Product {
   Matrix weights;
   int64_t column;
   int64_t columns;
   const uint8_t* const* rows;  // As `prepare` wrote them.
   int64_t row_count;
-  float* out;  // Written up to the next multiple of kColumnPadding columns.
+  bool few_rows;  // Picks the kernel that does not repack the weights, which must be [N,K].
+  float* out;     // Written up to the next multiple of kColumnPadding columns.
   int64_t out_stride;
 };
 
@@ -53,10 +55,11 @@ struct ProductKernels {
   int64_t (*prepared_bytes)(int64_t depth, int64_t block);
   // Rounds, quantises, reorders and pads a row of activations as `multiply` needs it.
   void (*prepare)(const float* row, int64_t depth, int64_t block, uint8_t* prepared);
-  // `next`, which may be null, is what this thread multiplies afterwards. Its weights are fetched meanwhile.
-  void (*multiply)(const Product& product, const Product* next);
-  // Ranges of columns waste no work if they are multiples of this. It divides kColumnPadding.
-  int64_t (*column_unit)(int64_t row_count, bool transposed);
+  // `previous` and `next`, which may be null, are this thread's neighbouring products. They steer
+  // prefetching.
+  void (*multiply)(const Product& product, const Product* previous, const Product* next);
+  int64_t most_few_rows;  // Up to this many rows, the few-row kernel is the faster.
+  int64_t panel_columns;  // The many-row kernel works on so many columns at once. It divides kColumnPadding.
 };
 
 enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };

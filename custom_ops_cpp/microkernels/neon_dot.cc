@@ -37,6 +37,10 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   high = vcvt_f32_f16(vreinterpret_f16_u16(vshrn_n_u32(as<uint32x4_t>(pairs), 16)));
 }
 
+MOESPEC_INLINE void sum_lanes_of_four(const Floats (&v)[4], float (&sums)[4]) {
+  vst1q_f32(sums, vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3])));
+}
+
 MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&columns)[kLanes]) {
   const Ints a = load<Ints>(from), b = load<Ints>(from + stride);
   const Ints c = load<Ints>(from + 2 * stride), d = load<Ints>(from + 3 * stride);

@@ -52,6 +52,12 @@ MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&
   columns[3] = Ints{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
+MOESPEC_INLINE void sum_lanes_of_four(const Floats (&vectors)[4], float (&sums)[4]) {
+  Ints lanes[kLanes];
+  load_transposed(reinterpret_cast<const uint8_t*>(vectors), kVectorBytes, lanes);
+  store(sums, (as<Floats>(lanes[0]) + as<Floats>(lanes[1])) + (as<Floats>(lanes[2]) + as<Floats>(lanes[3])));
+}
+
 MOESPEC_INLINE Ints sum_short_pairs(Shorts values) {
   return (as<Ints>(as<Words>(values) << 16) >> 16) + (as<Ints>(values) >> 16);
 }

@@ -2,7 +2,7 @@
 //
 //   static void decode(Ints word, Floats scales, Ints (&steps)[kSteps]);
 //
-// and lays out a row of activations in the order of those steps.
+// Float weights also have `load_step(words, step)`, which gives one step of a vector of words in memory.
 #pragma once
 
 #include "microkernels/shared/arithmetic.h"
@@ -19,6 +19,8 @@ struct Decoder {
   static constexpr int kSteps = kStepsPerWord;
   static constexpr bool kCodes = kBits <= 8;
   static constexpr bool kInteger = Arithmetic::kInteger;
+  static constexpr int kPlanes = kSteps;  // See prepared_row.h.
+  static MOESPEC_INLINE Ints load_step(const uint8_t* words, int) { return load<Ints>(words); }
   static void write_row(const float* row, int64_t count, uint8_t* to) {
     narrow<Float32Values>(row, to, count);
   }
@@ -29,6 +31,10 @@ struct Float32AsFloats : Decoder<SingleFloats, 32, 1> {
 };
 
 struct Float16AsFloats : Decoder<SingleFloats, 16, 2> {
+  static constexpr int kPlanes = 1;  // The processor converts neighbouring values best.
+  static MOESPEC_INLINE Ints load_step(const uint8_t* words, int step) {
+    return as<Ints>(load_float16(words + step * kVectorBytes / 2));
+  }
   static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
     Floats low, high;
     split_float16(word, low, high);
@@ -41,6 +47,11 @@ struct BFloat16AsFloats : Decoder<SingleFloats, 16, 2> {
   static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
     steps[0] = as<Ints>(as<Words>(word) << 16);
     steps[1] = word & ~0xffff;
+  }
+  static MOESPEC_INLINE Ints load_step(const uint8_t* words, int step) {
+    Ints steps[kSteps];
+    decode(load<Ints>(words), Floats{}, steps);
+    return steps[step];
   }
 };
 
@@ -77,7 +88,12 @@ struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers:
     }
   }
 
-  // Writes 32 activation codes.
+  // A step in which every code stands for zero.
+  static MOESPEC_INLINE Ints zero_weights() {
+    return splat(static_cast<int32_t>(kOffset * (Integers::kCodesPerStep == 4 ? 0x01010101u : 0x00010001u)));
+  }
+
+  // Writes 32 activation codes in the order of the steps.
   static MOESPEC_INLINE void write_codes(const int8_t* codes, uint8_t* to) {
     constexpr int kPerStep = Integers::kCodesPerStep, kPerWord = kSteps * kPerStep;
     int8_t ordered[32];

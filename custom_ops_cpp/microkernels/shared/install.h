@@ -7,6 +7,7 @@
 //   load_bytes(p), load_shorts(p)      kLanes unsigned values, widened to 32 bits
 //   load_float16(p), store_float16(p, values), split_float16(pairs, low, high)
 //   load_transposed(p, stride, square) kLanes rows of kLanes 32-bit words
+//   sum_lanes_of_four(vectors, sums)
 #pragma once
 
 #include "microkernels/microkernels.h"
@@ -17,7 +18,7 @@
 namespace moespec {
 namespace {
 
-static_assert(kColumnPadding % kPanelColumns == 0 && kPanelColumns % kStreamColumns == 0);
+static_assert(kColumnPadding % kPanelColumns == 0);
 
 // Where a row is one block, the scales come last, so that the sum before them is a whole number.
 template <class D>
@@ -35,16 +36,12 @@ void apply_whole_row_scales(const Product& product) {
 }
 
 template <class D>
-void multiply(const Product& product, const Product* next) {
-  for (Slab<D> slab(&product); slab.product == &product;) {
-    const Slab<D> following = slab.following(next);
-    Lookahead ahead(following);
-    if (streams(product.row_count, product.weights.transposed)) {
-      multiply_few_rows(slab, ahead);
-    } else {
-      multiply_many_rows(slab, ahead);
-    }
-    slab = following;
+void multiply(const Product& product, const Product* previous, const Product* next) {
+  const auto is_tiled = [](const Product* p) { return p && !p->few_rows; };
+  if (is_tiled(&product)) {
+    multiply_many_rows<D>(product, is_tiled(previous), is_tiled(next) ? next : nullptr);
+  } else {
+    multiply_few_rows<D>(product);
   }
   if constexpr (D::kInteger) {
     if (product.weights.block == 0) apply_whole_row_scales<D>(product);
@@ -53,7 +50,7 @@ void multiply(const Product& product, const Product* next) {
 
 template <class D>
 ProductKernels product_kernels() {
-  return {prepared_bytes<D>, prepare<D>, multiply<D>, column_unit};
+  return {prepared_bytes<D>, prepare<D>, multiply<D>, kFewRows<D>, kPanelColumns};
 }
 
 template <class Values>

@@ -2,20 +2,21 @@
 // time, so that neither the arithmetic nor the memory waits for the other.
 #pragma once
 
-#include "microkernels/shared/prepared_row.h"
+#include "microkernels/shared/weight_reader.h"
 
 namespace moespec {
 namespace {
 
-constexpr int kFewRows = 4;  // Up to this many rows are multiplied without repacking the weights.
 constexpr int kPanelColumns = kTileVectors * kLanes;
-constexpr int kStreamColumns = 2 * kLanes;
-constexpr int kLineBytes = 64;
 
-inline bool streams(int64_t row_count, bool transposed) { return transposed && row_count <= kFewRows; }
+// One core reads memory about 1.4 times as fast from four places in turn as from one.
+constexpr int kStreams = 4;
 
-inline int64_t column_unit(int64_t row_count, bool transposed) {
-  return streams(row_count, transposed) ? kStreamColumns : kPanelColumns;
+MOESPEC_INLINE void prefetch_near(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+MOESPEC_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 // Some words of some columns, counted from the product's first.
@@ -27,14 +28,13 @@ struct Slab {
 
   explicit Slab(const Product* of) : product(of) {
     if (!product) return;
-    constexpr int64_t kStreamBytes = 8 << 10, kPackedBytes = 64 << 10, kChunkWords = kChunkSteps / D::kSteps;
+    constexpr int64_t kPackedBytes = 64 << 10, kChunkWords = kChunkSteps / D::kSteps;
     const Matrix& weights = product->weights;
     full_words = total_words = divide_up(weights.depth, D::kWeightsPerWord);
     if (!weights.transposed) {
       full_columns = product->columns;
       full_words = kChunkWords;
-    } else if (streams(product->row_count, true)) {
-      full_columns = round_up(divide_up(kStreamBytes, weights.stride), kStreamColumns);
+
     } else {
       full_columns = round_up(divide_up(kPackedBytes, weights.stride), kPanelColumns);
       if (kPanelColumns * weights.stride > 2 * kPackedBytes) {
@@ -56,11 +56,8 @@ struct Slab {
   }
 };
 
-MOESPEC_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
-// Walks the cache lines of a slab: one run of bytes, or several at a stride.
+// Walks the cache lines of a slab, which is one run of bytes or several at a stride, as kStreams equal parts
+// in turn.
 class Lookahead {
  public:
   // Also fetches the slab's scales, all at once.
@@ -81,24 +78,28 @@ class Lookahead {
       runs_ = smaller(slab.words() * D::kWeightsPerWord, weights.depth - row);
     }
     if (run == weights.stride) {
-      run *= runs_;
+      gap_ = run_ = static_cast<uintptr_t>(divide_up(run * runs_, kStreams));
       runs_ = 1;
+    } else {
+      run_ = static_cast<uintptr_t>(run);
+      runs_ = divide_up(runs_, kStreams);
+      gap_ = static_cast<uintptr_t>(runs_ * weights.stride);
     }
     stride_ = static_cast<uintptr_t>(weights.stride);
-    run_ = static_cast<uintptr_t>(run);
     end_ = reinterpret_cast<uintptr_t>(weights.data + start) + run_;
-    line_ = (end_ - run_) / kLineBytes * kLineBytes;
+    line_ = (end_ - run_) & -kLineBytes;
     if (D::kCodes && slab.word == 0) {
       const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
-      const uintptr_t end = reinterpret_cast<uintptr_t>(weights.scales + (column + slab.columns()) * blocks);
-      uintptr_t line =
-          reinterpret_cast<uintptr_t>(weights.scales + column * blocks) / kLineBytes * kLineBytes;
-      for (; line < end; line += kLineBytes) prefetch(line);
+      const uintptr_t first = reinterpret_cast<uintptr_t>(weights.scales + column * blocks);
+      const uintptr_t end = first + static_cast<uintptr_t>(slab.columns() * blocks) * sizeof(float);
+      for (uintptr_t line = first & -kLineBytes; line < end; line += kLineBytes) prefetch(line);
     }
   }
 
   // How many there are, roughly, before any is fetched.
-  int64_t lines() const { return runs_ * static_cast<int64_t>((end_ - line_ + kLineBytes - 1) / kLineBytes); }
+  int64_t lines() const {
+    return kStreams * runs_ * divide_up(static_cast<int64_t>(end_ - line_), kLineBytes);
+  }
 
   MOESPEC_INLINE void fetch(int64_t lines) {
     for (; lines > 0; --lines) {
@@ -106,24 +107,17 @@ class Lookahead {
         if (runs_ <= 1) return;
         --runs_;
         end_ += stride_;
-        line_ = (end_ - run_) / kLineBytes * kLineBytes;
+        line_ = (end_ - run_) & -kLineBytes;
       }
-      prefetch(line_);
-      line_ += kLineBytes;
+      prefetch(line_ + stream_ * gap_);
+      stream_ = (stream_ + 1) % kStreams;
+      line_ += stream_ == 0 ? kLineBytes : 0;
     }
   }
 
-  // Cheaper, but keeps to the first run and may pass its end.
-  template <int kLines>
-  MOESPEC_INLINE void fetch_straight() {
-    if (line_ >= end_) return;
-    MOESPEC_UNROLL
-    for (int i = 0; i < kLines; ++i) prefetch(line_ + i * kLineBytes);
-    line_ += kLines * kLineBytes;
-  }
-
  private:
-  uintptr_t line_ = 0, end_ = 0, run_ = 0, stride_ = 0;
+  uintptr_t line_ = 0, end_ = 0, stream_ = 0;  // The place in the first part, and whose turn it is.
+  uintptr_t run_ = 0, stride_ = 0, gap_ = 0;
   int64_t runs_ = 0;
 };
 

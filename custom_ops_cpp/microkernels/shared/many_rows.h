@@ -18,6 +18,11 @@ struct Chunk {
   int64_t steps_at, segments_at;  // Where the chunk starts in a prepared row.
 };
 
+// Float steps are packed in the order in which a row holds them, so that one tile serves every decoder.
+// Integer steps must stay in their blocks, so there the tile picks them from the row's planes.
+template <class D>
+constexpr bool kPacksPlanes = !D::kInteger && D::kPlanes > 1;
+
 // How many lines to fetch ahead with each square that is packed, and with each tick of a tile.
 struct Pace {
   int64_t square, tick;
@@ -48,8 +53,10 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
         Ints steps[D::kSteps];
         D::decode(square[w], scales, steps);
         MOESPEC_UNROLL
-        for (int step = 0; step < D::kSteps; ++step)
-          chunk.steps[(word + w) * D::kSteps + step][v] = steps[step];
+        for (int step = 0; step < D::kSteps; ++step) {
+          const int place = kPacksPlanes<D> ? step * kLanes + w : w * D::kSteps + step;
+          chunk.steps[word * D::kSteps + place][v] = steps[step];
+        }
       }
     }
     for (int64_t step = round_up(words, kLanes) * D::kSteps; step < chunk.step_count; ++step) {
@@ -64,7 +71,7 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
   shared_ahead = ahead;
 }
 
-template <class Arithmetic, int kRows, class Partial>
+template <class Arithmetic, int kPlanes, int kRows, class Partial>
 MOESPEC_INLINE void tick(Partial (&sums)[kRows][kTileVectors], const Ints (*steps)[kTileVectors],
                          const uint8_t* const* rows, int64_t at) {
   MOESPEC_UNROLL
@@ -77,11 +84,13 @@ MOESPEC_INLINE void tick(Partial (&sums)[kRows][kTileVectors], const Ints (*step
     }
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Ints row = splat(load<int32_t>(rows[r] + at + 4 * step));
+      const Ints row =
+          splat(load<int32_t>(rows[r] + at + step % kPlanes * kVectorBytes + step / kPlanes * 4));
       MOESPEC_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         sums[r][v] = Arithmetic::step(sums[r][v], weights[v], row);
-        pin(sums[r][v]);  // Or the compiler regroups integer sums until they no longer fit the registers.
+        // Otherwise the compiler regroups the sums until they no longer fit the registers.
+        if constexpr (Arithmetic::kInteger) pin(sums[r][v]);
       }
     }
   }
@@ -90,10 +99,9 @@ MOESPEC_INLINE void tick(Partial (&sums)[kRows][kTileVectors], const Ints (*step
 #define MOESPEC_EACH_SUM \
   MOESPEC_UNROLL for (int r = 0; r < kRows; ++r) MOESPEC_UNROLL for (int v = 0; v < kTileVectors; ++v)
 
-template <class Arithmetic, int kRows>
+template <class Arithmetic, int kPlanes, int kRows>
 void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* out, int64_t out_stride,
-                   Lookahead& shared_ahead, Pace pace) {
-  Lookahead ahead = shared_ahead;
+                   Lookahead& ahead, Pace pace) {
   const uint8_t* rows[kRows];
   for (int r = 0; r < kRows; ++r) rows[r] = row_list[r];
   for (int64_t step = 0, index = 0; step < chunk.step_count; ++index) {
@@ -110,29 +118,33 @@ void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* ou
     const int64_t end = smaller(step + chunk.segment_steps, chunk.step_count);
     do {
       ahead.fetch(pace.tick);
-      const int64_t at = chunk.steps_at + 4 * step;
+      const int64_t in_square = step & (kLanes * kPlanes - 1);
+      const int64_t at = chunk.steps_at + 4 * (step - in_square) + 4 / kPlanes * in_square;
       if constexpr (Arithmetic::kNarrow) {
         typename Arithmetic::Partial partials[kRows][kTileVectors] = {};
-        tick<Arithmetic, kRows>(partials, chunk.steps + step, rows, at);
+        tick<Arithmetic, kPlanes, kRows>(partials, chunk.steps + step, rows, at);
         MOESPEC_EACH_SUM sums[r][v] += Arithmetic::to_sum(partials[r][v]);
       } else {
-        tick<Arithmetic, kRows>(sums, chunk.steps + step, rows, at);
+        tick<Arithmetic, kPlanes, kRows>(sums, chunk.steps + step, rows, at);
       }
       step += kTickSteps;
     } while (step < end);
 
     const auto fold_all = [&](bool from_zero) __attribute__((always_inline)) {
-      Floats row_scale{};
-      MOESPEC_EACH_SUM {
-        if (Arithmetic::kInteger && v == 0) row_scale = splat(load<float>(rows[r] + segment_at));
-        float* total = out + r * out_stride + v * kLanes;
-        store(total, fold<Arithmetic>(from_zero ? Floats{} : load<Floats>(total), sums[r][v],
-                                      chunk.scales[index][v], row_scale));
+      float* totals = afresh(out);
+      const auto& column_scales = *afresh(chunk.scales + index);
+      MOESPEC_UNROLL
+      for (int r = 0; r < kRows; ++r, totals = afresh(totals + out_stride)) {
+        const Floats row_scale = Arithmetic::kInteger ? splat(load<float>(rows[r] + segment_at)) : Floats{};
+        MOESPEC_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) {
+          const Floats total = from_zero ? Floats{} : load<Floats>(totals + v * kLanes);
+          store(totals + v * kLanes, fold<Arithmetic>(total, sums[r][v], column_scales[v], row_scale));
+        }
       }
     };
     is_first ? fold_all(true) : fold_all(false);
   }
-  shared_ahead = ahead;
 }
 
 #undef MOESPEC_EACH_SUM
@@ -150,11 +162,12 @@ Pace pace_for(const Slab<D>& slab, int64_t tiles, int64_t lines) {
 }
 
 template <class D>
-void multiply_many_rows(const Slab<D>& slab, Lookahead& ahead) {
+void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
   using A = typename D::Arithmetic;
-  constexpr decltype(&multiply_tile<A, 1>) kByRows[kTileRows] = {multiply_tile<A, 1>, multiply_tile<A, 2>,
-                                                                 multiply_tile<A, 3>, multiply_tile<A, 4>,
-                                                                 multiply_tile<A, 5>, multiply_tile<A, 6>};
+  constexpr int kPlanes = D::kInteger ? D::kPlanes : 1;
+  constexpr decltype(&multiply_tile<A, kPlanes, 1>) kByRows[kTileRows] = {
+      multiply_tile<A, kPlanes, 1>, multiply_tile<A, kPlanes, 2>, multiply_tile<A, kPlanes, 3>,
+      multiply_tile<A, kPlanes, 4>, multiply_tile<A, kPlanes, 5>, multiply_tile<A, kPlanes, 6>};
   constexpr int64_t kChunkWords = kChunkSteps / D::kSteps;
   constexpr bool kAlwaysTransposed = D::kCodes && !(D::kInteger && D::kBits == 8);
   const Product& product = *slab.product;
@@ -170,7 +183,7 @@ void multiply_many_rows(const Slab<D>& slab, Lookahead& ahead) {
   for (int64_t column = slab.column; column < slab.column + slab.columns(); column += kPanelColumns) {
     for (int64_t word = slab.word; word < slab.word + slab.words(); word += kChunkWords) {
       const int64_t words = smaller(kChunkWords, layout.words - word);
-      chunk.step_count = round_up(words * D::kSteps, kTickSteps);
+      chunk.step_count = round_up(round_up(words, kPacksPlanes<D> ? kLanes : 1) * D::kSteps, kTickSteps);
       chunk.steps_at = 4 * word * D::kSteps;
       chunk.segments_at = layout.segment_at(word / layout.segment_words);
       pack(product, column, word, words, chunk, ahead, pace);
@@ -181,6 +194,19 @@ void multiply_many_rows(const Slab<D>& slab, Lookahead& ahead) {
         row += rows;
       }
     }
+  }
+}
+
+// `fetched` says that the first slab was fetched while the previous product ran.
+template <class D>
+void multiply_many_rows(const Product& product, bool fetched, const Product* next) {
+  Slab<D> slab(&product);
+  if (!fetched) Lookahead(slab).fetch(INT64_MAX);
+  while (slab.product == &product) {
+    const Slab<D> following = slab.following(next);
+    Lookahead ahead(following);
+    multiply_slab(slab, ahead);
+    slab = following;
   }
 }
 

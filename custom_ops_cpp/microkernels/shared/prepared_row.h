@@ -9,29 +9,51 @@ namespace {
 // The many-row kernel repacks this many steps of a panel of columns at a time, to fit the first cache.
 constexpr int kChunkSteps = kLanes == 16 ? 128 : 256;
 
-// A dot product is cut into segments. Each is summed from zero, and then folded into a float32 total. The
-// few-row and the many-row kernel cut at the same places, which is why they give the same bits.
+// The many-row kernel cuts a dot product into segments. Each is summed from zero, and folded into a float32
+// total.
 struct Segment {
   float scale;
   int32_t start;  // Where the integer sum starts, to cancel the offset of the weights' codes.
 };
 
-// A prepared row is its steps, padded with zeros; then, if it is quantised, its Segments and one more, which
-// holds the scale of a row that is one block.
+// The few-row kernel advances by units of whole vectors. In a unit of codes, each lane has a single scale.
+template <class D, bool kSmallBlocks>
+struct UnitOf {
+  static constexpr int kVectorWeights = kLanes * D::kWeightsPerWord;
+  static constexpr int kWeights = !D::kCodes     ? 16 * D::kWeightsPerWord
+                                  : kSmallBlocks ? larger(32, kVectorWeights)
+                                                 : 128;
+  static constexpr int kVectors = kWeights / kVectorWeights;
+  static constexpr int kParts = kSmallBlocks ? kWeights / 32 : 1;  // that may differ in scale
+};
+
+template <class D, class Visit>
+MOESPEC_INLINE void with_unit(int64_t block, const Visit& visit) {
+  block == 32 || block == 64 ? visit(UnitOf<D, D::kCodes>{}) : visit(UnitOf<D, false>{});
+}
+
+// A prepared row holds 32 bits for each step, padded with zeros. The steps that go with one vector of weights
+// are sorted into planes: the first step of each word, then the second of each. A quantised row goes on with
+//   - its Segments, and one more that holds the scale of a row that is one block;
+//   - for each unit, a vector of the values at which the few-row kernel's lanes start.
 template <class D>
 struct RowLayout {
   int64_t words;          // of stored weights in a column
   int64_t segment_words;  // a power of two
-  int64_t segments_at;
+  int64_t segments_at, lane_starts_at;
+  int64_t units = 0;
   int64_t bytes;
 
   RowLayout(int64_t depth, int64_t block) {
     words = divide_up(depth, D::kWeightsPerWord);
     segment_words = D::kInteger && block ? block / D::kWeightsPerWord : kChunkSteps / D::kSteps;
-    segments_at = round_up(words, 16) * D::kSteps * 4;
-    const int64_t segments = D::kInteger ? divide_up(words, segment_words) + 1 : 0;
+    lane_starts_at = segments_at = round_up(words, UnitOf<D, false>::kVectors * kLanes) * D::kSteps * 4;
+    if constexpr (D::kInteger) {
+      lane_starts_at = round_up(row_scale_at() + int64_t{sizeof(Segment)}, kLineBytes);
+      with_unit<D>(block, [&](auto unit) { units = divide_up(depth, unit.kWeights); });
+    }
     // An odd number of cache lines spreads consecutive rows over all the cache's sets.
-    bytes = (divide_up(segments_at + segments * int64_t{sizeof(Segment)}, 64) | 1) * 64;
+    bytes = (divide_up(lane_starts_at + units * kVectorBytes, kLineBytes) | 1) * kLineBytes;
   }
 
   int64_t segment_at(int64_t index) const { return segments_at + index * int64_t{sizeof(Segment)}; }
@@ -77,6 +99,33 @@ void quantize_segments(const float* row, int64_t depth, int64_t block, const Row
   }
 }
 
+template <int kPlanes>
+void sort_into_planes(uint8_t* steps, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kPlanes * kVectorBytes) {
+    int32_t in[kLanes][kPlanes], out[kPlanes][kLanes];
+    __builtin_memcpy(in, steps + at, sizeof in);
+    _Pragma("GCC unroll 1") for (int word = 0; word < kLanes; ++word) {
+      MOESPEC_UNROLL
+      for (int plane = 0; plane < kPlanes; ++plane) out[plane][word] = in[word][plane];
+    }
+    __builtin_memcpy(steps + at, out, sizeof out);
+  }
+}
+
+template <class D, class Unit>
+void write_lane_starts(const RowLayout<D>& layout, uint8_t* row) {
+  constexpr int kUnitSteps = Unit::kVectors * D::kSteps;
+  static_assert(!D::Arithmetic::kNarrow || kUnitSteps <= kTickSteps);
+  for (int64_t unit = 0; unit < layout.units; ++unit) {
+    typename D::Arithmetic::Partial sum{};
+    for (int step = 0; step < kUnitSteps; ++step) {
+      sum = D::Arithmetic::step(sum, D::zero_weights(),
+                                load<Ints>(row + (unit * kUnitSteps + step) * kVectorBytes));
+    }
+    store(row + layout.lane_starts_at + unit * kVectorBytes, -sum);
+  }
+}
+
 template <class D>
 int64_t prepared_bytes(int64_t depth, int64_t block) {
   return RowLayout<D>(depth, block).bytes;
@@ -93,6 +142,10 @@ void prepare(const float* row, int64_t depth, int64_t block, uint8_t* prepared) 
     quantize_segments<D>(row, depth, block, layout, prepared);
   } else {
     D::write_row(row, depth, prepared);
+  }
+  if constexpr (D::kPlanes > 1) sort_into_planes<D::kPlanes>(prepared, layout.segments_at);
+  if constexpr (D::kInteger) {
+    with_unit<D>(block, [&](auto unit) { write_lane_starts<D, decltype(unit)>(layout, prepared); });
   }
 }
 

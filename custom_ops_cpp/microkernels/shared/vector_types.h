@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kLanes = MOESPEC_LANES;
 constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kLineBytes = 64;
 
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef int32_t Ints __attribute__((vector_size(kVectorBytes)));
@@ -32,6 +33,14 @@ MOESPEC_INLINE T load(const void* from) {
 template <class T>
 MOESPEC_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Hides where a pointer came from. The compiler then addresses from it, where it would otherwise keep the
+// many addresses and values of an unrolled loop for reuse, in registers that it does not have.
+template <class T>
+MOESPEC_INLINE T* afresh(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 // The same bits as another vector type.

@@ -20,6 +20,13 @@ __attribute__((noinline, cold)) void copy_edge(const uint8_t* from, int64_t stri
   }
 }
 
+// The bits to flip in a word of 8-bit codes that are not signed as the arithmetic wants them.
+template <class D>
+int32_t sign_flip([[maybe_unused]] const Matrix& weights) {
+  if constexpr (D::kInteger) return weights.signed_codes != D::kSigned ? ~0x7f7f7f7f : 0;
+  return 0;
+}
+
 // A strip is up to kLanes neighbouring columns of a product.
 template <class D>
 class Strip {
@@ -39,7 +46,7 @@ class Strip {
       blocks_ = weights.block ? depth_ / D::kWeightsPerWord >> block_shift_ : 1;
       scales_ = weights.scales + column * blocks_;
     }
-    if constexpr (D::kInteger) flip_ = weights.signed_codes != D::kSigned ? ~0x7f7f7f7f : 0;
+    flip_ = sign_flip<D>(weights);
   }
 
   // From [N,K] weights.

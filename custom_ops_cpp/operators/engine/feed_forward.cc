@@ -160,15 +160,17 @@ class Run {
     };
     Pipeline<int64_t, decltype(finish)> pipeline(kernels_.products[layer_.first.scheme], finish);
     const Matrix weights = layer_.first.matrix(group.expert);
+    const bool few = layer_.first.counts_as_few(group.rows);
     const uint8_t* const* rows = x_rows_ + wave_.first_row() + group.first_row;
     for (int64_t column = first; column < end; column += step) {
       const int64_t columns = std::min(step, end - column);
       if (layer_.gating == Gating::kConcat) {
-        pipeline.push({weights, column, columns, rows, group.rows, results, stride}, -1);
-        pipeline.push({weights, inner_ + column, columns, rows, group.rows, results + step, stride}, column);
+        pipeline.push({weights, column, columns, rows, group.rows, few, results, stride}, -1);
+        pipeline.push({weights, inner_ + column, columns, rows, group.rows, few, results + step, stride},
+                      column);
       } else {
         const int64_t factor = layer_.gating == Gating::kInterleaved ? 2 : 1;
-        pipeline.push({weights, factor * column, factor * columns, rows, group.rows, results, stride},
+        pipeline.push({weights, factor * column, factor * columns, rows, group.rows, few, results, stride},
                       column);
       }
     }
@@ -221,6 +223,8 @@ class Run {
     const auto before = [](const Slot& slot, int64_t token) { return slot.token < token; };
     for (int64_t index = 0; index < wave_.group_count(); ++index) {
       const Group& group = wave_.group(index);
+      // By the whole group's height: the number of threads must not choose the kernel.
+      const bool few = layer_.second.counts_as_few(group.rows);
       const Slot* all = slots_of(group);
       const Slot* slots = std::lower_bound(all, all + group.rows, first_token, before);
       const int64_t rows = std::lower_bound(slots, all + group.rows, end_token, before) - slots;
@@ -228,7 +232,7 @@ class Run {
       for (int64_t column = task.column; rows > 0 && column < end; column += step) {
         pipeline.push(
             {layer_.second.matrix(group.expert), column, std::min(step, end - column),
-             h_rows_ + group.first_row + (slots - all), rows, results, ResultBuffers::stride_for(rows)},
+             h_rows_ + group.first_row + (slots - all), rows, few, results, ResultBuffers::stride_for(rows)},
             {group.expert, slots});
       }
     }

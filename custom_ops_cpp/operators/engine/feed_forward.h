@@ -34,7 +34,7 @@ struct Routing {
 };
 
 // Writes `out` [count, H], of any float type. A token's terms are summed in the order of their experts, so
-// its result depends neither on the threads nor on the other tokens.
+// the result does not depend on the threads.
 void run_feed_forward(const FeedForward& layer, const Tokens& tokens, const Routing& routing, DType out_type,
                       void* out, Context& context);
 

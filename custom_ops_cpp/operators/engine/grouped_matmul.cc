@@ -46,10 +46,10 @@ void grouped_matmul(const Weights& weights, const int64_t* counts, DType row_typ
       const int64_t step = ResultBuffers::columns_for(group.rows), end = task.column + task.columns;
       Pipeline<Group, decltype(finish)> pipeline(kernels.products[weights.scheme], finish);
       for (int64_t column = task.column; column < end; column += step) {
-        pipeline.push(
-            {weights.matrix(group.expert), column, std::min(step, end - column), row_list + group.first_row,
-             group.rows, results.of(worker), ResultBuffers::stride_for(group.rows)},
-            group);
+        pipeline.push({weights.matrix(group.expert), column, std::min(step, end - column),
+                       row_list + group.first_row, group.rows, weights.counts_as_few(group.rows),
+                       results.of(worker), ResultBuffers::stride_for(group.rows)},
+                      group);
       }
       pipeline.drain();
     });

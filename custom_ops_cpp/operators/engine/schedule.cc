@@ -11,6 +11,19 @@ constexpr int64_t kMostTasksPerThread = 32;
 // Reading a weight from memory takes about as long as multiplying it by this many rows.
 constexpr double kMemoryCostInRows = 8;
 
+// Shorter stretches of weights are read more slowly, so tasks shrink below this only to give every thread
+// one.
+constexpr int64_t kEfficientBytes = 128 << 10;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+int64_t efficient_columns(const Weights& weights) {
+  constexpr int64_t kEfficientRun = 512;  // In [K,N] weights, a range of columns is a stretch of each row.
+  const int64_t stride = weights.first.stride;
+  return weights.first.transposed ? divide_up(kEfficientBytes, stride)
+                                  : kEfficientRun * weights.width / stride;
+}
+
 int64_t wave_capacity(int64_t row_bytes, int64_t threads) {
   const int64_t wanted = std::min<int64_t>(ResultBuffers::kMostRows * std::max<int64_t>(threads, 2), 8192);
   const int64_t affordable = (int64_t{64} << 20) / row_bytes;
@@ -18,7 +31,10 @@ int64_t wave_capacity(int64_t row_bytes, int64_t threads) {
 }
 
 int64_t column_unit(const Weights& weights, int64_t rows) {
-  return microkernels().products[weights.scheme].column_unit(rows, weights.first.transposed);
+  constexpr int64_t kFloatsInLine = 16;  // Threads should not write to the same cache line.
+  return weights.counts_as_few(rows)
+             ? kFloatsInLine
+             : std::max(kFloatsInLine, microkernels().products[weights.scheme].panel_columns);
 }
 
 }  // namespace
@@ -59,34 +75,39 @@ TaskList::TaskList(int64_t most_groups, Context& context)
 
 void TaskList::cut_each_group(const Waves& wave, const Weights& weights, int64_t width) {
   const double total = (kMemoryCostInRows * wave.group_count() + wave.rows()) * width;
+  const double share = total / threads_;
   double remaining = total;
   size_ = 0;
-  for (int64_t index = 0; index < wave.group_count(); ++index) {
-    const int64_t rows = wave.group(index).rows;
-    cut(index, width, column_unit(weights, rows), kMemoryCostInRows + rows, total, remaining);
+  for (int64_t group = 0; group < wave.group_count(); ++group) {
+    const int64_t rows = wave.group(group).rows, unit = column_unit(weights, rows);
+    const double column_cost = kMemoryCostInRows + rows;
+    const double efficient = std::min(share, kMemoryCostInRows * efficient_columns(weights));
+    const double least = std::max(share / kMostTasksPerThread, efficient);
+    for (int64_t column = 0; column < width;) {
+      const double cost = threads_ == 1 ? total : std::max(least, remaining / (2 * threads_));
+      const auto pieces = static_cast<int64_t>(std::max(1.0, (width - column) * column_cost / cost));
+      const int64_t columns = std::min(width - column, divide_up(width - column, pieces * unit) * unit);
+      tasks_[size_++] = {group, column, columns};
+      column += columns;
+      remaining -= columns * column_cost;
+    }
   }
 }
 
 void TaskList::cut_across_groups(const Waves& wave, const Weights& weights) {
   int64_t unit = 1;
-  for (int64_t index = 0; index < wave.group_count(); ++index) {
-    unit = std::max(unit, column_unit(weights, wave.group(index).rows));
+  for (int64_t group = 0; group < wave.group_count(); ++group) {
+    unit = std::max(unit, column_unit(weights, wave.group(group).rows));
   }
-  double remaining = weights.width;
-  size_ = 0;
-  cut(0, weights.width, unit, 1, remaining, remaining);
-}
-
-void TaskList::cut(int64_t group, int64_t width, int64_t unit, double column_cost, double total,
-                   double& remaining) {
-  for (int64_t column = 0; column < width;) {
-    const double least = total / (kMostTasksPerThread * threads_);
-    const double share = threads_ == 1 ? total : std::max(least, remaining / (2 * threads_));
-    const double wanted = std::min<double>(width, share / column_cost);
-    const int64_t columns = std::min(width - column, (static_cast<int64_t>(wanted) / unit + 1) * unit);
-    tasks_[size_++] = {group, column, columns};
-    column += columns;
-    remaining -= columns * column_cost;
+  // Equal tasks, as many for each thread. The taller the groups, the less the length of a stretch matters.
+  const double height = 1 + wave.rows() / (kMemoryCostInRows * wave.group_count());
+  const auto affordable =
+      static_cast<int64_t>(height * weights.width / efficient_columns(weights) / threads_);
+  const int64_t units = divide_up(weights.width, unit);
+  size_ = std::min(units, threads_ == 1 ? 1 : threads_ * std::clamp<int64_t>(affordable, 1, 8));
+  for (int64_t task = 0; task < size_; ++task) {
+    const int64_t first = units * task / size_ * unit, end = units * (task + 1) / size_ * unit;
+    tasks_[task] = {0, first, std::min(end, weights.width) - first};
   }
 }
 

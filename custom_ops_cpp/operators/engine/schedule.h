@@ -64,8 +64,6 @@ class TaskList {
   const Task& operator[](int64_t index) const { return tasks_[index]; }
 
  private:
-  void cut(int64_t group, int64_t width, int64_t unit, double column_cost, double total, double& remaining);
-
   int64_t threads_;
   Task* tasks_;
   int64_t size_ = 0;
@@ -122,13 +120,14 @@ class Pipeline {
  private:
   void run_pending(const Product* next) {
     if (pending_.row_count == 0) return;
-    kernels_.multiply(pending_, next);
+    kernels_.multiply(pending_, previous_.row_count ? &previous_ : nullptr, next);
     finish_(pending_, tag_);
+    previous_ = pending_;
   }
 
   const ProductKernels& kernels_;
   const Finish& finish_;
-  Product pending_{};
+  Product previous_{}, pending_{};
   Tag tag_{};
 };
 

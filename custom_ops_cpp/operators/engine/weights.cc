@@ -53,6 +53,10 @@ Matrix Weights::matrix(int64_t expert) const {
   return matrix;
 }
 
+bool Weights::counts_as_few(int64_t rows) const {
+  return first.transposed && rows <= microkernels().products[scheme].most_few_rows;
+}
+
 const float* Weights::read_bias(int64_t expert, int64_t column, int64_t columns, float* buffer) const {
   if (!bias) return nullptr;
   widen_row(bias_type, element_at(bias, bias_type, expert * width + column), buffer, columns);

@@ -30,6 +30,8 @@ struct Weights {
 
   int64_t depth() const { return first.depth; }
   Matrix matrix(int64_t expert) const;
+  // Whether a group of so many rows goes to the few-row kernel.
+  bool counts_as_few(int64_t rows) const;
   // Widens some columns of an expert's bias into `buffer` and returns it, or null if there is no bias.
   const float* read_bias(int64_t expert, int64_t column, int64_t columns, float* buffer) const;
 };

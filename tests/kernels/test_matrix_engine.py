@@ -1,0 +1,126 @@
+"""What the conformance suite's small cases do not reach: the engine's cuts, its threads and its paths."""
+
+import os
+import pickle
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import moespec
+from moespec.conformance import assert_conforms
+from moespec.runtime import instruction_set
+from moespec.spec.tensors import dtype_of
+from support.layers import SCHEMES, experts_call, wide_call
+
+
+def run(op, inputs, attrs, threads=2):
+    return moespec.run(moespec.session(moespec.make_model(op, inputs, attrs), threads=threads), inputs)
+
+
+def python(script, isa, stdin=b""):
+    environment = os.environ | {"MOESPEC_ISA": isa}
+    return subprocess.run([sys.executable, "-c", script], input=stdin, env=environment, capture_output=True)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_wide_layer_conforms_with_the_same_bits_on_any_threads(scheme):
+    call = wide_call(scheme)
+    first = run(*call, threads=1)
+    assert_conforms(*call, first)
+    for threads in (3, 16):
+        assert run(*call, threads=threads)["out"].tobytes() == first["out"].tobytes()
+
+
+@pytest.mark.parametrize("scheme", ["float32", "int8", "int4-block64"])
+def test_tall_experts_are_cut_into_groups_waves_and_shares(scheme):
+    call = experts_call(scheme, [700, 2, 257, 0, 26, 256], 128, 128, slots=3, dtype="float32")
+    first = run(*call, threads=1)
+    assert_conforms(*call, first)
+    assert run(*call, threads=24)["out"].tobytes() == first["out"].tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tokens_beyond_one_chunk_give_what_they_give_alone(dtype):
+    op, inputs, attrs = experts_call(dtype, [40, 40], 4096, 2, slots=1, dtype=dtype)
+    copies = 40  # 3,200 tokens of 4,096 values: more than a chunk's working memory holds.
+    repeated = {name: np.tile(inputs[name], (copies, 1)) for name in ("x", "ids", "weights")}
+    alone = run(op, inputs, attrs)["out"]
+    assert run(op, inputs | repeated, attrs)["out"].tobytes() == alone.tobytes() * copies
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_poisoned_token_shows_and_leaves_every_other_bit_alone(scheme, poison):
+    op, inputs, attrs = experts_call(scheme, [2, 30, 4], 128, 128)
+    clean = run(op, inputs, attrs)["out"]
+    victims = [np.flatnonzero((inputs["ids"] == expert).any(axis=1))[0] for expert in (0, 1)]
+    inputs["x"][victims, 5] = poison
+    out = run(op, inputs, attrs)["out"]
+    assert not np.isfinite(out[victims]).any()
+    assert np.delete(out, victims, axis=0).tobytes() == np.delete(clean, victims, axis=0).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_wide_ragged_product_conforms_in_either_layout(dtype, transposed):
+    random = np.random.default_rng(0)
+    counts, depth, width = np.array([1, 0, 270, 13]), 1061, 563
+    shapes = {
+        "rows": (counts.sum() + 2, depth),
+        "weights": (4, width, depth) if transposed else (4, depth, width),
+        "bias": (4, width),
+    }
+    inputs = {name: random.standard_normal(shape).astype(dtype_of(dtype)) for name, shape in shapes.items()}
+    call = "RaggedMatMul", inputs | {"counts": counts}, {"transB": transposed}
+    outputs = run(*call)
+    assert_conforms(*call, outputs)
+    assert not outputs["out"][-2:].any()
+
+
+def test_one_session_serves_several_threads_at_once():
+    op, inputs, attrs = experts_call("int8", [3, 50, 9], 256, 128)
+    session = moespec.session(moespec.make_model(op, inputs, attrs), threads=2)
+    feeds = [inputs | {"x": inputs["x"] * np.float32(scale)} for scale in range(1, 9)]
+    expected = [moespec.run(session, feed)["out"].tobytes() for feed in feeds]
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            list(pool.map(lambda feed: moespec.run(session, feed)["out"].tobytes(), feeds * 4))
+            == expected * 4
+        )
+
+
+RUN_CALLS = """
+import pickle, sys, moespec
+from moespec.runtime import instruction_set
+calls = pickle.load(sys.stdin.buffer)
+outputs = [moespec.run(moespec.session(moespec.make_model(*call)), call[1]) for call in calls]
+pickle.dump((instruction_set(), outputs), sys.stdout.buffer)
+"""
+
+X86_PATHS = ["portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"]
+
+
+@pytest.mark.parametrize("isa", X86_PATHS[:-1])
+def test_each_plainer_path_can_be_forced_and_conforms(isa):
+    best = instruction_set()
+    if isa not in (X86_PATHS[: X86_PATHS.index(best)] if best in X86_PATHS else ["portable"]):
+        pytest.skip(f"{isa} is not below this processor's own path, {best}")
+    calls = [experts_call(scheme, [1, 4, 19], 384, 128) for scheme in SCHEMES]
+    result = python(RUN_CALLS, isa, pickle.dumps(calls))
+    assert result.returncode == 0, result.stderr.decode()
+    used, outputs = pickle.loads(result.stdout)
+    assert used == isa
+    for call, output in zip(calls, outputs, strict=True):
+        assert_conforms(*call, output)
+
+
+def test_a_path_that_does_not_exist_here_is_refused_by_name():
+    foreign = "avx2" if platform.machine() in ("arm64", "aarch64") else "neon_dot"
+    result = python(RUN_CALLS, foreign, pickle.dumps([experts_call("float32", [1], 4, 4)]))
+    assert result.returncode == 1
+    assert f"MOESPEC_ISA={foreign}" in result.stderr.decode()
+    assert "can run: portable" in result.stderr.decode()
