@@ -1,0 +1,112 @@
+"""Our operators and onnxruntime's own, each as a model from tokens and logits to the layer's result."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import onnx
+import onnxruntime
+from onnx import helper
+
+from ..runtime import session
+from ..spec.onnx.model import IR_VERSION, OPSET_IMPORTS, make_node
+from ..spec.tensors import Array
+from .layer import Layer
+from .machine import Machine
+
+Contender = Callable[[Array, Array], Array]
+
+
+def moespec(layer: Layer, folder: Path, machine: Machine) -> Contender:
+    form = layer.format
+    router = make_node("TopKRouter", ["logits"], ["ids", "shares"], {"k": layer.shape.slots, "normalize": 1})
+    weights = _write_weights(layer, folder, interleave=False)
+    inputs = ["x", "ids", "shares", *(tensor.name for tensor in weights)]
+    attrs = {"bits": form.bits, "block_size": form.block, "activation_bits": 8 * form.int8_activations}
+    if form.bits:
+        experts = make_node("QuantizedExperts", inputs, ["y"], attrs)
+    else:
+        experts = make_node("Experts", inputs, ["y"])
+    return open_model(_save(layer, folder, [router, experts], weights), machine)
+
+
+def contrib(layer: Layer, folder: Path, machine: Machine) -> Contender:
+    """com.microsoft's MoE or QMoE."""
+    form = layer.format
+    weights = _write_weights(layer, folder, interleave=True)
+    attrs: dict[str, int | str] = {
+        "k": layer.shape.slots,
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,
+        "normalize_routing_weights": 1,
+    }
+    if form.bits:
+        attrs |= {"expert_weight_bits": form.bits, "accuracy_level": 4 * form.int8_activations}
+        if form.block:
+            attrs["block_size"] = form.block
+        else:
+            for scales in weights[1::2]:
+                scales.dims.pop()
+    op, inputs = ("QMoE", ["w1", "s1", "", "w2", "s2"]) if form.bits else ("MoE", ["w1", "", "w2"])
+    # It takes tokens of its weights' type only.
+    inner = onnx.TensorProto.FLOAT if form.bits else weights[0].data_type
+    node = helper.make_node(op, ["x_cast", "logits_cast", *inputs], ["y_cast"], domain="com.microsoft")
+    node.attribute.extend(helper.make_attribute(name, value) for name, value in attrs.items())
+    nodes = [helper.make_node("Cast", [name], [f"{name}_cast"], to=inner) for name in ("x", "logits")]
+    nodes += [node, helper.make_node("Cast", ["y_cast"], ["y"], to=onnx.TensorProto.FLOAT)]
+    return open_model(_save(layer, folder, nodes, weights), machine)
+
+
+def open_model(path: Path, machine: Machine) -> Contender:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # A pool that spins between calls would take a core from whoever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if helpers := machine.cores[1:]:
+        options.add_session_config_entry(
+            "session.intra_op_thread_affinities", ";".join(str(core + 1) for core in helpers)
+        )
+    model = session(path, options, threads=machine.threads)
+
+    def run(x: Array, logits: Array) -> Array:
+        result: Array = model.run(None, {"x": x, "logits": logits})[0]
+        return result
+
+    return run
+
+
+def _write_weights(layer: Layer, folder: Path, *, interleave: bool) -> list[onnx.TensorProto]:
+    tensors = []
+    for number, projection in enumerate((layer.first, layer.second), 1):
+        parts = {"w": projection.stored} | ({"s": projection.scales} if layer.format.bits else {})
+        for letter, rows in parts.items():
+            experts = projection.each(rows, interleave=interleave and number == 1)
+            tensors.append(_external(folder / f"{letter}{number}", experts))
+    return tensors
+
+
+def _external(path: Path, experts: Iterable[Array]) -> onnx.TensorProto:
+    tensor = onnx.TensorProto(name=path.name, dims=[0], data_location=onnx.TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value=path.name)
+    with path.open("wb") as file:
+        for matrix in experts:
+            file.write(matrix.tobytes())
+            tensor.dims[:] = [tensor.dims[0] + 1, *matrix.shape]
+            tensor.data_type = helper.np_dtype_to_tensor_dtype(matrix.dtype)
+        file.flush()
+        os.fsync(file.fileno())  # Or the system writes it out during the timings.
+    return tensor
+
+
+def _save(
+    layer: Layer, folder: Path, nodes: Sequence[onnx.NodeProto], weights: Sequence[onnx.TensorProto]
+) -> Path:
+    def matrix(name: str, width: int) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["tokens", width])
+
+    inputs = [matrix("x", layer.shape.hidden), matrix("logits", layer.shape.experts)]
+    graph = helper.make_graph(nodes, "layer", inputs, [matrix("y", layer.shape.hidden)], weights)
+    opsets = [*OPSET_IMPORTS, helper.make_opsetid("com.microsoft", 1)]
+    path = folder / "model.onnx"
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION), path)
+    return path
