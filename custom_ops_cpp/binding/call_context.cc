@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <exception>
+#include <fstream>
 #include <thread>
 
 #include "binding/ort_api.h"
@@ -22,10 +23,18 @@ constexpr bool kSanitized = true;
 constexpr bool kSanitized = false;
 #endif
 
+// The machine's memory, or a container's limit if that is lower.
+double memory_limit() {
+  double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (double limit; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
 // A system that overcommits grants such a request, and kills the process when the pages are written.
 void refuse_beyond_memory(double bytes, const char* what) {
-  static const double memory =
-      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  static const double memory = memory_limit();
   constexpr double kGiB = 1 << 30;
   if (memory > 0 && bytes > memory) {
     fail(what, " would take ", bytes / kGiB, " GiB, and this machine has ", memory / kGiB);

@@ -25,60 +25,25 @@ OutputTensor allocate_if_known(const Scope& scope, size_t index, Context& contex
   return depends_on_data ? OutputTensor{} : context.allocate_output(index, scope.type(output), shape);
 }
 
-}  // namespace
-
-Node::Node(const Schema& schema, const OrtKernelInfo* info)
-    : schema_(schema),
-      attributes_(schema, read_attributes(schema, info)),
-      session_(info),
-      is_constant_(schema.inputs.size()) {
-  size_t given = 0;
-  require(api.KernelInfo_GetInputCount(info, &given));
-  for (size_t index = 0; index < std::min(given, is_constant_.size()); ++index) {
-    int is_constant = 0;
-    const OrtValue* value = nullptr;
-    is_constant_[index] =
-        succeeded(api.KernelInfoGetConstantInput_tensor(info, index, &is_constant, &value)) && is_constant;
-  }
-}
-
-void Node::compute(OrtKernelContext* call) {
-  CallContext context(call, session_);
-  std::vector<Tensor> inputs;
-  inputs.reserve(is_constant_.size());
-  for (size_t index = 0; index < is_constant_.size(); ++index) {
-    inputs.push_back(context.input(index));
-    inputs.back().is_constant = is_constant_[index];
-  }
-  const Scope scope(schema_, attributes_, std::move(inputs), Stage::kRun);
-  if (!schema_.groups.empty()) return compute_with_other_ranks(scope, context);
-  const Arguments arguments = prepare(scope, context);
-  kernel_(arguments, context);
-}
-
-Arguments Node::prepare(const Scope& scope, Context& context) {
+Arguments check_and_allocate(const Scope& scope, Context& context) {
   if (const auto violation = first_violation(scope)) throw ConstraintError(*violation);
-  Arguments arguments{scope, {}, std::vector<Group*>(schema_.groups.size())};
-  for (size_t index = 0; index < schema_.outputs.size(); ++index) {
+  Arguments arguments{scope, {}, {}};
+  for (size_t index = 0; index < scope.schema().outputs.size(); ++index) {
     arguments.outputs.push_back(allocate_if_known(scope, index, context));
-  }
-  if (!built_) {
-    const std::lock_guard lock(building_);
-    if (!built_) kernel_ = schema_.make_kernel(arguments, context);
-    built_ = true;
   }
   return arguments;
 }
 
-void Node::compute_with_other_ranks(const Scope& scope, Context& context) {
+void compute_with_other_ranks(const Scope& scope, Context& context) {
+  const Schema& schema = scope.schema();
   std::vector<Meeting::Request> requests;
-  for (const GroupSchema& group : schema_.groups) {
+  for (const GroupSchema& group : schema.groups) {
     requests.push_back({scope.attribute(group.name).text(), scope.attribute(group.size).extent()});
   }
-  Meeting meeting(context, requests, rule_for_ranks(schema_));
+  Meeting meeting(context, requests, rule_for_ranks(schema));
   Arguments arguments = [&] {
     try {
-      return prepare(scope, context);
+      return check_and_allocate(scope, context);
     } catch (const std::exception& error) {
       meeting.withdraw(error);
       throw;
@@ -87,10 +52,27 @@ void Node::compute_with_other_ranks(const Scope& scope, Context& context) {
   meeting.agree(shared_facts(scope));
   arguments.groups = meeting.groups();
   try {
-    kernel_(arguments, context);
+    schema.compute(arguments, context);
   } catch (const std::exception& error) {
     meeting.break_up(error);
     throw;
+  }
+}
+
+}  // namespace
+
+Node::Node(const Schema& schema, const OrtKernelInfo* info)
+    : schema_(schema), attributes_(schema, read_attributes(schema, info)), session_(info) {}
+
+void Node::compute(OrtKernelContext* call) const {
+  CallContext context(call, session_);
+  std::vector<Tensor> inputs(schema_.inputs.size());
+  for (size_t index = 0; index < inputs.size(); ++index) inputs[index] = context.input(index);
+  const Scope scope(schema_, attributes_, std::move(inputs), Stage::kRun);
+  if (schema_.groups.empty()) {
+    schema_.compute(check_and_allocate(scope, context), context);
+  } else {
+    compute_with_other_ranks(scope, context);
   }
 }
 

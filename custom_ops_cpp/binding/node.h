@@ -1,9 +1,5 @@
 #pragma once
 
-#include <atomic>
-#include <mutex>
-#include <vector>
-
 #include "binding/call_context.h"
 #include "schema/scope.h"
 
@@ -17,21 +13,12 @@ class Node {
  public:
   Node(const Schema& schema, const OrtKernelInfo* info);
 
-  void compute(OrtKernelContext* call);
+  void compute(OrtKernelContext* call) const;
 
  private:
-  // Checks the call, allocates its outputs and, the first time, builds the kernel.
-  Arguments prepare(const Scope& scope, Context& context);
-  void compute_with_other_ranks(const Scope& scope, Context& context);
-
   const Schema& schema_;
   const Attributes attributes_;
   const SessionResources session_;
-  std::vector<bool> is_constant_;
-
-  std::mutex building_;
-  std::atomic<bool> built_{false};
-  AnyKernel kernel_;
 };
 
 }  // namespace moespec::ort

@@ -4,15 +4,15 @@
 
 namespace moespec {
 
-const void* Group::gather_bytes(const void* send, int64_t bytes) {
+const void* RankGroup::gather_bytes(const void* send, int64_t bytes) {
   if (group_ == nullptr) return send;
   std::byte* receive = context_->scratch<std::byte>(size(), bytes);
   check(group_->table.all_gather(group_->table.state, send, receive, bytes));
   return receive;
 }
 
-const std::byte* Group::all_to_all(const std::byte* send, const std::vector<int64_t>& send_bytes,
-                                   const std::vector<int64_t>& receive_bytes) {
+const std::byte* RankGroup::all_to_all(const std::byte* send, const std::vector<int64_t>& send_bytes,
+                                       const std::vector<int64_t>& receive_bytes) {
   if (group_ == nullptr) return send;
   std::byte* receive =
       context_->scratch<std::byte>(std::accumulate(receive_bytes.begin(), receive_bytes.end(), int64_t{0}));
@@ -24,7 +24,7 @@ const std::byte* Group::all_to_all(const std::byte* send, const std::vector<int6
   return receive;
 }
 
-void Group::check(const char* failure) {
+void RankGroup::check(const char* failure) {
   if (failure == nullptr) return;
   context_->abandon_scratch();
   group_->unusable = concat("an earlier call lost contact with its other ranks (", failure, ")");

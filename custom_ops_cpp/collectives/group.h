@@ -11,12 +11,12 @@ namespace moespec {
 
 // One call's use of a group of ranks. Buffers, sent and received, are the call's scratch memory: if a
 // collective fails, it throws, and they are abandoned to it.
-class Group {
+class RankGroup {
  public:
   // A group of this rank alone, which needs no communicator and copies nothing.
-  explicit Group(Context& context) : context_(&context) {}
+  explicit RankGroup(Context& context) : context_(&context) {}
   // The caller holds the group's mutex.
-  Group(Context& context, std::string_view name, RegisteredGroup& group)
+  RankGroup(Context& context, std::string_view name, RegisteredGroup& group)
       : context_(&context), name_(name), group_(&group) {}
 
   int rank() const { return group_ ? group_->table.rank : 0; }

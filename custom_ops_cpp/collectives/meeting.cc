@@ -67,7 +67,7 @@ Meeting::Meeting(Context& context, const std::vector<Request>& requests, std::st
 
 void Meeting::agree(const std::string& facts) {
   // On a grid, the second group spreads what the first has found, so two rounds reach every rank.
-  for (Group& group : groups_) compare_notes(group, facts);
+  for (RankGroup& group : groups_) compare_notes(group, facts);
   if (!problem_) return;
   if (problem_->is_constraint) throw ConstraintError(problem_->message);
   throw Error(problem_->message);
@@ -76,15 +76,15 @@ void Meeting::agree(const std::string& facts) {
 void Meeting::withdraw(const std::exception& reason) noexcept {
   try {
     problem_ = Problem{dynamic_cast<const ConstraintError*>(&reason) != nullptr, reason.what()};
-    for (Group& group : groups_) compare_notes(group, {});
+    for (RankGroup& group : groups_) compare_notes(group, {});
   } catch (const std::exception&) {
     // The others cannot be reached, and will say so. This rank's own reason is the better message.
   }
 }
 
-std::vector<Group*> Meeting::groups() {
-  std::vector<Group*> pointers;
-  for (Group& group : groups_) pointers.push_back(&group);
+std::vector<RankGroup*> Meeting::groups() {
+  std::vector<RankGroup*> pointers;
+  for (RankGroup& group : groups_) pointers.push_back(&group);
   return pointers;
 }
 
@@ -100,7 +100,7 @@ void Meeting::note(bool is_constraint, std::string message) {
   if (!problem_) problem_ = Problem{is_constraint, std::move(message)};
 }
 
-void Meeting::compare_notes(Group& group, const std::string& facts) {
+void Meeting::compare_notes(RankGroup& group, const std::string& facts) {
   if (group.size() == 1) return;
   uint64_t* digest = context_.scratch<uint64_t>(1);
   *digest = problem_ ? kNotReady : digest_of(facts);

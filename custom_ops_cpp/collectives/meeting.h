@@ -29,7 +29,7 @@ class Meeting {
   void withdraw(const std::exception& reason) noexcept;
 
   // After `agree`, in the order of the requests.
-  std::vector<Group*> groups();
+  std::vector<RankGroup*> groups();
 
   // For a failure after `agree`: this rank is out of step with the others for good.
   void break_up(const std::exception& reason);
@@ -41,13 +41,13 @@ class Meeting {
   };
 
   void note(bool is_constraint, std::string message);
-  void compare_notes(Group& group, const std::string& facts);
+  void compare_notes(RankGroup& group, const std::string& facts);
 
   Context& context_;
   std::string rule_;
   std::vector<std::shared_ptr<RegisteredGroup>> registered_;
   std::vector<std::unique_lock<std::mutex>> locks_;
-  std::vector<Group> groups_;
+  std::vector<RankGroup> groups_;
   std::optional<Problem> problem_;
 };
 

@@ -17,8 +17,6 @@ struct TensorView {
   DType dtype = DType::kUndefined;
   Shape shape;
   Memory* memory = nullptr;
-  // An initializer: every later call brings the same values, though perhaps at another address.
-  bool is_constant = false;
 
   // False for an optional input or output that the node leaves out.
   bool present() const { return dtype != DType::kUndefined; }

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable, Sequence
 
-from .signatures import groups, typed_call
+from .signatures import adapter, groups
 from .specification import expressions, registry
 from .translation import input_position, literal, string, translate, witnesses
 
@@ -21,7 +21,7 @@ def schemas_source(operators: Sequence[registry.Operator]) -> str:
 namespace moespec {{
 namespace {{
 
-{"".join(map(typed_call, operators))}
+{"".join(map(adapter, operators))}
 {source}
 }}  // namespace
 
@@ -73,7 +73,7 @@ def _schema(source: _Source, op: registry.Operator) -> str:
         source.table("TensorSchema", (_tensor(source, op, each) for each in op.outputs.values())),
         source.table("Constraint", (_constraint(source, op, each) for each in op.constraints)),
         source.table("GroupSchema", positions),
-        f"make_any_kernel<{op.name}, as_{op.name}>",
+        f"compute_{op.name}",
     )
 
 

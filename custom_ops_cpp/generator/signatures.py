@@ -1,4 +1,4 @@
-"""A struct for each operator: one call, as its kernel sees it (see core/kernel.h)."""
+"""A struct for each operator: one call, as its kernel sees it."""
 
 from collections.abc import Sequence
 
@@ -22,16 +22,18 @@ def groups(op: registry.Operator) -> dict[str, str]:
 
 
 def signatures_header(operators: Sequence[registry.Operator]) -> str:
-    return f"""#pragma once
+    return f"""// A file of operators/ defines each `compute`. It sees only calls that meet every constraint,
+// with their outputs allocated and uninitialised, and may be entered by several threads at once.
+#pragma once
 
 #include <cstdint>
 #include <string>
 
-#include "core/kernel.h"
+#include "core/context.h"
 
 namespace moespec {{
 
-class Group;
+class RankGroup;
 
 {"".join(map(_struct, operators))}}}  // namespace moespec
 """
@@ -49,16 +51,15 @@ def _struct(op: registry.Operator) -> str:
         "  } sizes;",
         *(f"  const Tensor& {name};" for name in op.inputs),
         *(f"  const OutputTensor& {name};" for name in op.outputs),
-        *(f"  Group* {name};  // Null in make_kernel." for name in groups(op)),
+        *(f"  RankGroup* {name};" for name in groups(op)),
         "};",
-        "template <>",
-        f"KernelPtr<{op.name}> make_kernel(const {op.name}& first_call, Context& context);",
+        f"void compute(const {op.name}& call, Context& context);",
     ]
     return "\n".join(lines) + "\n\n"
 
 
-def typed_call(op: registry.Operator) -> str:
-    """The function that fills the struct from a checked call."""
+def adapter(op: registry.Operator) -> str:
+    """The function that fills the struct from a checked call, and gives it to the kernel."""
     attributes = (
         _ATTRIBUTE_READS[each.type].format(f"call.scope.attribute({index})")
         for index, each in enumerate(op.attributes.values())
@@ -71,5 +72,8 @@ def typed_call(op: registry.Operator) -> str:
         *(f"call.outputs[{index}]" for index in range(len(op.outputs))),
         *(f"call.groups[{index}]" for index in range(len(groups(op)))),
     ]
-    body = ",\n          ".join(members)
-    return f"{op.name} as_{op.name}(const Arguments& call) {{\n  return {{{body}}};\n}}\n"
+    body = ",\n      ".join(members)
+    return f"""void compute_{op.name}(const Arguments& call, Context& context) {{
+  compute({op.name}{{{body}}}, context);
+}}
+"""

@@ -48,7 +48,9 @@ const Element* gather_rows(const Call& call, Context& context) {
   return rows;
 }
 
-void first_half(const Call& call, Context& context) {
+}  // namespace
+
+void compute(const Call& call, Context& context) {
   const DType dtype = call.x.dtype;
   const Element* rows = gather_rows(call, context);
   const Weights weights = Weights::floats(call.weight, call.attrs.transpose_weight).with_bias(call.bias);
@@ -66,13 +68,6 @@ void first_half(const Call& call, Context& context) {
     activate(call.attrs.act_type, values, width);
     narrow_row(dtype, values, call.y1.data<Element>() + row * width, width);
   });
-}
-
-}  // namespace
-
-template <>
-KernelPtr<Call> make_kernel(const Call&, Context&) {
-  return stateless_kernel(first_half);
 }
 
 }  // namespace moespec

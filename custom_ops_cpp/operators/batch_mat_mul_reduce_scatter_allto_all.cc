@@ -55,7 +55,9 @@ const Element* sum_partials(const Call& call, const GridLayout& grid, const Elem
   return result;
 }
 
-void second_half(const Call& call, Context& context) {
+}  // namespace
+
+void compute(const Call& call, Context& context) {
   const GridLayout grid{
       call.attrs.ep_world_size,    call.attrs.tp_world_size, call.sizes.L, call.sizes.c, call.sizes.h,
       call.attrs.y_shard_type == 0};
@@ -63,13 +65,6 @@ void second_half(const Call& call, Context& context) {
   const Element* shard =
       call.group_ep->all_to_all(sum_partials(call, grid, partials, context), call.y.size() / grid.ep);
   std::memcpy(call.y.memory, shard, call.y.bytes());
-}
-
-}  // namespace
-
-template <>
-KernelPtr<Call> make_kernel(const Call&, Context&) {
-  return stateless_kernel(second_half);
 }
 
 }  // namespace moespec

@@ -29,12 +29,9 @@ void combine_rows(const void* rows, const float* weights, const int32_t* index, 
   });
 }
 
-template <>
-KernelPtr<Combine> make_kernel(const Combine&, Context&) {
-  return stateless_kernel<Combine>([](const Combine& call, Context& context) {
-    combine_rows(call.rows.memory, call.weights.data<float>(), call.index.data<int32_t>(), call.sizes.k,
-                 call.out, context);
-  });
+void compute(const Combine& call, Context& context) {
+  combine_rows(call.rows.memory, call.weights.data<float>(), call.index.data<int32_t>(), call.sizes.k,
+               call.out, context);
 }
 
 }  // namespace moespec

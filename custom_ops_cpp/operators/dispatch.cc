@@ -6,9 +6,8 @@
 #include "operators/row_runs.h"
 
 namespace moespec {
-namespace {
 
-void dispatch(const Dispatch& call, Context& context) {
+void compute(const Dispatch& call, Context& context) {
   const int64_t k = call.sizes.k, slots = call.sizes.T * k, experts = call.attrs.num_experts;
   const int32_t* ids = call.ids.data<int32_t>();
   int32_t* index = call.index.data<int32_t>();
@@ -40,13 +39,6 @@ void dispatch(const Dispatch& call, Context& context) {
   const int64_t used = next_row[experts - 1];
   for_each_row(context, slots - used, row_bytes,
                [&](int64_t row, int) { std::memset(rows + (used + row) * row_bytes, 0, row_bytes); });
-}
-
-}  // namespace
-
-template <>
-KernelPtr<Dispatch> make_kernel(const Dispatch&, Context&) {
-  return stateless_kernel(dispatch);
 }
 
 }  // namespace moespec

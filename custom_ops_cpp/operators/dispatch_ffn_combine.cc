@@ -190,7 +190,7 @@ class Layer {
 
   const DispatchFFNCombine& call_;
   Context& context_;
-  Group& group_;
+  RankGroup& group_;
   const int64_t width_;
   const int64_t k_;
   const int64_t local_experts_;
@@ -202,10 +202,6 @@ class Layer {
 
 }  // namespace
 
-template <>
-KernelPtr<DispatchFFNCombine> make_kernel(const DispatchFFNCombine&, Context&) {
-  return stateless_kernel<DispatchFFNCombine>(
-      [](const DispatchFFNCombine& call, Context& context) { Layer(call, context).run(); });
-}
+void compute(const DispatchFFNCombine& call, Context& context) { Layer(call, context).run(); }
 
 }  // namespace moespec

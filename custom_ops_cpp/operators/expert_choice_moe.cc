@@ -55,7 +55,9 @@ Routing pick_tokens(const ExpertChoiceMoE& call, Context& context) {
   return {experts, ids, probabilities};
 }
 
-void run(const ExpertChoiceMoE& call, Context& context) {
+}  // namespace
+
+void compute(const ExpertChoiceMoE& call, Context& context) {
   const int64_t tokens = call.sizes.B * call.sizes.S;
   if (tokens == 0) return;
   const Nonlinearity function = call.attrs.act_type == "gelu" ? Nonlinearity::kGelu : Nonlinearity::kRelu;
@@ -66,13 +68,6 @@ void run(const ExpertChoiceMoE& call, Context& context) {
   layer.residual = true;
   run_feed_forward(layer, {tokens, call.x.dtype, call.x.memory}, pick_tokens(call, context), call.out.dtype,
                    call.out.memory, context);
-}
-
-}  // namespace
-
-template <>
-KernelPtr<ExpertChoiceMoE> make_kernel(const ExpertChoiceMoE&, Context&) {
-  return stateless_kernel(run);
 }
 
 }  // namespace moespec

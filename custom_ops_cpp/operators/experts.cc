@@ -31,28 +31,18 @@ void run_layer(const Call& call, const Weights& first, const Weights& second, Co
                    call.out.memory, context);
 }
 
-void run_experts(const Experts& call, Context& context) {
+}  // namespace
+
+void compute(const Experts& call, Context& context) {
   run_layer(call, Weights::floats(call.w1, true), Weights::floats(call.w2, true), context);
 }
 
-void run_quantized_experts(const QuantizedExperts& call, Context& context) {
+void compute(const QuantizedExperts& call, Context& context) {
   const auto weights = [&](const Tensor& codes, const Tensor& scales) {
     return Weights::codes(codes, scales, call.attrs.bits, call.attrs.block_size,
                           call.attrs.activation_bits == 8);
   };
   run_layer(call, weights(call.w1, call.s1), weights(call.w2, call.s2), context);
-}
-
-}  // namespace
-
-template <>
-KernelPtr<Experts> make_kernel(const Experts&, Context&) {
-  return stateless_kernel(run_experts);
-}
-
-template <>
-KernelPtr<QuantizedExperts> make_kernel(const QuantizedExperts&, Context&) {
-  return stateless_kernel(run_quantized_experts);
 }
 
 }  // namespace moespec

@@ -40,7 +40,9 @@ int64_t plan_queues(const GateDispatchPartial& call, Queue* queues) {
   return rows;
 }
 
-void gate_dispatch_partial(const GateDispatchPartial& call, Context& context) {
+}  // namespace
+
+void compute(const GateDispatchPartial& call, Context& context) {
   const int64_t tokens = call.sizes.T, k = call.attrs.k, first_expert = call.attrs.expert_start_index;
   const int32_t* ids = call.expert_id.data<int32_t>();
   Queue* queues = context.scratch<Queue>(call.sizes.L);
@@ -88,13 +90,6 @@ void gate_dispatch_partial(const GateDispatchPartial& call, Context& context) {
       std::memcpy(y + row * row_bytes, call.x.data<char>() + token_of_row[row] * row_bytes, row_bytes);
     }
   });
-}
-
-}  // namespace
-
-template <>
-KernelPtr<GateDispatchPartial> make_kernel(const GateDispatchPartial&, Context&) {
-  return stateless_kernel(gate_dispatch_partial);
 }
 
 }  // namespace moespec

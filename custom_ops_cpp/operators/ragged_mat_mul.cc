@@ -6,9 +6,8 @@
 #include "operators/engine/rows.h"
 
 namespace moespec {
-namespace {
 
-void run(const RaggedMatMul& call, Context& context) {
+void compute(const RaggedMatMul& call, Context& context) {
   const int64_t* counts = call.counts.data<int64_t>();
   const Weights weights = Weights::floats(call.weights, call.attrs.transB != 0).with_bias(call.bias);
   grouped_matmul(weights, counts, call.rows.dtype, call.rows.memory, call.out.dtype, call.out.memory,
@@ -19,13 +18,6 @@ void run(const RaggedMatMul& call, Context& context) {
   if (used == call.sizes.R) return;
   std::memset(element_at(call.out.memory, call.out.dtype, used * call.sizes.N), 0,
               static_cast<size_t>((call.sizes.R - used) * call.sizes.N) * size_of(call.out.dtype));
-}
-
-}  // namespace
-
-template <>
-KernelPtr<RaggedMatMul> make_kernel(const RaggedMatMul&, Context&) {
-  return stateless_kernel(run);
 }
 
 }  // namespace moespec

@@ -38,12 +38,10 @@ void route(const RandomRouting& call, Context& context) {
 
 }  // namespace
 
-template <>
-KernelPtr<RandomRouting> make_kernel(const RandomRouting& first_call, Context&) {
-  const DType dtype = first_call.prob.dtype;
-  return stateless_kernel(dtype == DType::kFloat16   ? route<Float16>
-                          : dtype == DType::kFloat32 ? route<float>
-                                                     : route<double>);
+void compute(const RandomRouting& call, Context& context) {
+  if (call.prob.dtype == DType::kFloat16) return route<Float16>(call, context);
+  if (call.prob.dtype == DType::kFloat32) return route<float>(call, context);
+  route<double>(call, context);
 }
 
 }  // namespace moespec

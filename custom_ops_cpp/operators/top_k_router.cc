@@ -16,8 +16,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Candidate = uint64_t;
 
 Candidate candidate(float key, int64_t index) {
-  const uint32_t bits = bit_cast<uint32_t>(std::isnan(key) ? -kInfinity : key + 0.0f);  // -0 ties with 0.
-  const uint32_t ordered = bits ^ (bits >> 31 ? 0xffffffffu : 0x80000000u);
+  const uint32_t bits = bit_cast<uint32_t>(key + 0.0f);  // -0 ties with 0.
+  const uint32_t ordered = (bits ^ (-(bits >> 31) | 0x80000000u)) & -uint32_t{!std::isnan(key)};
   return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(index);
 }
 
@@ -151,18 +151,13 @@ class Router {
   Candidate* candidates_;
 };
 
-void top_k_router(const TopKRouter& call, Context& context) {
+}  // namespace
+
+void compute(const TopKRouter& call, Context& context) {
   constexpr int64_t kCostOfAnExpert = 64;
   const Router router(call, context);
   for_each_row(context, call.sizes.T, call.sizes.E * kCostOfAnExpert,
                [&](int64_t token, int worker) { router.route(token, worker); });
-}
-
-}  // namespace
-
-template <>
-KernelPtr<TopKRouter> make_kernel(const TopKRouter&, Context&) {
-  return stateless_kernel(top_k_router);
 }
 
 }  // namespace moespec

@@ -2,16 +2,15 @@
 // compiled.
 #pragma once
 
-#include <functional>
-#include <memory>
+#include <string_view>
 #include <vector>
 
-#include "core/kernel.h"
+#include "core/context.h"
 #include "schema/value.h"
 
 namespace moespec {
 
-class Group;
+class RankGroup;
 class Scope;
 
 using Expression = Value (*)(const Scope&);
@@ -97,10 +96,8 @@ struct GroupSchema {
 struct Arguments {
   const Scope& scope;
   std::vector<OutputTensor> outputs;
-  std::vector<Group*> groups;
+  std::vector<RankGroup*> groups;
 };
-
-using AnyKernel = std::function<void(const Arguments&, Context&)>;
 
 struct Schema {
   const char* name;
@@ -112,16 +109,10 @@ struct Schema {
   Table<TensorSchema> outputs;
   Table<Constraint> constraints;
   Table<GroupSchema> groups;
-  AnyKernel (*make_kernel)(const Arguments& first_call, Context& context);
+  void (*compute)(const Arguments& call, Context& context);
 };
 
 // Every operator of the specification.
 Table<Schema> schemas();
-
-template <class Call, Call (*typed)(const Arguments&)>
-AnyKernel make_any_kernel(const Arguments& first_call, Context& first_context) {
-  const std::shared_ptr<const Kernel<Call>> kernel = make_kernel(typed(first_call), first_context);
-  return [kernel](const Arguments& call, Context& context) { kernel->run(typed(call), context); };
-}
 
 }  // namespace moespec
