@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import psutil
 import pytest
 from onnx import TensorProto, helper
 
@@ -105,6 +106,17 @@ def test_a_capacity_of_terabytes_is_refused():
         assert f"capacity = {capacity}" in error.detail
 
 
+@pytest.mark.skipif(psutil.virtual_memory().total >= 2**36, reason="this machine could hold the output")
+def test_a_valid_output_that_memory_cannot_hold_is_refused():
+    inputs = {
+        "rows": np.zeros((0, 2**17), np.float32),
+        "weights": np.zeros((2**17, 1), np.float32),
+        "index": np.zeros((2**17, 1), np.int32),
+    }
+    with pytest.raises(moespec.MoespecError, match="Combine: an output would take 64 GiB"):
+        run_kernel("Combine", inputs)
+
+
 @pytest.mark.parametrize(
     "value",
     [[1, 2], [1.0], ["a"], 1.0, "1", b"\xff\x00", helper.make_tensor("t", TensorProto.INT64, [], [1])],
@@ -133,7 +145,9 @@ def test_an_output_declared_with_a_narrower_type_is_never_written():
 
 def test_a_session_works_after_a_refusal():
     inputs = experts_call()
-    session = moespec.session(moespec.make_model("Experts", inputs), threads=1)
-    with pytest.raises(moespec.ConstraintError):
+    model = moespec.make_model("Experts", inputs)
+    model.graph.node[0].name = "layer 3"
+    session = moespec.session(model, threads=1)
+    with pytest.raises(moespec.ConstraintError, match="in the node 'layer 3'"):
         moespec.run(session, inputs | {"ids": inputs["ids"] + 9})
     moespec.conformance.assert_conforms("Experts", inputs, {}, moespec.run(session, inputs))

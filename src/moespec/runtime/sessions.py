@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _LOG_ONLY_FATAL = 4
-# onnxruntime puts the node's name before a kernel's own message.
-_KERNEL_MESSAGE = re.compile(r"Status Message: (\w+\.C\d+): (.*)", re.DOTALL)
+# How onnxruntime wraps a kernel's message. For a node in a subgraph it does so again; the innermost counts.
+_KERNEL_MESSAGE = re.compile(r".*while running (\w+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
+_REFUSAL = re.compile(r"(\w+\.C\d+): (.*)", re.DOTALL)
 # onnxruntime refuses options on which a library was registered twice.
 _registered: WeakSet[onnxruntime.SessionOptions] = WeakSet()
 
@@ -80,7 +81,8 @@ def _state_threads(options: onnxruntime.SessionOptions) -> None:
 def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Tensors:
     """Every output by name. Unlike `session.run`, this takes and returns bfloat16 arrays too.
 
-    Raises `ConstraintError` when one of our nodes refuses its inputs.
+    Raises `ConstraintError` when one of our nodes refuses its inputs, and `MoespecError` when it fails for
+    another reason, such as a lost rank.
     """
     arrays = {name: dense(array) for name, array in feeds.items()}
     outputs = session.get_outputs()
@@ -98,7 +100,19 @@ def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Te
         else:
             results = session.run(names, arrays, quiet)
     except (Fail, InvalidArgument) as error:
-        if refusal := _KERNEL_MESSAGE.search(str(error)):
-            raise ConstraintError(refusal[1], refusal[2]) from None
+        if ours := _error_of_our_kernel(str(error)):
+            raise ours from None
         raise
     return dict(zip(names, results, strict=True))
+
+
+def _error_of_our_kernel(wrapped: str) -> MoespecError | None:
+    match = _KERNEL_MESSAGE.match(wrapped)
+    if match is None or all(op.name != match[1] for op in operators()):
+        return None
+    op, node, message = match.groups()
+    refusal = _REFUSAL.match(message)
+    error = ConstraintError(refusal[1], refusal[2]) if refusal else MoespecError(f"{op}: {message}")
+    if node not in ("", op):
+        error.add_note(f"in the node {node!r}")
+    return error
