@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from ..conformance.backend import Backend
 from ..spec.tensors import FLOAT_TYPES, Array, Attrs, Tensors
@@ -18,6 +18,7 @@ _INPUTS = {
     "MoE": ("x", "logits", "w1", "b1", "w2", "b2"),
     "QMoE": ("x", "logits", "w1", "s1", "b1", "w2", "s2", "b2", *[""] * 6, "router_weights"),
 }
+_PER_CALL = ("x", "logits", "router_weights")
 _UNGATED = {"relu": "relu", "gelu_tanh": "gelu", "silu": "silu"}
 _INT8_ACCURACY_LEVEL = 4
 
@@ -41,11 +42,12 @@ class OrtContribBackend(Backend):
             "QuantizedExperts": ("float32", "float16"),
         }
     )
+    # The limits on size keep the constants inside one protobuf message.
     limits: Mapping[str, tuple[str, ...]] = MappingProxyType(
         {
             "TopKRouter": _ROUTER_LIMITS,
-            "Experts": (*_EXPERT_LIMITS, "dtype(w1) == dtype(x)"),
-            "QuantizedExperts": _EXPERT_LIMITS,
+            "Experts": (*_EXPERT_LIMITS, "dtype(w1) == dtype(x)", "L * N * H <= 2**27"),
+            "QuantizedExperts": (*_EXPERT_LIMITS, "L * N * H <= 2**29"),
         }
     )
     router = "QMoE"
@@ -149,18 +151,21 @@ def _summed(x: Array, tokens: Array, rows: Array) -> Array:
     return total.astype(x.dtype)
 
 
-def _run_node(op: str, feeds: Tensors, attributes: Mapping[str, Any]) -> Array:
-    names = [name if name in feeds else "" for name in _INPUTS[op]]
+def _run_node(op: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Array:
+    """The experts' tensors are constants, as in a real model. The kernels then pack them for faster paths."""
+    names = [name if name in tensors else "" for name in _INPUTS[op]]
     node = helper.make_node(op, names, ["out"], domain="com.microsoft", **attributes)
+    feeds = {name: np.ascontiguousarray(tensors[name]) for name in _PER_CALL if name in tensors}
+    constants = [numpy_helper.from_array(array, name) for name, array in tensors.items() if name not in feeds]
     *declared, out = (
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in (*feeds.items(), ("out", feeds["x"]))
     )
     model = helper.make_model(
-        helper.make_graph([node], op, declared, [out]),
+        helper.make_graph([node], op, declared, [out], constants),
         opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
         ir_version=10,
     )
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    result: Array = session.run(None, {name: np.ascontiguousarray(array) for name, array in feeds.items()})[0]
+    result: Array = session.run(None, feeds)[0]
     return result
