@@ -130,7 +130,7 @@ def _local_slots(inputs: Tensors, attrs: Attrs) -> tuple[Array, Array, Array]:
 
 def _layers(inputs: Tensors, attrs: Attrs) -> Tensors:
     """The kernels take gate and up rows only in turns."""
-    layers = {name: inputs[name] for name in ("w1", "s1", "b1", "w2", "s2", "b2") if name in inputs}
+    layers: Tensors = {name: inputs[name] for name in ("w1", "s1", "b1", "w2", "s2", "b2") if name in inputs}
     if attrs["gating"] == "concat":
         in_turns = np.arange(inputs["w1"].shape[1]).reshape(2, -1).T.ravel()
         layers |= {name: array[:, in_turns] for name, array in layers.items() if name.endswith("1")}

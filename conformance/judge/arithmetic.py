@@ -188,7 +188,7 @@ def _partial_sum_energy(terms: Array) -> Array:
     _, slots, width = terms.shape
     energy: Array = (terms * terms).sum(axis=1)
     if slots > width:  # The Gram matrix would outgrow the terms, so take its worst case.
-        return energy * slots
+        return np.asarray(energy * slots)
     directions = quotient(terms, np.sqrt(energy)[:, None])
     agreement = np.maximum(directions @ directions.transpose(0, 2, 1), 0).sum(axis=(1, 2))
     return np.asarray(energy * quotient(agreement, np.count_nonzero(energy, axis=1))[:, None])

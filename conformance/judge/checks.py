@@ -96,7 +96,7 @@ class Bounded:
             got = tokens[rows].astype(np.float64)
             golden = _best_fit(self._goldens(rows, keep), got)
             ratios = error_over_bound(golden, got)
-            wrong += np.count_nonzero(ratios > 1)
+            wrong += int((ratios > 1).sum())
             token, column = np.unravel_index(ratios.argmax(), ratios.shape)
             if ratios[token, column] > ratio:
                 ratio = float(ratios[token, column])
@@ -212,9 +212,9 @@ class _Census:
         free = np.isinf(golden.bound[:, 0])
         inexact = golden.bound.any(axis=1) & ~free
         noise, signal = golden.variance.sum(axis=1), (golden.value**2).sum(axis=1)
-        self.unspecified += np.count_nonzero(free)
-        self.degenerate += np.count_nonzero(inexact & (noise == 0))
-        self.faint += np.count_nonzero((signal > 0) & (noise > signal / 4))
+        self.unspecified += int(free.sum())
+        self.degenerate += int((inexact & (noise == 0)).sum())
+        self.faint += int(((signal > 0) & (noise > signal / 4)).sum())
 
     def notes(self, output: str, count: int, tally: Tally) -> list[str]:
         if not count:

@@ -33,7 +33,7 @@ class _ExpertChoice:
         self.batch, self.length, self.experts = gate.shape
         self.capacity = self.length // 16 if call.attrs["capacity"] == -1 else call.attrs["capacity"]
         self.x, self.arithmetic = x.reshape(-1, x.shape[2]), call.arithmetic(x)
-        self.poisoned = ~(np.isfinite(gate).all(axis=(1, 2)) & np.isfinite(x).all(axis=(1, 2)))
+        self.poisoned = ~np.asarray(np.isfinite(gate).all(axis=(1, 2)) & np.isfinite(x).all(axis=(1, 2)))
         gate[self.poisoned] = 0
         self.gate = gate
         scores, bound = softmax_scores(gate.reshape(-1, self.experts), self.arithmetic.storage)
@@ -98,8 +98,7 @@ class _ExpertChoice:
 
         def fits(rows: Array, taken: Array, left: Array) -> Array:
             golden = self._sum(self.arithmetic, tokens[rows], terms[rows], taken, left)
-            within: Array = (error_over_bound(golden, got[rows]) <= 1).all(axis=1)
-            return within
+            return np.asarray((error_over_bound(golden, got[rows]) <= 1).all(axis=1))
 
         progress = True
         while progress:

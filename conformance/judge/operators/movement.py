@@ -1,33 +1,47 @@
-"""The operators that only move data. Every output is exact."""
+"""The operators that only move data. Every output is exact.
+
+Moved rows may be too many to hold twice. So the reference moves one column of x, and its indices tell
+which token each row must equal.
+"""
 
 import numpy as np
 
 from ....spec.reference import reference
+from ....spec.tensors import Array, Tensors
 from ..call import Call
 from ..checks import Exact
 
 
 def random_routing(call: Call) -> list[Exact]:
-    return _as_the_reference("RandomRouting", call)
+    return _equal_to(reference("RandomRouting", call.inputs, call.attrs))
 
 
 def gate_dispatch_partial(call: Call) -> list[Exact]:
-    return _as_the_reference("GateDispatchPartial", call)
+    x = call.inputs["x"]
+    golden = reference("GateDispatchPartial", call.inputs | {"x": x[:, :1]}, call.attrs)
+    del golden["y"]
+    return [_moved_rows("y", x, golden["scatter_index_rev"]), *_equal_to(golden)]
 
 
 def dispatch(call: Call) -> list[Exact]:
     x, ids = call.inputs["x"], call.inputs["ids"]
-    # The rows may be too large to hold twice, so the reference moves one column, and index tells the rest.
     golden = reference("Dispatch", {"x": x[:, :1], "ids": ids}, call.attrs)
+    del golden["rows"]
     tokens, slots = np.nonzero(ids >= 0)
-    sources = tokens[np.argsort(golden["index"][tokens, slots])]
-    return [
-        Exact(0, "rows", len(sources), lambda rows: x[sources[rows]]),
-        *(Exact.equal_to(0, name, golden[name]) for name in ("index", "counts")),
-    ]
+    return [_moved_rows("rows", x, tokens[np.argsort(golden["index"][tokens, slots])]), *_equal_to(golden)]
 
 
-def _as_the_reference(op: str, call: Call) -> list[Exact]:
-    return [
-        Exact.equal_to(0, name, golden) for name, golden in reference(op, call.inputs, call.attrs).items()
-    ]
+def _moved_rows(output: str, x: Array, tokens: Array) -> Exact:
+    """The token number T stands for a row of zeros."""
+
+    def golden(block: slice) -> Array:
+        sources = tokens[block]
+        rows = np.zeros((len(sources), x.shape[1]), x.dtype)
+        rows[sources < len(x)] = x[sources[sources < len(x)]]
+        return rows
+
+    return Exact(0, output, len(tokens), golden)
+
+
+def _equal_to(golden: Tensors) -> list[Exact]:
+    return [Exact.equal_to(0, name, array) for name, array in golden.items()]

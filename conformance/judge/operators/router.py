@@ -92,12 +92,14 @@ class _Block:
 
         chosen, groups = slot_of >= 0, self.attrs["num_groups"]
         passed_over = (self.ranking.with_betters(chosen) & ~chosen).reshape(tokens, groups, -1)
-        used = chosen.reshape(tokens, groups, -1).any(axis=2)
+        used, shunned = (
+            np.asarray(each.any(axis=2)) for each in (chosen.reshape(tokens, groups, -1), passed_over)
+        )
         skipped = (passed_over & used[:, :, None]).reshape(tokens, experts)
         for token, expert in np.argwhere(skipped & self.specified[:, None]):
             yield self._misplaced(ids, token, expert)
         if groups > 1:
-            legal = self._group_ranking().allows(used, passed_over.any(axis=2), self.attrs["top_groups"])
+            legal = self._group_ranking().allows(used, shunned, self.attrs["top_groups"])
             for token in np.flatnonzero(~legal & self.specified):
                 detail = (
                     f"experts {ids[token].tolist()} are not the best of any legal choice of the "
