@@ -41,6 +41,11 @@ class Case:
         """Whether every conforming backend must give the reference's very values."""
         return self.kind == "exact"
 
+    @property
+    def group(self) -> str:
+        """The first word of the id's last part, which cases of one purpose share."""
+        return self.id.rpartition("/")[2].partition("-")[0]
+
 
 def digest(tensors: Tensors | list[Tensors]) -> str:
     """SHA-256 of the names, dtypes, shapes and little-endian bytes of one rank's tensors, or of all."""

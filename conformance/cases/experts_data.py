@@ -10,7 +10,7 @@ import numpy as np
 
 from ...spec.tensors import Array, Tensors
 from .case import Signature
-from .factors import round_up
+from .factors import float32s, round_up
 from .generator import Settings
 from .integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, thin_out, with_scales
 from .random import Random
@@ -62,6 +62,9 @@ def finish(s: Settings, random: Random) -> None:
             s["up_offset"] = 1.0 if saturated else random.pick((1.0, -1.0))
         if "limit" in s:
             s["limit"] = float(_SATURATED_GATE) if saturated else random.pick((1.0, 2.0))
+    elif s["weight_dtype"] == "float32":
+        # Narrower kernels may clamp and add in their own type, so only these get values that it cannot hold.
+        s |= {name: float32s(s[name] * 1.03)[0] for name in ("limit", "up_offset") if s.get(name, 0) % 1}
     if "bits" in s:
         step = s.get("block_size") or 8 // s["bits"]
         s["H"], s["I"] = round_up(s["H"], step), round_up(s["I"], step)
@@ -100,8 +103,10 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
         if largest_term * s["k"] <= STORAGE_BUDGET:
             break
 
-    # With their scales' shifts, quantized backgrounds must fit the codes.
-    background, shift = {4: (3, 1), 8: (15, 3), None: (3072 // unit, 0)}[s.get("bits")]
+    # A quantized weight times each of the factors must be a code.
+    background, factors = {4: (3, [1, 2]), 8: (15, [1, 2, 4, 8]), None: (3072 // unit, [])}[s.get("bits")]
+    if one_magnitude:
+        factors.append(-1 << s["bits"] - 1)
     if one_magnitude or rounding:
         background = 0  # it would not cancel exactly against values that are no integers
     columns, units = Pairing.draw(random, H), Pairing.draw(random, I)
@@ -133,8 +138,8 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
         first, second = np.flatnonzero(columns.pair == 0)
         inputs["x"][:, [first, second]] *= 1024
         w1[..., first], w1[..., second] = 3, -3
-    w1, s1 = with_scales(random, w1, _blocks(s, H), shift)
-    w2, s2 = with_scales(random, w2, _blocks(s, I), shift)
+    w1, s1 = with_scales(random, w1, _blocks(s, H), factors)
+    w2, s2 = with_scales(random, w2, _blocks(s, I), factors)
     return inputs | {"w1": w1, "s1": s1 * row_unit, "w2": w2, "s2": s2}
 
 

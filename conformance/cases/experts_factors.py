@@ -52,6 +52,7 @@ PLAIN: Factors = dict.fromkeys(OPTIONS, OFF)
 USUAL: Factors = {**PLAIN, "gating": {"": {"gating": ("concat", "interleaved")}}}
 RECTIFIED: Factors = {"activation": only(_ACTIVATIONS, "relu", "relu2")}
 SMOOTH: Factors = {"activation": only(_ACTIVATIONS, "silu", "silu_alpha", "gelu", "gelu_tanh")}
+RARER: Factors = {"activation": only(_ACTIVATIONS, "silu_alpha", "gelu", "gelu_tanh")}
 
 INTEGERS: Settings = {"matrix": "integers"}
 SATURATED: Settings = {"matrix": "saturated"}

@@ -5,6 +5,7 @@ so they cancel, and has one *signal* weight besides. The result is small enough 
 row is, yet a lost or misplaced column, or an accumulator narrower than float32, spoils the cancellation.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,7 +81,10 @@ def thin_out(random: Random, ids: Array, slots: int) -> Array:
     return np.where(random.permutations(ids.shape) < slots, ids, -1)
 
 
-def with_scales(random: Random, weights: Array, blocks: int, largest_shift: int) -> tuple[Array, Array]:
-    """Codes and a scale for each block of the last axis, whose product is ``weights``. Scales differ."""
-    factors = 1 << random.integers(0, largest_shift, (*weights.shape[:-1], blocks))
+def with_scales(random: Random, weights: Array, blocks: int, choices: Sequence[int]) -> tuple[Array, Array]:
+    """Codes and a scale for each block of the last axis, whose product is ``weights``.
+
+    A block's codes are its weights times one of ``choices``, which are powers of two.
+    """
+    factors = random.choices(choices, (*weights.shape[:-1], blocks))
     return weights * factors.repeat(weights.shape[-1] // blocks, axis=-1), 1 / factors

@@ -40,7 +40,9 @@ def tokens(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
             # Far enough out for exp to overflow on either side.
             x *= random.choices((3, 8, 20, 60), (T, 1))
         case "wide":
-            x *= 2
+            # Some tokens lie wholly in an activation's negative tail, where its forms differ most.
+            x *= random.choices((1, 2, 5), (T, 1))
+            x[::3] = random.uniform(-4.5, -2.5, x[::3].shape)
         case "outliers":
             x[:, random.pick((0, H - 1))] *= 3 * math.sqrt(H)
         case "large_head":

@@ -14,7 +14,7 @@ _INT8_TOLERANCE = 0.065
 
 
 def is_usual_test(case: Case) -> bool:
-    return case.kind == "dense" and case.id.rpartition("/")[2].startswith("mix")
+    return case.kind == "dense" and case.group == "mix"
 
 
 def all_close(case: Case, outputs: list[Tensors], golden: list[Tensors]) -> bool:

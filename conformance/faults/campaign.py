@@ -1,8 +1,10 @@
 """Runs faulty backends through the suite, in this process and with the checks of `moespec certify`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 
 from ...spec.call import TensorInfo
 from ...spec.reference import reference
@@ -47,7 +49,7 @@ def hunt(
         backends = KernelBackend(finding.fault), KernelBackend(finding.fault)
         by_operator.setdefault(finding.fault.kernel.op, []).append((finding, *backends))
     twice = repeated(cases)
-    for case in track(cases):
+    for case in track(_varied(cases)):
         trial = _Trial(case, repeat=case.id in twice)
         for finding, backend, usual_backend in by_operator.get(case.op, ()):
             if not finding.case and trial.concerns(finding.fault):
@@ -62,14 +64,23 @@ def hunt(
     return findings
 
 
+def _varied(cases: Sequence[Case]) -> list[Case]:
+    """Kinds of case take turns, so that no fault waits behind hundreds of one kind."""
+    turns: dict[str, count[int]] = defaultdict(count)
+    return sorted(cases, key=lambda case: next(turns[f"{case.op} {case.kind} {case.group}"]))
+
+
 class _Trial:
     """One case, whose work is done when a fault first needs it."""
 
     def __init__(self, case: Case, *, repeat: bool) -> None:
         self.case, self.repeat = case, repeat
+        self._conditions: dict[str, bool] = {}
 
     def concerns(self, fault: Fault) -> bool:
-        return fault.applies(self._signature, self.case.attrs)
+        if fault.when not in self._conditions:
+            self._conditions[fault.when] = fault.applies(self._signature, self.case.attrs)
+        return self._conditions[fault.when]
 
     def check(self, finding: Finding, backend: KernelBackend) -> None:
         result = self._result(backend)
@@ -86,9 +97,11 @@ class _Trial:
         return not self._is_close(backend) and self._is_close(KernelBackend())
 
     def _result(self, backend: KernelBackend) -> Result:
+        backend.refuses_invalid = bool(self.case.breaks)  # validating would take longer than computing
         return check(self._problem, in_process(backend), repeat=self.repeat).result
 
     def _is_close(self, backend: KernelBackend) -> bool:
+        backend.refuses_invalid = False
         outcome = execute(backend, self._problem.call)
         # A usual test does not look at its inputs afterwards.
         if outcome.trouble:

@@ -69,7 +69,8 @@ class KernelBackend(Backend):
         ):
             kind = self._faulty
         kernel = kind(inputs, attrs, self._memory)
-        kernel.check()
+        if self.refuses_invalid:
+            kernel.check()
         with np.errstate(all="ignore"):
             return kernel.run_ranks()
 

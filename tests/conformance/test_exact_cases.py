@@ -40,7 +40,7 @@ class Liberties:
         return super().store(self.intermediate(values))
 
     def dot(self, rows, matrix):
-        """Unless its terms have one sign, a sum is exact in any order only if their magnitudes fit float32."""
+        """Terms that cancel give one sum in every order only if their magnitudes fit float32."""
         magnitudes = np.abs(rows).astype(np.float64) @ np.abs(matrix).T
         one_sign = magnitudes == np.abs(rows.astype(np.float64) @ matrix.T)
         fits = magnitudes <= 2.0**24 * np.outer(quantum(rows), quantum(matrix))
@@ -60,7 +60,8 @@ class Liberties:
         return activated if name in ("identity", "relu", "relu2") else self.nudged(activated)
 
     def step(self, rows):
-        return self.nudged(super().step(rows))
+        step = self.nudged(super().step(rows))
+        return self.intermediate(step) if self.op == "QuantizedExperts" else step
 
     def activation_block(self, width):
         widest = super().activation_block(width)

@@ -74,8 +74,8 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     w1[:, :I, 1], w1[:, I, 0] = 1, 1
     w1[:, I + 1 :, 2:] = columns.weights(random, random.integers(1, 2, (L, I - 1)), 3, 15)[:, units.pair]
     w2[:, :, 1:] = units.weights(random, random.integers(1, 2, (L, H)), 6, 15)
-    weight1, scale1 = with_scales(random, w1, blocks=1, largest_shift=3)
-    weight2, scale2 = with_scales(random, w2, blocks=1, largest_shift=3)
+    weight1, scale1 = with_scales(random, w1, blocks=1, choices=(1, 2, 4, 8))
+    weight2, scale2 = with_scales(random, w2, blocks=1, choices=(1, 2, 4, 8))
     scale1[:, :I] *= 64
     largest_term = 3 * 2 * 2 * 2  # x, two signals and a probability
     probs = nonzero_integers(random, 2, ids.shape, signed=False) / 4
@@ -163,13 +163,15 @@ _LONG: Factor = {
     "T65536": {"T": past(65536), "H": 3, "I": 2, "k": 1, "routing": "skewed"},
     "H8192": {"H": past(8192), "I": _NARROW, "T": _NARROW, "L": 2},
     "I4096": {"I": past(4096), "H": _NARROW, "T": _NARROW, "L": 2},
-    "L384": {"L": 384, "H": _NARROW, "I": _NARROW, "k": 8, "T": range(12, 20)},
+    "L384": {"L": 384, "H": _NARROW, "I": _NARROW, "k": 8, "T": range(8, 12), "room": "all", "mask": None},
     "k32": {"k": past(32), "L": range(40, 70), "H": _NARROW, "I": _NARROW},
     "all128": {"T": past(128), "H": past(256), "I": past(128), "L": 2, "k": 2},
 }
 _BUSY: Factor = {
     "T512": {"T": past(512), "H": range(30, 40), "I": _NARROW, "k": 2, "room": "all", "mask": None},
     "L32": {"L": past(32), "k": 8, "H": _NARROW, "I": _NARROW},
+    "H2048": {"H": past(2048), "I": _NARROW, "T": _NARROW},
+    "I1024": {"I": past(1024), "H": _NARROW, "T": _NARROW},
     "stay_home": {"routing": "ends", "stay_home": 1},
 }
 _ALL_RANKS = _ranks(2, 4, 8)

@@ -25,7 +25,9 @@ def _gate(random: Random, s: Settings) -> Array:
             return gate * 12
         case "close":
             return random.normal(shape, 1 / 256)
-        case "last_chosen":
+        case "last_chosen" | "repeats":
+            if s["gate"] == "repeats":
+                gate = gate[:, random.integers(0, S // 3, (S,))]
             gate[:, -1:], gate[:, -1:, -1] = 0, 6
         case "poisoned":
             gate[0, random.integer(0, S - 1), random.integer(0, E - 1)] = np.nan
@@ -131,10 +133,15 @@ GENERATORS = {
                 cross=None,
                 strength=3,
             ),
-            Group("dense", "tiles", {"sizes": around_tiles("S", "H", "I"), "room": _SOME}, settings={"E": 2}),
+            Group(
+                "dense",
+                "tiles",
+                {"sizes": around_tiles("S", "H", "I"), "room": _SOME},
+                settings={"E": 2, "gate": "repeats"},
+            ),
             Group("edge", "at", {"edge": _EDGES}),
             Group("precision", "fine", {"data": _FINE, "room": _SOME, "act_type": {"gelu": {}}}),
-            Group("dense", "long", {"size": _LONG}),
+            Group("dense", "long", {"size": _LONG}, settings={"gate": "repeats"}),
             Group("model", "ernie", {"room": OFF}, settings={"S": 128, "H": 48, "I": 192, "E": 32, "B": 2}),
             Group(
                 "model",

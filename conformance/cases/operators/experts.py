@@ -14,6 +14,7 @@ from ..experts_factors import (
     OPTIONS,
     PAST_INT32,
     PLAIN,
+    RARER,
     RECTIFIED,
     ROUNDED,
     SATURATED,
@@ -33,6 +34,7 @@ from ..routing import ROUNDING
 _MIXED_TYPES: Factor = {
     f"{narrow}_weights": {"dtype": "float32", "weight_dtype": narrow} for narrow in NARROW_FLOATS
 }
+_NARROW = {"dtype": NARROW_FLOATS}
 _USUAL = {"dtype": FLOATS, **USUAL}
 
 GENERATORS = {
@@ -48,9 +50,11 @@ GENERATORS = {
             Group("dense", "mix", {"shape": SHAPES}, cross=None, strength=3),
             Group("dense", "usual", {"shape": SHAPES, **_USUAL}),
             Group("exact", "mix", RECTIFIED, cross=None, settings=INTEGERS),
-            Group("exact", "saturated", {"dtype": NARROW_FLOATS, **SMOOTH}, cross=None, settings=SATURATED),
-            Group("exact", "usual", {"shape": SHAPES, **_USUAL, "dtype": NARROW_FLOATS}, settings=SATURATED),
-            Group("exact", "rounding", {"dtype": NARROW_FLOATS, **ROUNDED}, settings=ROUNDING),
+            Group(
+                "exact", "saturated", {"shape": SHAPES, **_NARROW, **SMOOTH}, strength=3, settings=SATURATED
+            ),
+            Group("exact", "usual", {"shape": {**SHAPES, **LONG}, **USUAL, **_NARROW}, settings=SATURATED),
+            Group("exact", "rounding", {**_NARROW, **ROUNDED}, settings=ROUNDING),
             Group("exact", "tiles", {"sizes": TILES, **RECTIFIED}, settings=FEW_EXPERTS | INTEGERS),
             Group("dense", "tiles", {"sizes": TILES, **_USUAL}, settings=FEW_EXPERTS),
             Group("edge", "at", {"edge": EDGES}, cross=("weight_on_input",)),
@@ -59,6 +63,7 @@ GENERATORS = {
             Group("precision", "activation", cross=("dtype", "activation"), settings=ONE_HOT),
             Group("precision", "fine", {"data": FINE}),
             Group("dense", "long", {"size": LONG, **_USUAL}),
+            Group("dense", "long_smooth", {"size": LONG, **RARER}, cross=()),
             Group("exact", "long", {"size": LONG, **RECTIFIED}, settings=INTEGERS),
             Group("exact", "huge", {"size": HUGE, "dtype": FLOATS, **RECTIFIED}, settings=INTEGERS),
             Group("dense", "huge", {"size": HUGE, **_USUAL}, strength=1),

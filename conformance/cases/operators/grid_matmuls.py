@@ -107,7 +107,7 @@ _EDGES: Factor = {
 }
 _NARROW = range(4, 12)
 _LONG: Factor = {
-    "rows256": {"rows": past(256), "H": _NARROW, "m": _NARROW, "L": 2},
+    "rows1024": {"rows": past(1024), "H": (4, 8), "m": (2, 3), "L": 1},
     "H4096": {"H": past(4096), "m": _NARROW, "rows": 1, "L": 1},
     "m4096": {"m": past(4096), "H": _NARROW, "rows": 1, "L": 1},
     "L32": {"L": 32, "H": _NARROW, "m": _NARROW, "rows": 2},
@@ -129,7 +129,8 @@ def _groups(summed: str, exact: Factors) -> list[Group]:
         Group("exact", "rounding", {**_SMALLEST, **exact, "bias": OFF}, settings={"matrix": "one_product"}),
         Group("edge", "at", {"edge": _EDGES}),
         Group("precision", "fine", {"data": FINE_SUMS, **_SMALLEST}, settings=long_sum),
-        Group("exact", "long", {"size": _LONG, **exact}, settings=_INTEGERS),
+        Group("exact", "long", {"size": _LONG, **exact}, ("dtype", "shard"), settings=_INTEGERS),
+        Group("dense", "long", {"size": _LONG, **_SMALLEST}),
         Group("model", "mixtral_8x7b", _SMALLEST, settings={"L": 4, "H": 128, "m": 224, "rows": 8}),
         Group(
             "model",

@@ -14,6 +14,7 @@ from ..experts_factors import (
     OPTIONS,
     PAST_INT32,
     PLAIN,
+    RARER,
     RECTIFIED,
     ROUNDED,
     SATURATED,
@@ -51,6 +52,12 @@ _W8A8: Factors = {
 }
 _REAL: Factors = {"dtype": BFLOAT16_ONLY, "block_size": only(_BLOCKS, "block32")}
 _LARGEST: Factors = {**_REAL, **PLAIN, "bits": only(_BITS, "int8")}
+_WIDE_BLOCKS: Factors = {"block_size": only(_BLOCKS, "block64", "block128", "block256")}
+_LONG_BLOCKS: Factor = {
+    "T256": {"T": past(256), "L": 1, "k": 1},
+    "H2048": {"H": past(2048), "T": range(4, 12), "L": 1},
+    "I2048": {"I": past(2048), "T": range(4, 12), "L": 1},
+}
 _CODES: Factor = {
     "odd_scales": {"matrix": "odd_scales"},
     "extreme_codes": {"matrix": "extreme", "tokens": "extreme", "H": past(1024), "I": 32, "L": 2},
@@ -82,7 +89,7 @@ GENERATORS = {
             Group(
                 "exact", "one_magnitude", {**_ONE_MAGNITUDE, **_SMALL_BLOCKS}, ("bits",), settings=SATURATED
             ),
-            Group("exact", "w8", {"shape": SHAPES, **_W8A8}, settings=SATURATED),
+            Group("exact", "w8", {"shape": {**SHAPES, **LONG}, **_W8A8}, settings=SATURATED),
             Group("exact", "rounding", {**_SATURATED, **ROUNDED, **_SMALL_BLOCKS}, settings=ROUNDING),
             Group("exact", "tiles", {"sizes": TILES, **_EXACT, **_ROWS}, settings=FEW_EXPERTS | INTEGERS),
             Group("dense", "tiles", {"sizes": TILES, **_W8A8}, strength=1, settings=FEW_EXPERTS),
@@ -97,8 +104,10 @@ GENERATORS = {
                 ("dtype", "activation"),
                 settings=ONE_HOT,
             ),
+            Group("precision", "a8", {**RARER, **_ROWS, "activation_bits": _A8}, ("bits",), settings=ONE_HOT),
             Group("precision", "fine", {"data": FINE, **_SMALL_BLOCKS}),
             Group("dense", "long", {"size": LONG, **_SMALL_BLOCKS, **USUAL}, cross=("activation_bits",)),
+            Group("dense", "long_blocks", {"size": _LONG_BLOCKS, **_WIDE_BLOCKS, **RARER}, cross=()),
             Group("exact", "long", {"size": LONG, **_EXACT, **_SMALL_BLOCKS}, settings=INTEGERS),
             Group("exact", "huge", {"size": HUGE, **_EXACT, **_ROWS}, settings=INTEGERS),
             Group("exact", "huge", {"size": HUGE, **_W8A8}, strength=1, settings=SATURATED),

@@ -64,10 +64,11 @@ def _logits(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
 def _bias(random: Random, s: Settings) -> Array:
     E = s["E"]
     bias = random.normal((E,), 0.2 if s["score"] == "sigmoid" else 1 / E)
+    if s["logits"] != "normal":
+        bias = random.choices(bias[: 2 + E // 16], (E,))  # or no tie would survive it
     match s["bias"]:
         case "negative":
-            # Few values, so that ties survive; and every selection score is below any sentinel of 0 or -1.
-            return random.choices(bias[:2], (E,)) - 3
+            return bias - 3  # every selection score is below a sentinel of 0 or -1
         case "abyss":
             return random.uniform(-2e30, -1e30, (E,))
         case "fine":

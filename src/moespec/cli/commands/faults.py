@@ -1,0 +1,114 @@
+"""moespec faults"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...spec.errors import MoespecError
+from .. import options
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from ...conformance.calibration import Score
+    from ...conformance.faults import Finding
+
+_ALARMS_SHOWN = 5
+
+
+def command(
+    op: options.OpOption = None,
+    fault: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT", help="Only faults with this in their names, explained. May be repeated."
+        ),
+    ] = None,
+    tier: options.TierOption = options.Tier.full,
+    seed: options.SeedOption = 0,
+    seeds: Annotated[
+        int,
+        typer.Option(metavar="N", min=0, help="Run the correct backends on this many seeds, from --seed on."),
+    ] = 1,
+) -> None:
+    """Score the suite itself: it must fail every faulty backend, and pass every correct one.
+
+    Exits 1 if a fault survives or a correct backend fails.
+    """
+    from ...conformance.calibration import calibrate
+    from ...conformance.cases import suite
+    from ...conformance.faults import catalogue, hunt
+    from ..progress import tracked
+    from ..summary import make_console
+
+    cases = suite(tier.value, seed, op)
+    operators = {case.op for case in cases}
+    chosen = [
+        each
+        for each in catalogue()
+        if each.kernel.op in operators and (not fault or any(text in each.name for text in fault))
+    ]
+    if not chosen:
+        raise MoespecError(f"no fault's name has {' or '.join(map(repr, fault or ()))} in it")
+    too_large = [each for each in chosen if each.tier == "large" and tier != options.Tier.large]
+    runnable = [each for each in chosen if each not in too_large]
+
+    console = make_console()
+    findings = hunt(runnable, cases, track=lambda items: tracked("Faults", items))
+    _print_findings(console, findings, explain=bool(fault))
+    for each in too_large:
+        console.print(f"Not run: {each.name} shows only with --tier large.", style="yellow")
+
+    scores: list[Score] = []
+    if seeds and not fault:
+        drawn = [case for number in range(seed, seed + seeds) for case in suite(tier.value, number, op)]
+        scores = calibrate(tracked("Correct backends", drawn))
+        _print_scores(console, scores, seeds)
+    if not findings or not all(each.caught for each in findings) or any(each.false_alarms for each in scores):
+        raise typer.Exit(1)
+
+
+def _print_findings(console: "Console", findings: Sequence["Finding"], *, explain: bool) -> None:
+    from ..summary import indented
+
+    width = max((len(each.fault.name) for each in findings), default=0)
+    console.print(f"{'Fault':{width}}  allclose  Caught by", style="bold")
+    # What needs attention comes last, where it stays on the screen.
+    for each in sorted(findings, key=lambda each: not each.caught):
+        outcome = f"NO CATCH: {each.mistake} ({each.case})" if each.mistake else each.case or "SURVIVED"
+        usual = "caught" if each.caught_by_allclose else "missed"
+        console.print(f"{each.fault.name:{width}}  {usual:8}  {outcome}", style="" if each.caught else "red")
+        if explain or not each.caught:
+            source = each.fault.source and f"Seen in: {each.fault.source}"
+            only = each.fault.when and f"Only when {each.fault.when}."
+            console.print(indented("\n".join(filter(None, (each.fault.what, only, source, each.message)))))
+    caught, by_allclose = (
+        sum(each.caught for each in findings),
+        sum(each.caught_by_allclose for each in findings),
+    )
+    console.print(
+        f"\nThe suite caught {caught} of {len(findings)} faults; allclose on random data, {by_allclose}.",
+        style="bold",
+    )
+
+
+def _print_scores(console: "Console", scores: Sequence["Score"], seeds: int) -> None:
+    from rich import box
+    from rich.table import Table
+
+    from ..summary import indented
+
+    table = Table("Correct backend", box=box.SIMPLE_HEAD)
+    for heading in ("Cases", "False alarms", "Error / bound", "Statistic / limit"):
+        table.add_column(heading, justify="right")
+    for each in scores:
+        ratios = (f"{ratio:.3f}" for ratio in (each.error_over_bound, each.statistic_over_limit))
+        table.add_row(each.backend, str(each.cases), str(len(each.false_alarms)), *ratios)
+    console.print(table)
+    for each in scores:
+        for alarm in each.false_alarms[:_ALARMS_SHOWN]:
+            console.print(indented(f"{each.backend}: {alarm}"), style="red")
+    alarms = sum(len(each.false_alarms) for each in scores)
+    span = "1 seed" if seeds == 1 else f"{seeds} seeds"
+    console.print(f"False alarms on {len(scores)} correct backends and {span}: {alarms}.", style="bold")

@@ -1,0 +1,134 @@
+"""The fault catalogue and its campaign. `moespec faults` runs all of it; these tests run a part."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from moespec.cli.main import build_app
+from moespec.conformance import calibration, faults
+from moespec.conformance.cases import suite
+from moespec.conformance.checks import check_backend
+from moespec.conformance.faults import Fault, KernelBackend, catalogue, hunt
+from moespec.conformance.faults.defects import crash, truncated
+from moespec.conformance.faults.fault import after, instead
+from moespec.conformance.faults.kernels import KERNELS, Combine
+from moespec.spec.constraints import check_expression
+from moespec.spec.errors import MoespecError
+from moespec.spec.registry import operators
+from moespec.spec.tensors import BFLOAT16
+
+
+@cache
+def combine_cases():
+    return suite("quick", ops=["Combine"])
+
+
+def finding_of(change):
+    (finding,) = hunt([Fault("planted", "", Combine, change)], combine_cases())
+    return finding
+
+
+def faults_command(*arguments):
+    return CliRunner().invoke(build_app(), ["faults", *arguments])
+
+
+def test_the_kernels_are_correct_without_a_fault():
+    results = list(check_backend(KernelBackend(), suite("quick")))
+    assert {result.op for result in results} == {op.name for op in operators()}
+    assert [(result.id, result.message) for result in results if result.status != "passed"] == []
+
+
+def test_every_fault_is_well_formed():
+    names = [fault.name for fault in catalogue()]
+    assert len(set(names)) == len(names) > 300
+    assert {fault.kernel.op for fault in catalogue()} == set(KERNELS)
+    for fault in catalogue():
+        assert issubclass(fault.change(fault.kernel), fault.kernel)
+        assert fault.what.endswith(".")
+        if fault.when:
+            check_expression(fault.when, fault.kernel.op)
+
+
+def test_every_fault_seen_in_a_real_kernel_is_caught():
+    seen = [fault for fault in catalogue() if fault.source and fault.tier != "large"]
+    findings = hunt(seen, suite("full"), baseline=False)
+    assert len(findings) > 45
+    assert [(each.fault.name, each.mistake, each.message) for each in findings if not each.caught] == []
+
+
+def test_a_change_that_conforms_survives():
+    finding = finding_of(instead("total", lambda kernel, terms: terms[:, ::-1].sum(axis=1)))
+    assert (finding.caught, finding.case) == (False, "")
+
+
+def test_a_mistake_in_a_faults_own_code_is_no_catch():
+    finding = finding_of(instead("total", lambda kernel, terms: terms.misspelt))
+    assert not finding.caught
+    assert "misspelt" in finding.message
+    assert finding_of(instead("total", crash)).caught
+
+
+def test_a_failure_of_the_correct_kernel_is_no_catch(monkeypatch):
+    monkeypatch.setattr(Combine, "weigh", lambda kernel, rows, weights: rows)
+    finding = finding_of(after("total", lambda kernel, total: total))
+    assert not finding.caught
+    assert "without the fault" in finding.mistake
+
+
+def test_a_step_that_does_not_exist_is_an_error():
+    with pytest.raises(AttributeError, match="tottal"):
+        after("tottal", crash)(Combine)
+
+
+def test_allclose_sees_a_gross_fault_and_misses_a_fine_one():
+    planted = [
+        Fault("planted", "", Combine, after("total", lambda k, out, e=e: out * e)) for e in (1.5, 1.0001)
+    ]
+    gross, fine = hunt(planted, [case for case in suite("full", ops=["Combine"]) if case.group == "mix"])
+    assert (gross.caught, gross.caught_by_allclose) == (True, True)
+    assert (fine.caught, fine.caught_by_allclose) == (True, False)
+
+
+def test_truncation_goes_toward_zero():
+    values = np.array([1.0078, -1.0078, 3.0, 0.0], np.float32)
+    assert truncated(values, BFLOAT16).tolist() == [1.0, -1.0, 3.0, 0.0]
+
+
+def test_the_command_scores_an_operator():
+    result = faults_command("--op", "RandomRouting")
+    count = sum(fault.kernel.op == "RandomRouting" for fault in catalogue())
+    assert result.exit_code == 0, result.output
+    assert f"The suite caught {count} of {count} faults;" in result.output
+    assert "and 1 seed: 0." in result.output
+
+
+def test_the_command_explains_a_chosen_fault():
+    result = faults_command("--fault", "kept-ids-zeroed", "--op", "RandomRouting")
+    assert result.exit_code == 0
+    assert "Seen in: Paddle" in result.output
+    assert "RandomRouting/exact/" in result.output
+
+
+def test_the_command_fails_on_a_survivor(monkeypatch):
+    harmless = Fault("harmless", "Nothing.", Combine, after("total", lambda kernel, total: total))
+    monkeypatch.setattr(faults, "catalogue", lambda: (harmless,))
+    result = faults_command("--op", "Combine", "--tier", "quick", "--seeds", "0")
+    assert result.exit_code == 1
+    assert "SURVIVED" in result.output
+
+
+def test_the_command_fails_on_a_false_alarm(monkeypatch):
+    zeros = Fault("zeros", "Zeros.", Combine, after("total", lambda kernel, total: 0 * total))
+    monkeypatch.setattr(faults, "catalogue", lambda: (zeros,))
+    monkeypatch.setattr(calibration, "correct_backends", lambda: [KernelBackend(zeros)])
+    result = faults_command("--op", "Combine", "--tier", "quick")
+    assert "caught 1 of 1" in result.output
+    assert result.exit_code == 1
+
+
+def test_the_command_names_a_fault_that_does_not_exist():
+    result = faults_command("--fault", "no-such-fault", "--tier", "quick", "--op", "Combine")
+    assert isinstance(result.exception, MoespecError)
+    assert "no-such-fault" in str(result.exception)
