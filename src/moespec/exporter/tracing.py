@@ -96,7 +96,21 @@ def _capture(step: _Step, state: dict[str, Tensor]) -> torch.export.ExportedProg
     axes = (*({0: free, 1: free} for _ in _TOKEN_INPUTS), past_axes)
     program = torch.export.export(step, (*_token_inputs(_PAST), past), dynamic_shapes=axes, strict=False)
     _refuse_size_limits(program, type(step.model).__name__)
+    _unsqueeze_as_real(program.graph_module)
     return program
+
+
+def _unsqueeze_as_real(module: torch.fx.GraphModule) -> None:
+    """torch.onnx multiplies complex tensors, as some rotary embeddings do, but cannot add an axis to one."""
+    aten, graph = torch.ops.aten, module.graph
+    for node in graph.find_nodes(op="call_function", target=aten.unsqueeze.default):
+        if node.meta["val"].is_complex():
+            tensor, axis = node.args
+            with graph.inserting_before(node):
+                pairs = graph.call_function(aten.view_as_real.default, (tensor,))
+                pairs = graph.call_function(aten.unsqueeze.default, (pairs, axis % node.meta["val"].ndim))
+            node.target, node.args = aten.view_as_complex.default, (pairs,)
+    module.recompile()
 
 
 def _state_shape(name: str, example: Tensor, batch: Any, length: Any) -> list[Any]:

@@ -1,0 +1,86 @@
+"""How close exports of one model are to transformers in float32.
+
+    python benchmarks/export/accuracy.py MODEL_ID FLOAT32_EXPORT [OTHER_EXPORT]...
+
+The float32 export must give transformers' greedy tokens. Each other export is then compared with the
+float32 one on text.txt, which was written for this purpose by a language model.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from moespec.generation import TextModel
+from moespec.spec.tensors import Array
+
+PROMPTS = (
+    "The capital of France is",
+    "def fibonacci(n):",
+    "Once upon a time, in a village by the sea,",
+    "The three laws of thermodynamics state that",
+    "Hier ist ein Rezept für Apfelkuchen:",
+)
+GREEDY_TOKENS = 32
+WINDOW = 512
+
+
+def greedy_tokens_match(model_id: str, export: TextModel) -> bool:
+    tokenizer = AutoTokenizer.from_pretrained(model_id)
+    model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
+    matches = []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        # An end token stops neither side, so that every prompt tests all its tokens.
+        output = model.generate(**inputs, max_new_tokens=GREEDY_TOKENS, do_sample=False, eos_token_id=None)
+        expected = output[0, inputs.input_ids.shape[1] :].tolist()
+        decoder, pending, got = export.decoder(), export.vocabulary.encode(prompt, chat=False), []
+        while len(got) < GREEDY_TOKENS:
+            pending = [int(decoder.step([pending]).argmax())]
+            got += pending
+        matches.append(got == expected)
+        print(
+            f"{'same' if matches[-1] else 'DIFFERENT'} {len(got)} tokens: {prompt + tokenizer.decode(got)!r}"
+        )
+    return all(matches)
+
+
+def log_probabilities(export: TextModel, ids: list[int]) -> Array:
+    """At every position, reading the text in windows that do not overlap."""
+    windows = [ids[start : start + WINDOW] for start in range(0, len(ids), WINDOW)]
+    logits = np.concatenate([export.decoder().step([window], keep=0)[0] for window in windows])
+    return torch.from_numpy(logits).log_softmax(-1).numpy()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model_id")
+    parser.add_argument("exports", nargs="+", type=Path)
+    arguments = parser.parse_args()
+
+    baseline = TextModel(arguments.exports[0])
+    same = greedy_tokens_match(arguments.model_id, baseline)
+    ids = baseline.vocabulary.encode(Path(__file__).with_name("text.txt").read_text("utf-8"), chat=False)
+    exact = log_probabilities(baseline, ids)
+    print(f"\n{len(ids)} tokens\n\n| Export | Size, MB | KL divergence | Top-1 agreement | Perplexity |")
+    print("|---|---|---|---|---|")
+    for folder in arguments.exports:
+        ours = exact if folder == arguments.exports[0] else log_probabilities(TextModel(folder), ids)
+        size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+        divergence = np.mean([np.exp(p) @ (p - q) for p, q in zip(exact, ours, strict=True)])
+        agreement = np.mean(exact.argmax(1) == ours.argmax(1))
+        perplexity = np.exp(-ours[np.arange(len(ids) - 1), ids[1:]].mean())
+        print(
+            f"| {folder.name} | {size:,.0f} | {divergence:.2g} | {agreement:.1%} | {perplexity:.2f} |",
+            flush=True,
+        )
+    sys.exit(0 if same else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Export a tiny random model of every family on transformers' experts interface, and write docs/families.md.
+
+    PYTHONPATH=tests python benchmarks/export/families.py [FAMILY]...
+
+Results are kept in --results, so an interrupted run goes on where it stopped. Named families run again.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+import moespec
+from support.tiny_models import compare, tiny_model
+
+ROOT = Path(__file__).resolve().parents[2]
+TOLERANCE = 1e-4
+WAYS = ("prefill", "padded batch", "cached decode")
+
+INTRODUCTION = """# Model families
+
+<!-- Written by benchmarks/export/families.py. -->
+
+**{matching} of the {total}** causal language model families on transformers' common experts interface
+export and match torch. `moespec export` refuses the others, with the reason given below.
+
+Each family is built with a tiny configuration that keeps one layer of each kind, random weights, and a
+sliding window of 6 where it has one. It is exported in float32, then run both by stock onnxruntime and
+with our kernels. A figure is the largest error of the logits as a share of the largest logit, in the
+worse of the two; a match is {tolerance:g} or less. Prefill is 1 token and 150 tokens. The padded batch
+has 0, 5 and 12 pads on the left. Cached decode is four steps after a padded prompt, with torch using its
+own cache.
+
+    PYTHONPATH=tests python benchmarks/export/families.py
+
+Versions: {versions}.
+
+## Exported
+
+"Standard" means that a probe found something other than TopKRouter or GroupQueryAttention, so the model's own
+code was kept in standard operators. A Scan is a linear-attention or state-space layer.
+
+| Family | Router | Attention | Prefill | Padded batch | Cached decode |
+|---|---|---|---|---|---|
+"""
+
+
+def families() -> dict[str, Any]:
+    """Each model type whose source file uses the interface, and its causal language model class."""
+    found = {}
+    for model_type in transformers.CONFIG_MAPPING:
+        module = model_type_to_module_name(model_type)
+        source = Path(transformers.__file__).parent / "models" / module / f"modeling_{module}.py"
+        if source.is_file() and "@use_experts_implementation" in (text := source.read_text()):
+            for name in re.findall(r"^class (\w+ForCausalLM)\(", text, re.MULTILINE):
+                model_class = getattr(transformers, name, None)
+                if model_class and model_class.config_class is transformers.CONFIG_MAPPING[model_type]:
+                    found[model_type] = model_class
+    return dict(sorted(found.items()))
+
+
+def try_family(family: str, model_class: Any) -> dict[str, Any]:
+    model = tiny_model(family, model_class)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            report = moespec.export(model, folder, verbose=False)
+        except moespec.MoespecError as error:
+            return {"refused": str(error)}
+        path = Path(folder, "model.onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        runs = [
+            compare(model, load(path, options)) for load in (onnxruntime.InferenceSession, moespec.session)
+        ]
+        graph = path.read_bytes()
+    attention = ["fused" if b"GroupQueryAttention" in graph else "standard"] + ["Scan"] * (
+        b"scan_input" in graph
+    )
+    return {
+        "router": {report.expert_layers: "TopKRouter", 0: "standard"}.get(report.routers, "both"),
+        "attention": ", ".join(attention),
+        "errors": [float(np.max([run[way] for run in runs])) for way in WAYS],
+    }
+
+
+def page(results: dict[str, dict[str, Any]]) -> str:
+    exported = {family: result for family, result in results.items() if "errors" in result}
+    text = INTRODUCTION.format(
+        matching=sum(all(error <= TOLERANCE for error in result["errors"]) for result in exported.values()),
+        total=len(results),
+        tolerance=TOLERANCE,
+        versions=", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "onnxruntime")),
+    )
+    for family, result in exported.items():
+        errors = [f"{e:.0e}" if e <= TOLERANCE else f"**{e:.0e}, no match**" for e in result["errors"]]
+        text += f"| {' | '.join([family, result['router'], result['attention'], *errors])} |\n"
+    text += "\n## Refused\n\n| Family | Reason |\n|---|---|\n"
+    return text + "".join(f"| {f} | {r['refused']} |\n" for f, r in results.items() if "refused" in r)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("again", nargs="*", metavar="FAMILY")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "families")
+    arguments = parser.parse_args()
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    transformers.logging.set_verbosity_error()
+
+    results = {}
+    for family, model_class in families().items():
+        saved = arguments.results / f"{family}.json"
+        if family in arguments.again or not saved.exists():
+            start = time.perf_counter()
+            saved.write_text(json.dumps(try_family(family, model_class)))
+            print(f"{family} ({time.perf_counter() - start:.0f} s): {saved.read_text()}", flush=True)
+        results[family] = json.loads(saved.read_text())
+    (ROOT / "docs" / "families.md").write_text(page(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+import dataclasses
+import json
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from moespec import MoespecError
+from moespec.generation import Decoder, Generation, Sampler, TextModel
+from moespec.spec.text import plain_text
+
+
+def test_the_command_gives_the_text_of_transformers_without_importing_it(checkpoint, exported):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Grüß Gott"}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = AutoModelForCausalLM.from_pretrained(checkpoint).generate(inputs.input_ids, max_new_tokens=20)
+    expected = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+
+    program = "import sys; sys.modules.update(torch=None, transformers=None); import moespec.__main__"
+    arguments = ["generate", exported, "Grüß Gott", "--system", "Be brief", "--max-new-tokens", "20"]
+    result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, check=True)
+    assert result.stdout.decode() == plain_text(expected) + "\n"
+    assert re.fullmatch(
+        r"prompt: \d+ tokens, .*; generated: 20 tokens, [\d.]+ tokens/s\n", result.stderr.decode()
+    )
+
+
+def test_a_cache_kept_in_place_equals_one_that_is_copied(exported):
+    model = TextModel(exported)
+    assert len(model.manifest.in_place_states) == 2
+    in_place, copied = model.decoder(batch=2), Decoder(model.session, batch=2)
+    random = np.random.default_rng(0)
+    for length in (3, 1, 300, 1):  # the third outgrows the buffers
+        ids = random.integers(200, size=(2, length))
+        last, every = in_place.step(ids), copied.step(ids, keep=0)
+        assert (last.shape[1], every.shape[1]) == (1, length)
+        np.testing.assert_allclose(last, every[:, -1:], atol=1e-4)
+
+
+def test_generation_stops_at_an_end_token_and_at_the_last_position(exported):
+    model = TextModel(exported)
+    prompt = [1 + index % 200 for index in range(1497)]  # fed in two pieces
+    tokens = list(model.tokens(Generation(prompt), 100))
+    assert len(tokens) == 4
+    assert tokens[0] == model.decoder().step([prompt]).argmax()
+    model.manifest = dataclasses.replace(model.manifest, eos_token_ids=[tokens[0]])
+    assert list(model.tokens(Generation(prompt), 100)) == []
+
+
+@pytest.mark.parametrize(
+    ("prompt", "match"), [([], "empty"), ([1] * 1501, "takes 1500"), ([999], "vocabulary")]
+)
+def test_a_bad_prompt(exported, prompt, match):
+    with pytest.raises(MoespecError, match=match):
+        next(TextModel(exported).tokens(Generation(prompt), 1))
+
+
+def test_a_character_is_streamed_whole(exported):
+    vocabulary = TextModel(exported).vocabulary
+    prompt, answer = (vocabulary.encode(text, chat=False) for text in ("né", "a🙂é!"))
+    assert list(vocabulary.stream(prompt, answer)) == ["a", "🙂", "é", "!"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "match"),
+    [
+        ("moespec.json", None, "not a finished export"),
+        ("moespec.json", "{", "not valid JSON"),
+        ("moespec.json", {"version": 2}, "format version 2"),
+        ("moespec.json", {"files": ["../elsewhere"]}, "damaged"),
+        ("model.onnx.data", None, "lost its model.onnx.data"),
+        ("model.onnx.data", "cut short", "cannot load"),
+        ("tokenizer.json", None, "without a tokenizer"),
+        ("chat_template.jinja", "{{ ''.__class__.__mro__ }}", "chat template failed.*unsafe"),
+    ],
+)
+def test_a_damaged_folder(exported, tmp_path, name, content, match):
+    path = shutil.copytree(exported, tmp_path / "copy") / name
+    if content is None:
+        path.unlink()
+    else:
+        path.write_text(
+            content if isinstance(content, str) else json.dumps(json.loads(path.read_text()) | content)
+        )
+
+    def generate():
+        model = TextModel(path.parent)
+        return list(model.tokens(Generation(model.vocabulary.encode("hello")), 1))
+
+    with pytest.raises(MoespecError, match=match):
+        generate()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 1, 0, 0]),
+        ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, np.array([1, 16, 4, 9]) / 30),
+        ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 1, "top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, expected):
+    sampler, logits = Sampler(**options, seed=0), np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
+    counts = Counter(sampler(logits) for _ in range(4000))
+    assert set(counts) == set(np.flatnonzero(expected))
+    np.testing.assert_allclose([counts[token] / 4000 for token in range(4)], expected, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}]
+)
+def test_bad_sampling_options(options):
+    with pytest.raises(MoespecError):
+        Sampler(**options)
