@@ -5,7 +5,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from .discovery import declared_by
 from .execution import MAX_LOG, Call, Executor, Outcome, execute, shorten
 from .judge import Expectation, expect
 from .profile import Profile
-from .results import CaseResult, Result
+from .results import CaseResult, Result, storable_ratio
 
 LOSSES = ("crash", "timeout", "memory")
 
@@ -28,7 +28,6 @@ LOSSES = ("crash", "timeout", "memory")
 _SLACK_BYTES = 4 << 20
 _MAX_REPEATED_BYTES = 64 << 20
 _REPEAT_ONE_IN = 3
-_LARGEST_RATIO = 1e30
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,10 @@ class Problem:
     @cached_property
     def input_bytes(self) -> int:
         return sum(array.nbytes for tensors in self.inputs for array in tensors.values())
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not self.breaks and self.input_bytes <= _MAX_REPEATED_BYTES
 
     @cached_property
     def max_output_bytes(self) -> int:
@@ -80,10 +83,10 @@ class Problem:
     @cached_property
     def decoy(self) -> Call | None:
         """The same shapes with other values: what a cache or a reused buffer would mistake for this call."""
-        rotated = [{name: np.roll(array, 1) for name, array in tensors.items()} for tensors in self.inputs]
-        if self.input_bytes > _MAX_REPEATED_BYTES or violations(self.op, rotated, self.attrs):
+        if not self.is_repeatable:
             return None
-        return replace(self.call, inputs=rotated)
+        rotated = [{name: np.roll(array, 1) for name, array in tensors.items()} for tensors in self.inputs]
+        return None if violations(self.op, rotated, self.attrs) else replace(self.call, inputs=rotated)
 
     def expectation(self, options: Sequence[str]) -> Expectation:
         key = tuple(options)
@@ -102,7 +105,7 @@ class Checked:
 
 def check(problem: Problem, run: Executor, options: Sequence[str] = (), *, repeat: bool = False) -> Checked:
     """Run the problem and judge it. With ``repeat`` it runs twice, each time after its decoy."""
-    decoy = problem.decoy if repeat and not problem.breaks else None
+    decoy = problem.decoy if repeat else None
     checked = _attempt(problem, decoy, run, options, None)
     if decoy and checked.result.status == "passed":
         again = _attempt(problem, decoy, run, options, checked)
@@ -120,8 +123,8 @@ def judged(problem: Problem, outputs: list[Tensors], options: Sequence[str]) -> 
     result = Result("passed") if verdict.passed else Result("failed", "wrong", shorten("\n".join(lines)))
     return replace(
         result,
-        error_ratio=_figure(verdict.error_over_bound),
-        statistic_ratio=_figure(verdict.statistic_over_limit or None),
+        error_ratio=storable_ratio(verdict.error_over_bound),
+        statistic_ratio=storable_ratio(verdict.statistic_over_limit or None),
     )
 
 
@@ -142,7 +145,12 @@ def profile_of(backend: Backend) -> Profile:
 
 def in_process(backend: Backend) -> Executor:
     """Run calls with no worker. Several ranks need a backend that overrides `run_ranks`."""
-    return partial(execute, backend)
+
+    def run(call: Call) -> Outcome:
+        copies = [{name: array.copy() for name, array in tensors.items()} for tensors in call.inputs]
+        return execute(backend, replace(call, inputs=copies))
+
+    return run
 
 
 def check_backend(backend: Backend, cases: Sequence[Case]) -> Iterator[CaseResult]:
@@ -191,8 +199,3 @@ def _without_values(problem: Problem, outcome: Outcome) -> Result:
 
 def _as_validated(problem: Problem) -> Tensors | list[Tensors]:
     return problem.inputs[0] if len(problem.inputs) == 1 else problem.inputs
-
-
-def _figure(ratio: float | None) -> float | None:
-    """Four digits, and finite, as JSON needs."""
-    return None if ratio is None else float(f"{ratio if ratio < _LARGEST_RATIO else _LARGEST_RATIO:.4g}")

@@ -1,6 +1,7 @@
 """One call of a backend, and what came of it. A worker and an in-process run both go through here."""
 
 import traceback
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
@@ -54,28 +55,24 @@ def shorten(text: str, limit: int = MAX_MESSAGE) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def same_bytes(a: Array, b: Array) -> bool:
-    return a.dtype == b.dtype and a.shape == b.shape and np.array_equal(raw_bytes(a), raw_bytes(b))
-
-
 def execute(backend: Backend, call: Call) -> Outcome:
-    """Run the call on copies of its inputs, and check that they come back as they went."""
-    lent = [{name: array.copy() for name, array in tensors.items()} for tensors in call.inputs]
+    """Hand the call's own arrays to the backend, and check that they come back as they went."""
+    lent = [dict(tensors) for tensors in call.inputs]
+    before = [(name, array, _checksum(array)) for tensors in lent for name, array in tensors.items()]
     try:
-        if len(lent) == 1:
-            returned: object = [backend.run(call.op, dict(lent[0]), dict(call.attrs))]
+        if len(call.inputs) == 1:
+            returned: object = [backend.run(call.op, lent[0], dict(call.attrs))]
         else:
-            returned = backend.run_ranks(call.op, [dict(tensors) for tensors in lent], dict(call.attrs))
+            returned = backend.run_ranks(call.op, lent, dict(call.attrs))
         outcome = _collect(returned, call)
     except Unsupported as error:
         outcome = Outcome(trouble="unsupported", message=shorten(f"Unsupported: {error}"))
     except Exception as error:
         log = "".join(traceback.format_exception(error))[-MAX_LOG:]
         outcome = Outcome(trouble="exception", message=describe_error(error), log=log)
-    for before, after in zip(call.inputs, lent, strict=True):
-        for name in before:
-            if not same_bytes(before[name], after[name]):
-                return Outcome(trouble="modified", message=f"the backend modified its input '{name}'")
+    for name, array, checksum in before:
+        if _checksum(array) != checksum:
+            return Outcome(trouble="modified", message=f"the backend modified its input '{name}'")
     return outcome
 
 
@@ -118,3 +115,8 @@ def _flaw(tensors: object) -> str | None:
         if not can_encode(array):
             return f"output '{name}' has dtype {array.dtype}, which no operator uses"
     return None
+
+
+def _checksum(array: Array) -> object:
+    """It stands in for a second copy, for which the large tier has no room."""
+    return array.dtype, array.shape, zlib.crc32(raw_bytes(array).data)

@@ -12,6 +12,9 @@ Cause: TypeAlias = Trouble | Literal["wrong", "stale", "accepted", "abandoned", 
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 
+# JSON has no infinity, which is the ratio of any error to a bound of 0.
+_INFINITE_RATIO = 1e30
+
 
 @dataclass(frozen=True)
 class Result:
@@ -47,6 +50,16 @@ class CaseResult(Result):
     def to_json(self) -> dict[str, Any]:
         entries = {"id": self.id, "status": self.status, **vars(self)}
         return {key: value for key, value in entries.items() if value not in (None, "")}
+
+
+def storable_ratio(ratio: float | None) -> float | None:
+    return None if ratio is None else float(f"{ratio if ratio < _INFINITE_RATIO else _INFINITE_RATIO:.4g}")
+
+
+def format_ratio(ratio: float) -> str:
+    if ratio >= _INFINITE_RATIO:
+        return "inf"
+    return f"{ratio:.2f}" if ratio < 100 else f"{ratio:.1e}"
 
 
 def identity(case: Case) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 import json
 import math
-import os
+import secrets
 import stat
-import tempfile
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -57,11 +56,13 @@ def read_bytes(path: Path, limit: int) -> bytes:
 def write_bytes(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     """Write a whole file or none of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
-        draft = Path(scratch, path.name)
-        with draft.open("wb") as file:
+    draft = path.with_name(f".writing-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as file:
             file.writelines(pieces)
-        os.replace(draft, path)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_json(path: Path, kind: str, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 Tensors leave a worker and rest in a certificate in this form. Reading it runs no code.
 """
 
+import io
 import json
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,26 +57,32 @@ def encode(ranks: Sequence[Tensors]) -> Iterator[bytes | memoryview]:
         yield raw_bytes(array).data
 
 
-def decode(data: bytes | bytearray) -> list[Tensors]:
-    """Each rank's tensors, as views of `data`."""
-    start = 8 + int.from_bytes(data[:8], "little")
-    if start > min(len(data), MAX_HEADER_BYTES):
+def decode(data: bytes) -> list[Tensors]:
+    """Each rank's tensors."""
+    return read(io.BytesIO(data).readinto, len(data))
+
+
+def read(fill: Callable[[memoryview], object], size: int) -> list[Tensors]:
+    """Read ``size`` bytes of a stream straight into new arrays. ``fill`` takes the next bytes."""
+    fill(memoryview(length := bytearray(min(size, 8))))
+    start = 8 + int.from_bytes(length, "little")
+    if start > min(size, MAX_HEADER_BYTES):
         raise TensorFileError("its header is cut short or too long")
+    fill(memoryview(text := bytearray(start - 8)))
     try:
-        header = json.loads(data[8:start])
-        count = int(header.pop("__metadata__")["ranks"])
-        ranks: list[Tensors] = [{} for _ in range(min(count, start))]
+        header = json.loads(text)
+        ranks: list[Tensors] = [{} for _ in range(min(int(header.pop("__metadata__")["ranks"]), start))]
         end = 0
         for key, entry in header.items():
             rank, name = key.split("/", 1)
             dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
-            begin, end = end, end + math.prod(map(int, shape)) * dtype.itemsize
-            if entry["data_offsets"] != [begin, end] or end < begin:
-                raise ValueError(f"the offsets of {key} do not fit its shape")
-            array = np.frombuffer(data, dtype, (end - begin) // dtype.itemsize, start + begin)
-            ranks[int(rank)][name] = array.reshape(shape)
+            begin, end = end, end + math.prod(map(operator.index, shape)) * dtype.itemsize
+            if entry["data_offsets"] != [begin, end] or not begin <= end <= size - start:
+                raise ValueError(f"the offsets of {key} do not fit its shape or the file")
+            array = ranks[int(rank)][name] = np.empty(shape, dtype)
+            fill(raw_bytes(array).data)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise TensorFileError(f"its header is damaged ({error})") from None
-    if start + end != len(data):
+    if start + end != size:
         raise TensorFileError("it has bytes after the last tensor")
     return ranks

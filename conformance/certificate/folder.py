@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ...spec.tensors import Tensors
@@ -15,7 +15,7 @@ from .report import Report
 REPORT = "report.json"
 MANIFEST = "moespec-manifest.json"
 # `verify` renders these again and compares, so a change in what they look like is a new format version.
-RENDERINGS = {"report.html": render_html, "junit.xml": render_junit}
+RENDERINGS: dict[str, Callable[[Report], bytes]] = {"report.html": render_html, "junit.xml": render_junit}
 SAVED_CASE = "case.json"
 SAVED_INPUTS = "inputs.safetensors"
 

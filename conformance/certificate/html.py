@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from ...spec.registry import operators
 from ...spec.text import plain_text
-from ..results import CaseResult
+from ..results import CaseResult, format_ratio
 from .report import Report, tally
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -112,5 +112,5 @@ def _environment() -> Environment:
         "reasons": _reasons,
         "ticks": [(_position(10.0**decade), decade) for decade in _DECADES],
     }
-    environment.filters |= {"count": "{:,}".format, "ratio": "{:.2g}".format}
+    environment.filters |= {"count": "{:,}".format, "ratio": format_ratio}
     return environment

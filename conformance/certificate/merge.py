@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...spec.errors import MoespecError
 from ..execution import shorten
+from ..results import CaseResult
 from .folder import REPORT, CertificateWriter, evidence_names
 from .report import Report
 from .verify import Certificate
@@ -20,7 +21,7 @@ def merge(folders: Sequence[Path], out: Path) -> tuple[Report, str]:
         raise MoespecError(f"{out} is one of the shards; merge into another folder")
     shards = _in_order([Certificate(folder) for folder in folders])
     reports = [shard.report for shard in shards]
-    results = {}
+    results: dict[str, CaseResult] = {}
     for shard in shards:
         shard.read(REPORT)
         if [case.id for case in shard.report.cases] != [case.id for case in shard.report.selection.cases()]:

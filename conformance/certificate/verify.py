@@ -92,6 +92,8 @@ def _standing_flaw(report: Report, case: Case, result: CaseResult) -> str | None
     exclusion = report.backend.excludes(case)
     if exclusion and result.status != "outside":
         return f"it is listed as {result.status}, but {exclusion}"
+    if exclusion and result.message != exclusion:
+        return f"the report gives another reason than the claims do: {exclusion}"
     if not exclusion and result.status == "outside":
         return "it is listed as outside the claim, but the claim covers it"
     if result.cause is None:
@@ -111,13 +113,13 @@ def _evidence_flaw(certificate: Certificate, case: Case, result: CaseResult) -> 
     needs_outputs = result.cause in ("wrong", "stale") or (result.status == "passed" and not case.breaks)
     if needs_outputs != bool(result.outputs):
         return f"it is listed as {result.status} {'without' if needs_outputs else 'with'} outputs"
+    for name in saved_names(case.id) if result.shrunk else ():
+        certificate.read(name)
     if result.status != "passed" and not result.inputs and not result.outputs:
         return None
     problem = Problem.of(case)
     if result.inputs != problem.digest:
         return "its inputs are not those that the suite generates"
-    for name in saved_names(case.id) if result.shrunk else ():
-        certificate.read(name)
     if not result.outputs:
         return None
     try:

@@ -13,7 +13,7 @@ from ..cases import Case
 from ..certificate.folder import CertificateWriter
 from ..certificate.report import Report
 from ..certificate.waivers import Waiver, waive
-from ..checks import LOSSES, Problem, repeated
+from ..checks import LOSSES, Checked, Problem, repeated
 from ..results import CaseResult, Result
 from ..selection import Selection
 from .failures import save_failures
@@ -94,7 +94,13 @@ def _run_cases(
             message = f"given up after {len(streak)} cases of {case.op} in a row lost their worker ({spent})"
             yield case, Result("not_run", "abandoned", message)
             continue
-        checked = backend.check(Problem.of(case), repeat=case.id in twice)
+        try:
+            checked = backend.check(Problem.of(case), repeat=case.id in twice)
+        except MemoryError:
+            backend.restart()
+            checked = Checked(
+                Result("not_run", "unavailable", "the runner has too little memory for this case")
+            )
         result = checked.result
         if checked.outputs:
             writer.add_outputs(case.id, checked.outputs)

@@ -111,7 +111,7 @@ class IsolatedBackend:
 
     def check(self, problem: Problem, *, repeat: bool = True) -> Checked:
         checked = check(problem, self.run, self.profile.options, repeat=repeat)
-        if checked.result.status == "passed" and not problem.breaks and problem.decoy:
+        if checked.result.status == "passed" and problem.is_repeatable:
             self._last_passed = problem
         elif checked.result.cause == "exception" and self._local.alive and self._seems_spoilt():
             self.restart()

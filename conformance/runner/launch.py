@@ -17,6 +17,7 @@ from ..execution import MAX_LOG
 from . import wire
 
 _WORKER = f"{__package__}.worker"
+_RECOUNT_SECONDS = 0.5
 
 
 def missing_launcher(launcher: str) -> str | None:
@@ -80,10 +81,13 @@ class Launch:
         self.ranks = ranks
         self._tail = b""
         self.workers: list[psutil.Process] = []
+        self._families: list[set[psutil.Process]] = []
+        self._counted = time.monotonic()
 
     def adopt(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
             self.workers.append(psutil.Process(pid))
+            self._families.append({self.workers[-1]})
 
     def status(self) -> int | None:
         return self._process.poll()
@@ -110,11 +114,11 @@ class Launch:
 
     def largest_memory(self) -> int:
         """The resident bytes of the rank that holds most, with the processes that it started."""
-        sizes = [0]
-        for worker in self.workers:
-            with contextlib.suppress(psutil.Error):
-                sizes.append(sum(process.memory_info().rss for process in _family([worker])))
-        return max(sizes)
+        # Finding children means reading every process of the system, so it is done seldom.
+        if time.monotonic() - self._counted > _RECOUNT_SECONDS * len(self.workers):
+            self._families = [_family([worker]) for worker in self.workers]
+            self._counted = time.monotonic()
+        return max((sum(map(_resident, family)) for family in self._families), default=0)
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -127,7 +131,7 @@ class Launch:
         roots = list(self.workers)
         if self.status() is None:
             roots.append(psutil.Process(self._process.pid))
-        family = _family(roots)
+        family = _family(roots).union(*self._families)
         # mpiexec and torchrun make each rank the leader of a process group.
         for leader in {self._process.pid, *(worker.pid for worker in self.workers)}:
             with contextlib.suppress(OSError):
@@ -145,3 +149,10 @@ def _family(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             family |= {root, *root.children(recursive=True)}
     return family
+
+
+def _resident(process: psutil.Process) -> int:
+    try:
+        return process.memory_info().rss
+    except psutil.Error:
+        return 0

@@ -11,40 +11,46 @@ import json
 import socket
 import struct
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ...spec.errors import MoespecError
 from ...spec.tensors import Tensors
-from ..tensorfile import TensorFileError, decode, encode
+from ..tensorfile import TensorFileError, encode, read
 
 TOKEN_VARIABLE = "MOESPEC_TOKEN"
 PATH_VARIABLE = "MOESPEC_SEARCH_PATH"
 
 _LENGTHS = struct.Struct("<QQ")
 _MAX_JSON_BYTES = 1 << 20
+_JOINED_BYTES = 1 << 20
 
 
 def send(peer: socket.socket, message: Mapping[str, Any], tensors: Sequence[Tensors] = ()) -> None:
     text = json.dumps(message).encode()
     pieces = list(encode(tensors))
-    peer.sendall(_LENGTHS.pack(len(text), sum(map(len, pieces))) + text)
-    for piece in pieces:
+    size = sum(map(len, pieces))
+    pieces.insert(0, _LENGTHS.pack(len(text), size) + text)
+    # Each write wakes the peer, which costs more than copying a small message into one piece.
+    for piece in [b"".join(pieces)] if size < _JOINED_BYTES else pieces:
         peer.sendall(piece)
 
 
 def receive(peer: socket.socket, max_tensor_bytes: int = 0) -> tuple[dict[str, Any], list[Tensors]]:
     """The next message. Raises ConnectionError if the peer has gone or does not keep to the protocol."""
-    text_bytes, tensor_bytes = _LENGTHS.unpack(_read(peer, _LENGTHS.size))
+    _fill(peer, memoryview(lengths := bytearray(_LENGTHS.size)))
+    text_bytes, tensor_bytes = _LENGTHS.unpack(lengths)
     if text_bytes > _MAX_JSON_BYTES or tensor_bytes > max_tensor_bytes + _MAX_JSON_BYTES:
         raise ConnectionError("the message is too long")
+    _fill(peer, memoryview(text := bytearray(text_bytes)))
     try:
-        return dict(json.loads(_read(peer, text_bytes))), decode(_read(peer, tensor_bytes))
+        return dict(json.loads(text)), read(partial(_fill, peer), tensor_bytes)
     except (ValueError, TypeError, RecursionError, TensorFileError) as error:
         raise ConnectionError(f"the message is damaged: {error}") from None
 
 
 def hasten(peer: socket.socket) -> None:
-    """A message is several writes, which TCP would otherwise hold back."""
+    """A large message is several writes, which TCP would otherwise hold back."""
     if peer.family != socket.AF_UNIX:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -56,12 +62,9 @@ def parse_address(text: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _read(peer: socket.socket, count: int) -> bytearray:
-    data = bytearray(count)
-    rest = memoryview(data)
-    while rest:
-        received = peer.recv_into(rest)
+def _fill(peer: socket.socket, buffer: memoryview) -> None:
+    while buffer:
+        received = peer.recv_into(buffer)
         if not received:
             raise ConnectionError("the connection was closed")
-        rest = rest[received:]
-    return data
+        buffer = buffer[received:]

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from ...spec.errors import MoespecError
 from ...spec.tensors import Tensors
+from ...spec.text import plain_text
 from ..backend import Backend
 from ..discovery import declared_by, find_backend
 from ..execution import Call, Outcome, describe_error, execute, shorten
@@ -21,6 +22,8 @@ from .groups import World, join_world
 
 # The runner enforces the time limit. Out of its reach, a worker ends itself this much later.
 _GRACE_SECONDS = 10
+# The descriptor, since an adapter may put anything in the place of sys.stderr.
+_STDERR = 2
 
 
 def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
@@ -44,19 +47,15 @@ def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
         world = join_world(backend) if among_ranks else None
     except Exception as error:
         reason = shorten(str(error)) if isinstance(error, MoespecError) else _with_place(error)
+        print(f"moespec worker: {plain_text(reason)}", file=sys.stderr)
         wire.send(runner, {"unavailable": reason, "backend": declared})
         return 2
     rank, ranks = (world.rank, world.size) if world else (0, 1)
     wire.send(runner, {"rank": rank, "ranks": ranks, "backend": declared})
 
     try:
-        while "stop" not in (request := requests.get())[0]:
-            outcome = _run(backend, world, *request)
-            wire.send(
-                runner,
-                {"trouble": outcome.trouble, "message": outcome.message, "log": outcome.log},
-                outcome.outputs,
-            )
+        while _answer(runner, backend, world, *requests.get()):
+            pass
     except SystemExit as error:
         _leave(error.code if isinstance(error.code, int) else int(error.code is not None))
     except BaseException:
@@ -67,31 +66,42 @@ def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
     return 0
 
 
-def _run(backend: Backend, world: World | None, request: dict[str, Any], inputs: list[Tensors]) -> Outcome:
+def _answer(
+    runner: socket.socket,
+    backend: Backend,
+    world: World | None,
+    request: dict[str, Any],
+    inputs: list[Tensors],
+) -> bool:
+    """False if the request is to stop."""
+    if "stop" in request:
+        return False
     # This timer needs no interpreter lock, so it also ends a hang inside a C extension.
-    faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True)
-    try:
-        if world:
-            backend.groups = world.groups(request["attrs"], request["ranks"])
-        if not inputs:
-            return Outcome()
-        return execute(backend, Call(request["op"], inputs, request["attrs"], request["max_output_bytes"]))
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-        _flush()
+    faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True, file=_STDERR)
+    if world:
+        backend.groups = world.groups(request["attrs"], request["ranks"])
+    call = Call(request["op"], inputs, request["attrs"], request["max_output_bytes"])
+    outcome = execute(backend, call) if inputs else Outcome()
+    faulthandler.cancel_dump_traceback_later()
+    _flush()
+    wire.send(
+        runner, {"trouble": outcome.trouble, "message": outcome.message, "log": outcome.log}, outcome.outputs
+    )
+    return True
 
 
 def _listen(runner: socket.socket, requests: queue.SimpleQueue[tuple[dict[str, Any], list[Tensors]]]) -> None:
     """Pass requests on. Reading in a thread of its own, a worker notices at once that the runner is gone."""
     try:
-        while True:
-            request = wire.receive(runner, sys.maxsize)
-            requests.put(request)
-            if "stop" in request[0]:
-                return
+        stop = False
+        while not stop:
+            request, inputs = wire.receive(runner, sys.maxsize)
+            requests.put((request, inputs))
+            stop = "stop" in request
+            del inputs
     except (OSError, MemoryError) as error:
         with contextlib.suppress(OSError):
-            print(f"moespec worker: lost the runner: {describe_error(error)}", file=sys.stderr)
+            print(f"moespec worker: cannot hear the runner: {describe_error(error)}", file=sys.stderr)
         _leave(1)
 
 

@@ -225,8 +225,10 @@ class Workers:
         """Wait for one of the sockets, while watching the processes. None at the deadline."""
         launch = self._launch
         with selectors.DefaultSelector() as selector:
-            for source in [*peers, *([launch.output] if launch else [])]:
-                selector.register(source, selectors.EVENT_READ)
+            for peer in peers:
+                selector.register(peer, selectors.EVENT_READ)
+            if launch:
+                selector.register(launch.output, selectors.EVENT_READ)
             inspected = time.monotonic()
             while True:
                 for key, _ in selector.select(_POLL_SECONDS):

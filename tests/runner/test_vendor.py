@@ -66,7 +66,7 @@ def test_the_plug_in_is_inert_unless_asked_for(tmp_path):
         "import sys\n"
         "def test_light():\n"
         "    assert 'moespec.pytest_plugin' in sys.modules\n"
-        "    assert 'moespec.conformance' not in sys.modules\n"
+        "    assert 'numpy' not in sys.modules\n"
     )
     assert run_pytest(tmp_path).returncode == 0
 

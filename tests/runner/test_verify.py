@@ -102,7 +102,7 @@ def test_a_forged_page_is_found(failing, name):
 
 def test_a_forged_output_is_judged_again(passing):
     path = passing / f"outputs/{first(report_of(passing), 'passed')['id']}.safetensors"
-    outputs = decode(bytearray(path.read_bytes()))
+    outputs = decode(path.read_bytes())
     outputs[0]["out"][0, 0] += 0.01
     path.write_bytes(b"".join(encode(outputs)))
     reseal(passing)

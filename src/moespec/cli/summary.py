@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..conformance.certificate.report import EXIT_CODES, Report, tally
-from ..conformance.results import CaseResult
+from ..conformance.results import CaseResult, format_ratio
 from ..spec.text import plain_text
 from .progress import one_line
 
@@ -82,7 +82,7 @@ def _print_table(console: Console, report: Report) -> None:
         counts = tally(cases)
         worst = max((case.error_ratio for case in cases if case.error_ratio is not None), default=None)
         cells = [Text(f"{counts[each]:,}", _COLUMNS[each] if counts[each] else "dim") for each in shown]
-        table.add_row(Text(one_line(op)), *cells, "" if worst is None else f"{worst:.2g}")
+        table.add_row(Text(one_line(op)), *cells, "" if worst is None else format_ratio(worst))
     console.print(table)
 
 
