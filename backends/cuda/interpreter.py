@@ -16,6 +16,7 @@ from ...spec.tensors import BFLOAT16
 def repair() -> None:
     """Patch the interpreter of this process, once."""
     _repair_bfloat16()
+    _repair_masks()
     _repair_loops()
     _skip_repeated_patching()
     # Outside debug mode these overflow checks are computed, at great cost, and then never looked at.
@@ -41,6 +42,19 @@ def _repair_bfloat16() -> None:
 
     builder.cast_impl = rounding_cast
     builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
+
+
+def _repair_masks() -> None:
+    """A comparison of scalars keeps its operands' type when broadcast, and Triton 3.9 refuses such a mask."""
+    builder = interpreter.InterpreterBuilder
+    splat = builder.create_splat
+
+    def typed_splat(self: Any, block: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(self, block, scalar)
+
+    builder.create_splat = typed_splat
 
 
 def _repair_loops() -> None:
