@@ -120,6 +120,17 @@ def test_neither_attributes_nor_the_number_of_tokens_cause_a_compilation(launche
     assert launches("Experts", experts(32), {}) == launches("Experts", experts(17) | biases, attrs)
 
 
+def test_sizes_of_one_compile_although_triton_turns_them_into_constants(launches):
+    one, ids = ("float32", (1, 1)), ("int32", (1, 1))
+    int8 = {"weight1": ("int8", (1, 1, 2)), "weight2": ("int8", (1, 1, 1)), "scale1": ("float32", (1, 2))}
+    found = launches("Dispatch", {"x": one, "ids": ids}, {"num_experts": 1}) + launches(
+        "DispatchFFNCombine",
+        {"x": one, "expert_idx": ids, "scale2": one, "probs": one, **int8},
+        {"max_output_size": 1},
+    )
+    assert {"_scatter_rows", "_quantize_rows", "_combine"} <= {launch.kernel for launch in found}
+
+
 def cases_on_meta_tensors(tier):
     """An unpadded GateDispatchPartial launches what a padded one does, but reads its number of rows back."""
     return [case for case in suite(tier) if not case.breaks and case.attrs.get("use_pad", 1)]
