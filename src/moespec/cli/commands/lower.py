@@ -1,4 +1,4 @@
-"""`moespec lower`: a model with nothing but standard operators."""
+"""`moespec lower`: a model with none of our nodes left."""
 
 from pathlib import Path
 from typing import Annotated
