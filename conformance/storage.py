@@ -71,7 +71,9 @@ def read_json(path: Path, kind: str, limit: int = MAX_JSON_BYTES) -> dict[str, A
     try:
         document = json.loads(data, object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
     except json.JSONDecodeError as error:
-        raise FormatError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}") from None
+        place = f"line {error.lineno}, column {error.colno}"
+        hint = "JSON has no comments and no comma before a closing bracket"
+        raise FormatError(f"{path} is not JSON at {place}: {error.msg} ({hint})") from None
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not Unicode text; save it as UTF-8") from None
     except RecursionError:

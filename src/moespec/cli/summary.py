@@ -1,5 +1,7 @@
 """A report in the terminal."""
 
+import io
+import sys
 import textwrap
 from collections import Counter
 from pathlib import Path
@@ -31,6 +33,9 @@ _SHOWN = 5
 
 def make_console() -> Console:
     """It takes no text for markup, and never breaks a line, so that commands can be copied."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A backend's name need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 200

@@ -43,8 +43,8 @@ def command(
 ) -> None:
     """Run the conformance suite on a backend, and write its certificate.
 
-    Exits 0 if every claimed case passed, 1 if any failed, 2 if the backend cannot start, and 3 if none
-    failed but some did not run.
+    Exit 0: every claimed case passed. 1: some failed.
+    2: it could not start. 3: none failed, but some did not run.
     """
     from ...conformance.certificate.waivers import read_waivers
     from ...conformance.runner.certify import certify, interruptible

@@ -12,8 +12,8 @@ _SHOWN = 20
 def command(certificate: Annotated[Path, typer.Argument(help="The certificate's folder.")]) -> None:
     """Check a certificate without the hardware: regenerate the inputs and judge the outputs again.
 
-    Exits 0 if it is sound and its run passed, 1 if it was changed or cases failed, 2 if it cannot be
-    read, and 3 if it is sound but some claimed case did not run.
+    Exit 0: intact, and its run passed. 1: changed, or some cases failed.
+    2: not readable. 3: intact, but some claimed cases did not run.
     """
     from ...conformance.certificate.folder import folder_of
     from ...conformance.certificate.report import EXIT_CODES
