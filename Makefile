@@ -5,7 +5,9 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= test
+ALL_EXTRAS := test,lint,export,cuda,mpi
+# mypy reads the types of every extra.
+EXTRAS ?= $(if $(filter lint,$(MAKECMDGOALS)),$(ALL_EXTRAS),test)
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
 BIN := $(VENV)/bin
@@ -25,7 +27,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 lint: export PATH := $(abspath $(BIN)):$(PATH)
-lint: $(VENV)/.linters
+lint: $(INSTALLED)
 	ruff check .
 	ruff format --check .
 	clang-format --dry-run --Werror $(CPP_FILES)
@@ -45,9 +47,5 @@ $(BIN)/pip:
 
 $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing moespec[$(EXTRAS)] into $(VENV) and compiling its kernels"
-	$(BIN)/pip install --disable-pip-version-check --editable '.[$(EXTRAS)]'
-	touch $@
-
-$(VENV)/.linters: pyproject.toml | $(BIN)/pip
-	$(MAKE) install EXTRAS=test,lint,export,cuda,mpi
+	$(BIN)/pip install --disable-pip-version-check $(PIP_ARGS) --editable '.[$(EXTRAS)]'
 	touch $@
