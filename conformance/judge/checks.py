@@ -244,7 +244,7 @@ def _best_fit(goldens: Iterator[Estimate], got: Array) -> Estimate:
     """For each token, the golden result that fits best: first by the hard bound, then by squared error."""
     best = next(goldens)
     beyond, mean_square = _misfit(best, got)
-    while (np.maximum(beyond, mean_square) > 1).any() and (other := next(goldens, None)):
+    while (np.fmax(beyond, mean_square) > 1).any() and (other := next(goldens, None)):
         other_beyond, other_square = _misfit(other, got)
         better = (other_beyond < beyond) | ((other_beyond == beyond) & (other_square < mean_square))
         beyond, mean_square = np.where(better, (other_beyond, other_square), (beyond, mean_square))
