@@ -59,8 +59,8 @@ SATURATED: Settings = {"matrix": "saturated"}
 ONE_HOT: Settings = {"matrix": "one_hot", "tokens": "wide", "k": 1, "T": range(40, 60)}
 SMALL: Settings = {"T": range(4, 10), "H": range(8, 34), "I": range(8, 34), "L": (2, 3)}
 FEW_EXPERTS: Settings = {"L": (1, 2, 3)}
-# The weights of the last expert start past 2^31 elements.
-PAST_INT32: Settings = {"gating": "none", "L": 129, "H": 4096, "I": 4096, "T": 8, "routing": "ends"}
+# In w1, the last expert starts at 2^31 elements.
+PAST_INT32: Settings = {"L": 129, "H": 4096, "I": 2048, "T": 8, "routing": "ends"}
 
 # Each expert's output is a power of two, or else the weight on its input, so only one value is ever rounded.
 ROUNDED: Factors = {
@@ -110,6 +110,12 @@ HUGE: Factor = {
     "H16384": {"H": past(16384), "I": 4, "T": 4, "L": 2},
     "I16384": {"I": past(16384), "H": 4, "T": 4, "L": 2},
     "L1024": {"L": past(1024), "H": _NARROW, "I": _NARROW, "k": 4, "T": range(6, 12)},
+}
+# Kernels change their method on products of sizes too.
+PAIRS: Factor = {
+    "T1024_H256": {"T": past(1024), "H": past(256), "I": 4, "L": 2, "k": 1},
+    "T1024_I256": {"T": past(1024), "H": 4, "I": past(256), "L": 2, "k": 1},
+    "T1024_L64_k8": {"T": past(1024), "H": 4, "I": 4, "L": past(64), "k": 8},
 }
 WIDE: Settings = {"T": past(256), "H": past(1024), "I": past(512), "L": 2, "k": 1}
 

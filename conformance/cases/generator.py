@@ -96,7 +96,7 @@ class Generator:
     def _case(self, op: Operator, kind: str, name: str, table: Settings, seed: int) -> Case:
         identifier = f"{op.name}/{kind}/{table['dtype']}/{name}"
         random = Random(seed, identifier)
-        settings = {
+        settings: Settings = {
             key: random.pick(value) if isinstance(value, range | tuple) else value
             for key, value in sorted(table.items())
         }

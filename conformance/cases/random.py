@@ -57,12 +57,13 @@ class Random:
         return low + (high - low) * unit
 
     def powers_of_two(self, low: int, high: int, shape: Shape) -> Array:
-        exponents = self.integers(low, high, shape)
-        return ((exponents + 1023) << 52).view(np.float64)
+        words: Array = (self.integers(low, high, shape) + 1023) << 52
+        return words.view(np.float64)
 
     def octets(self, shape: Shape) -> Array:
         size = math.prod(shape)
-        return self._raw((-(-size // 8),)).astype("<u8", copy=False).view(np.uint8)[:size].reshape(shape)
+        words: Array = self._raw((-(-size // 8),)).astype("<u8", copy=False)
+        return words.view(np.uint8)[:size].reshape(shape)
 
     def normal(self, shape: Shape, deviation: float = 1.0, dtype: str = "float32") -> Array:
         """A bell curve cut at 3.5 deviations, drawn in pieces so that gigabytes need no wider copy."""

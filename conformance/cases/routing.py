@@ -56,7 +56,7 @@ def expert_ids(random: Random, pattern: str, shape: Shape, experts: int, local: 
 
 def _distinct(random: Random, shape: Shape, experts: int, local: range) -> Array:
     """What a top-k gives. The first slot has the first local expert, and the last slot the last."""
-    ids = random.integers(1, max(experts // shape[1], 1), shape).cumsum(axis=1)
+    ids: Array = random.integers(1, max(experts // shape[1], 1), shape).cumsum(axis=1)
     ids = np.take_along_axis(ids, random.permutations(shape), axis=1)
     ids += random.integers(0, experts - 1, (shape[0], 1))
     ids[:1] += local[0] - ids[:1, :1]

@@ -6,7 +6,7 @@ attributes and dtypes pairwise. Its tolerances are among the tightest in the tes
 
 import numpy as np
 
-from ...spec.tensors import Tensors
+from ...spec.tensors import Array, Tensors
 from ..cases import Case
 
 _TOLERANCES = {"float64": 1e-3, "float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
@@ -20,14 +20,12 @@ def is_usual_test(case: Case) -> bool:
 def all_close(case: Case, outputs: list[Tensors], golden: list[Tensors]) -> bool:
     """Integers must be equal, and floats within rtol = atol = the tolerance."""
     int8 = case.op == "DispatchFFNCombine" or case.attrs.get("activation_bits")
-    for got, expected in zip(outputs, golden, strict=True):
-        for name, values in expected.items():
-            tolerance = (
-                0 if values.dtype.kind == "i" else _INT8_TOLERANCE if int8 else _TOLERANCES[case.dtype]
-            )
-            if got[name].shape != values.shape:
-                return False
-            pair = (each if tolerance == 0 else each.astype(np.float64) for each in (got[name], values))
-            if not np.allclose(*pair, rtol=tolerance, atol=tolerance, equal_nan=True):
-                return False
-    return True
+    tolerance = _INT8_TOLERANCE if int8 else _TOLERANCES[case.dtype]
+    ranks = zip(outputs, golden, strict=True)
+    return all(_close(got[name], expected[name], tolerance) for got, expected in ranks for name in expected)
+
+
+def _close(got: Array, expected: Array, tolerance: float) -> bool:
+    if expected.dtype.kind == "i" or got.shape != expected.shape:
+        return np.array_equal(got, expected)
+    return np.allclose(got.astype(float), expected.astype(float), tolerance, tolerance, equal_nan=True)

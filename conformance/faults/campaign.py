@@ -11,7 +11,6 @@ from ...spec.reference import reference
 from ...spec.tensors import Tensors
 from ..cases import Case
 from ..checks import Problem, check, in_process, repeated
-from ..execution import execute
 from ..results import Result
 from .baseline import all_close, is_usual_test
 from .fault import Fault, KernelBackend, PlantedCrash
@@ -102,7 +101,7 @@ class _Trial:
 
     def _is_close(self, backend: KernelBackend) -> bool:
         backend.refuses_invalid = False
-        outcome = execute(backend, self._problem.call)
+        outcome = in_process(backend)(self._problem.call)
         # A usual test does not look at its inputs afterwards.
         if outcome.trouble:
             return outcome.trouble == "modified"

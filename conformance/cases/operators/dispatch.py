@@ -31,7 +31,7 @@ _EDGES: Factor = {
 _LONG: Factor = {
     "T1024": {"T": past(1024), "H": past(128), "E": range(33, 70)},
     "T4096": {"T": past(4096), "H": range(4, 17), "k": 8, "E": range(257, 300)},
-    "T65536": {"T": past(65536), "H": (1, 2, 3), "k": 2, "routing": "skewed"},
+    "T65536": {"T": past(65536), "H": (1, 2, 3), "k": 2, "E": past(256), "routing": "skewed"},
     "H8192": {"H": past(8192), "T": range(3, 9)},
     "H65536": {"H": past(65536), "T": 3, "k": 2},
     "E384": {"E": 384, "T": range(100, 200), "k": 8},
@@ -128,15 +128,16 @@ def _finish_partial(s: Settings, random: Random) -> None:
     }[s["room"]]
 
 
+def _rooms(*names: str) -> Factor:
+    return {f"capacity_{name}": {"room": name} for name in names}
+
+
 _PARTIAL_OPTIONS: Factors = {
     "dtype": levels("dtype", (*FLOAT_TYPES, "float64")),
     "mode": {"": {}, "padded": {"use_pad": 1}, "reverse": {"reverse_token_drop": 1}},
     "shard": {"": {}, **{f"{name}_shard": {"shard": name} for name in ("first", "inner", "last")}},
     "room": levels("room", ("tight", "ample")),
     "routing": _ROUTING,
-}
-_ROOMS: Factor = {
-    f"capacity_{name}": {"room": name} for name in ("zero", "one", "one_short", "exactly_full", "vast")
 }
 
 GENERATORS = {
@@ -154,7 +155,10 @@ GENERATORS = {
         conflicts=[("padded", "capacity_vast")],
         groups=[
             *_groups(roomy={"room": "ample", "shard": "whole"}, edges_by="mode"),
-            Group("edge", "limit", {"room": _ROOMS}, cross=("dtype", "mode")),
+            Group("edge", "limit", {"room": _rooms("zero", "one", "vast")}, cross=("dtype", "mode")),
+            Group(
+                "edge", "limit", {"room": _rooms("one_short", "exactly_full")}, ("dtype", "mode"), strength=3
+            ),
             Group(
                 "exact",
                 "cut",

@@ -4,6 +4,7 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..case import Signature
+from ..experts_factors import PAIRS
 from ..factors import (
     ALIGNED,
     BFLOAT16_ONLY,
@@ -231,6 +232,7 @@ GENERATORS = {
             Group("precision", "fine", {"data": _FINE}),
             Group("exact", "long", {"size": _LONG, **_EXACT}, settings=_INTEGERS),
             Group("dense", "long", {"size": _LONG, "dtype": only(FLOATS, "float32")}),
+            Group("exact", "pairs", {"size": PAIRS, **_EXACT}, strength=1, settings=_INTEGERS),
             Group("model", "", {"model": layers(real_size=False), "dtype": BFLOAT16_ONLY}),
             Group("dense", "mix", {"ranks": _ALL_RANKS, "load": _LOADS}, cross=None, settings=_SPREAD),
             Group("exact", "mix", {"ranks": _ALL_RANKS, **_EXACT}, cross=None, settings=_SPREAD | _INTEGERS),

@@ -13,7 +13,7 @@ from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
 def _gate(random: Random, s: Settings) -> Array:
     B, S, E = shape = s["B"], s["S"], s["E"]
     # Each token's own offset leaves its probabilities alone, and upsets a ranking by logit.
-    gate = random.normal(shape, 1.2) + random.normal((B, S, 1), 2)
+    gate: Array = random.normal(shape, 1.2) + random.normal((B, S, 1), 2)
     match s["gate"]:
         case "ties":
             return gate[:, random.integers(0, 2, (S,))]
@@ -97,7 +97,7 @@ _LONG: Factor = {
     "S1024": {"S": past(1024), "B": 2, "H": _NARROW, "I": _NARROW},
     "S4096": {"S": past(4096), "B": 1, "H": _NARROW, "I": _NARROW, "gate": "ties"},
     "S65536": {"S": past(65536), "B": 1, "H": 1, "I": 2, "E": 2},
-    "B64": {"B": past(64), "S": range(16, 24), "H": _NARROW, "I": _NARROW, "E": 2},
+    "B64": {"B": past(64), "S": range(16, 24), "H": _NARROW, "I": _NARROW},
     "H4096": {"H": past(4096), "I": _NARROW, "B": 1, "S": 17, "E": 2},
     "I4096": {"I": past(4096), "H": _NARROW, "B": 1, "S": 17, "E": 2},
     "E384": {"E": 384, "H": _NARROW, "I": _NARROW, "B": 1},

@@ -12,6 +12,7 @@ from ..experts_factors import (
     LONG,
     ONE_HOT,
     OPTIONS,
+    PAIRS,
     PAST_INT32,
     PLAIN,
     RARER,
@@ -66,6 +67,10 @@ GENERATORS = {
             Group("dense", "long_smooth", {"size": LONG, **RARER}, cross=()),
             Group("exact", "long", {"size": LONG, **RECTIFIED}, settings=INTEGERS),
             Group("exact", "huge", {"size": HUGE, "dtype": FLOATS, **RECTIFIED}, settings=INTEGERS),
+            Group(
+                "exact", "pairs", {"size": PAIRS, "dtype": FLOATS, **RECTIFIED}, strength=1, settings=INTEGERS
+            ),
+            Group("dense", "pairs", {"size": PAIRS, **_USUAL}),
             Group("dense", "huge", {"size": HUGE, **_USUAL}, strength=1),
             Group("dense", "wide", _USUAL, settings=WIDE),
             Group("model", "", {**models(real_size=False), "dtype": FLOATS}),

@@ -65,7 +65,7 @@ _EDGES: Factor = {
     **only(HARD_TOKENS, "scaled", "vanishing", "poisoned"),
 }
 _LONG: Factor = {
-    "R4096": {"R": past(4096), "K": range(8, 40), "N": range(8, 20)},
+    "R4096": {"R": past(4096), "K": range(8, 40), "N": range(8, 20), "E": past(64)},
     "R65536": {"R": past(65536), "K": (2, 3, 4), "N": (1, 2), "routing": "skewed"},
     "K1024": {"K": past(1024), "R": range(30, 70), "E": 2},
     "K16384": {"K": past(16384), "R": range(4, 9), "N": range(3, 9), "E": 2},

@@ -136,6 +136,7 @@ _LONG: Factor = {
 }
 _HUGE: Factor = {
     "T65536": {"T": past(65536), "E": (6, 7), "k": 2, "logits": "normal"},
+    "T2048_E128": {"T": past(2048), "E": (128, 160), "k": 8, "logits": "normal"},
     "E4096": {"E": past(4096), "T": range(16, 20), "k": past(128)},
 }
 _MODELS: Factor = {

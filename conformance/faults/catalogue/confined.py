@@ -23,6 +23,13 @@ def _too_large(error: float, place: Any = Ellipsis) -> Change:
 
 FAULTS = [
     Fault(
+        "many-tokens-and-experts",
+        "The last token's result is lost.",
+        Experts,
+        _too_large(-1, np.s_[-1:]),
+        when="T > 512 and L > 16 and k > 6",
+    ),
+    Fault(
         "long-rows-1-percent",
         "Results are 1% too large.",
         Experts,

@@ -1,4 +1,4 @@
-"""Faults that were reported against public MoE kernels, rebuilt from the reports. None ran here as it did."""
+"""Faults that were reported against public MoE kernels, rebuilt from the reports."""
 
 import numpy as np
 
@@ -34,7 +34,8 @@ def _overlapping_rows(kernel: FusedLayer, correct: Step, z: Array, limit: float)
 
 def _even_shares(kernel: FusedLayer, received: Array, local: Array) -> Array:
     share = kernel.attrs["max_output_size"] // len(kernel.inputs["weight1"])
-    return received[np.arange(len(received)) - np.searchsorted(local[received], local[received]) < share]
+    place: Array = np.arange(len(received)) - np.searchsorted(local[received], local[received])
+    return received[place < share]
 
 
 FAULTS = [

@@ -6,6 +6,23 @@ from .distributed import FusedLayer, GatherMatMul, ScatterMatMul
 from .experts import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
 from .router import Router
 
+__all__ = [
+    "KERNELS",
+    "Combine",
+    "Dispatch",
+    "ExpertChoice",
+    "Experts",
+    "FusedLayer",
+    "GatherMatMul",
+    "Kernel",
+    "PartialDispatch",
+    "QuantizedExperts",
+    "RaggedMatMul",
+    "RandomRouting",
+    "Router",
+    "ScatterMatMul",
+]
+
 KERNELS: dict[str, type[Kernel]] = {
     kernel.op: kernel
     for kernel in (
