@@ -127,4 +127,4 @@ def _engine_for(communicator: object, timeout: float) -> Engine:
 
 def _view(address: int, count: int) -> Bytes:
     # One array type for all lengths: ctypes would create, and cache, a class for each.
-    return np.frombuffer(_Memory.from_address(address), np.uint8, count)
+    return np.frombuffer(memoryview(_Memory.from_address(address)), np.uint8, count)

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import AllgatherOptions, AllToAllOptions
+from torch.distributed.distributed_c10d import AllgatherOptions, AllToAllOptions  # type: ignore[attr-defined]
 
 from .engine import Bytes
 
