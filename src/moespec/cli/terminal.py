@@ -1,6 +1,0 @@
-"""Showing other people's text in a terminal."""
-
-
-def plain_text(text: str) -> str:
-    """Spell out control characters, so that a name or message cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
