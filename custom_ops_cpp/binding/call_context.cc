@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <cstdlib>
 #include <exception>
 #include <fstream>
@@ -30,15 +31,6 @@ double memory_limit() {
     if (double limit; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
   }
   return bytes;
-}
-
-// A system that overcommits grants such a request, and kills the process when the pages are written.
-void refuse_beyond_memory(double bytes, const char* what) {
-  static const double memory = memory_limit();
-  constexpr double kGiB = 1 << 30;
-  if (memory > 0 && bytes > memory) {
-    fail(what, " would take ", bytes / kGiB, " GiB, and this machine has ", memory / kGiB);
-  }
 }
 
 template <class View>
@@ -94,10 +86,21 @@ Tensor CallContext::input(size_t index) const {
   return tensor;
 }
 
+// A system that overcommits grants such requests, and kills the process when the pages are written.
+void CallContext::count_memory(double bytes) {
+  static const double memory = memory_limit();
+  constexpr double kGiB = 1 << 30;
+  bytes_taken_ += bytes;
+  if (memory > 0 && bytes_taken_ > memory) {
+    fail("the outputs and working memory would take ", bytes_taken_ / kGiB,
+         " GiB or more, and this machine has ", memory / kGiB);
+  }
+}
+
 OutputTensor CallContext::allocate_output(size_t index, DType dtype, const Shape& shape) {
   double bytes = static_cast<double>(size_of(dtype));
   for (int64_t extent : shape) bytes *= static_cast<double>(extent);
-  refuse_beyond_memory(bytes, "an output");
+  count_memory(bytes);
 
   size_t count = 0;
   require(api.KernelContext_GetOutputCount(call_, &count));
@@ -108,7 +111,7 @@ OutputTensor CallContext::allocate_output(size_t index, DType dtype, const Shape
     // The node does not name this output. Kernels need not know.
     tensor.dtype = dtype;
     tensor.shape = shape;
-    tensor.memory = allocate_scratch(tensor.bytes());
+    tensor.memory = allocate_block(tensor.bytes());
     return tensor;
   }
   // onnxruntime takes the type from the graph, which may be wrong.
@@ -121,7 +124,11 @@ OutputTensor CallContext::allocate_output(size_t index, DType dtype, const Shape
 }
 
 void* CallContext::allocate_scratch(size_t bytes) {
-  refuse_beyond_memory(static_cast<double>(bytes), "the working memory");
+  count_memory(static_cast<double>(bytes));
+  return allocate_block(bytes);
+}
+
+void* CallContext::allocate_block(size_t bytes) {
   void*& block = scratch_.emplace_back();
   if (kSanitized) return block = operator new(bytes, std::align_val_t{kScratchAlignment});
   size_t room = bytes + kScratchAlignment;
@@ -150,10 +157,17 @@ void CallContext::run_tasks(int64_t tasks, const void* closure, Task task) {
     std::atomic<int64_t> next{0};
     std::atomic<bool> failed{false};
     std::exception_ptr error{};
+    // The pool's threads take the caller's mode, such as flushing subnormals. Otherwise results would depend
+    // on the thread, and a weight that the checks saw as zero could be read as not zero.
+    std::fenv_t arithmetic{};
   } queue{tasks, closure, task};
+  std::fegetenv(&queue.arithmetic);
 
   const auto drain = [](void* state, size_t worker) {
     Queue& shared = *static_cast<Queue*>(state);
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&shared.arithmetic);
     try {
       for (int64_t index = shared.next++; index < shared.tasks; index = shared.next++) {
         shared.task(shared.closure, index, static_cast<int>(worker));
@@ -162,6 +176,7 @@ void CallContext::run_tasks(int64_t tasks, const void* closure, Task task) {
       shared.next = shared.tasks;
       if (!shared.failed.exchange(true)) shared.error = std::current_exception();
     }
+    std::fesetenv(&own);
   };
   require(api.KernelContext_ParallelFor(call_, drain, static_cast<size_t>(workers), 0, &queue));
   if (queue.error) std::rethrow_exception(queue.error);

@@ -35,10 +35,13 @@ class CallContext final : public Context {
  private:
   void run_tasks(int64_t tasks, const void* closure, Task task) override;
   void* allocate_scratch(size_t bytes) override;
+  void* allocate_block(size_t bytes);
+  void count_memory(double bytes);
 
   OrtKernelContext* call_;
   const SessionResources& session_;
   std::vector<void*> scratch_;
+  double bytes_taken_ = 0;
 };
 
 }  // namespace moespec::ort

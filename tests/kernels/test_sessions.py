@@ -119,3 +119,20 @@ def test_an_unknown_instruction_set_is_reported():
     environment = os.environ | {"MOESPEC_ISA": "abacus"}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert "Unavailable: MOESPEC_ISA is 'abacus'" in result.stderr
+
+
+def test_pool_threads_flush_subnormals_when_the_caller_does():
+    torch = pytest.importorskip("torch")
+    inputs = {
+        "rows": np.full((1, 1024), 1e-20, np.float32),
+        "weights": np.full((20000, 1), 1e-20, np.float32),
+        "index": np.zeros((20000, 1), np.int32),
+    }
+    session = moespec.session(moespec.make_model("Combine", inputs), threads=2)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush subnormals")
+    try:
+        out = moespec.run(session, inputs)["out"]
+    finally:
+        torch.set_flush_denormal(False)
+    assert not out.any()
