@@ -9,15 +9,16 @@ from functools import cached_property
 
 import numpy as np
 
+from ..spec.call import call_with_arrays
 from ..spec.constraints import violations
-from ..spec.inference import infer
+from ..spec.inference import output_types
 from ..spec.reference import reference
 from ..spec.registry import operator
 from ..spec.tensors import Attrs, Tensors
 from .backend import Backend
 from .cases import Case, digest
 from .discovery import declared_by
-from .execution import MAX_LOG, Call, Executor, Outcome, execute, shorten
+from .execution import Call, Executor, Outcome, Trouble, execute, shorten
 from .judge import Expectation, expect
 from .profile import Profile
 from .results import CaseResult, Result, storable_ratio
@@ -26,7 +27,7 @@ LOSSES = ("crash", "timeout", "memory")
 
 # Room for an output of the wrong shape, so that the judge can name the shape.
 _SLACK_BYTES = 4 << 20
-_MAX_REPEATED_BYTES = 64 << 20
+_LARGE_BYTES = 64 << 20
 _REPEAT_ONE_IN = 3
 
 
@@ -54,8 +55,9 @@ class Problem:
         return sum(array.nbytes for tensors in self.inputs for array in tensors.values())
 
     @property
-    def is_repeatable(self) -> bool:
-        return not self.breaks and self.input_bytes <= _MAX_REPEATED_BYTES
+    def is_large(self) -> bool:
+        """Too large to run twice, or to keep beside another."""
+        return self.input_bytes > _LARGE_BYTES
 
     @cached_property
     def max_output_bytes(self) -> int:
@@ -64,8 +66,9 @@ class Problem:
             return _SLACK_BYTES
         elements = 0
         for tensors in self.inputs:
-            types = {name: (array.dtype.name, array.shape) for name, array in tensors.items()}
-            for name, (_, shape) in infer(self.op, types, self.attrs).items():
+            for name, (_, shape) in output_types(
+                call_with_arrays(operator(self.op), tensors, self.attrs)
+            ).items():
                 known = [size for size in shape or () if isinstance(size, int)]
                 depends_on_data = shape is None or len(known) < len(shape)
                 elements += (
@@ -83,7 +86,7 @@ class Problem:
     @cached_property
     def decoy(self) -> Call | None:
         """The same shapes with other values: what a cache or a reused buffer would mistake for this call."""
-        if not self.is_repeatable:
+        if self.breaks or self.is_large:
             return None
         rotated = [{name: np.roll(array, 1) for name, array in tensors.items()} for tensors in self.inputs]
         return None if violations(self.op, rotated, self.attrs) else replace(self.call, inputs=rotated)
@@ -103,18 +106,41 @@ class Checked:
     outputs: list[Tensors] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Attempt:
+    """What the backend made of a problem, not yet judged. ``again`` is from the second run, if any."""
+
+    first: Outcome
+    again: Outcome | None = None
+    seconds: float | None = None
+
+    @property
+    def trouble(self) -> Trouble | None:
+        return (self.again or self.first).trouble
+
+
 def check(problem: Problem, run: Executor, options: Sequence[str] = (), *, repeat: bool = False) -> Checked:
-    """Run the problem and judge it. With ``repeat`` it runs twice, each time after its decoy."""
+    return assess(problem, attempt(problem, run, repeat=repeat), options)
+
+
+def attempt(problem: Problem, run: Executor, *, repeat: bool) -> Attempt:
+    """With ``repeat`` the problem runs twice, each time after its decoy."""
     decoy = problem.decoy if repeat else None
-    checked = _attempt(problem, decoy, run, options, None)
-    if decoy and checked.result.status == "passed":
-        again = _attempt(problem, decoy, run, options, checked)
-        if again.result.status != "passed":
-            message = f"right at first, but not when run again after another call: {again.result.message}"
-            cause = "stale" if again.result.cause == "wrong" else again.result.cause
-            checked = replace(again, result=replace(again.result, cause=cause, message=shorten(message)))
-    outputs = digest(checked.outputs) if checked.outputs else ""
-    return replace(checked, result=replace(checked.result, inputs=problem.digest, outputs=outputs))
+    first, seconds = _after_decoy(problem, decoy, run)
+    again = _after_decoy(problem, decoy, run)[0] if decoy and not first.trouble else None
+    return Attempt(first, again, seconds)
+
+
+def assess(problem: Problem, attempt: Attempt, options: Sequence[str]) -> Checked:
+    checked = _assess_outcome(problem, attempt.first, options)
+    result, again = checked.result, attempt.again
+    if again and result.status == "passed" and digest(again.outputs) != result.outputs:
+        second = _assess_outcome(problem, again, options)
+        if second.result.status != "passed":
+            message = f"right at first, but not when run again after another call: {second.result.message}"
+            cause = "stale" if second.result.cause == "wrong" else second.result.cause
+            checked, result = second, replace(second.result, cause=cause, message=shorten(message))
+    return Checked(replace(result, inputs=problem.digest, seconds=attempt.seconds), checked.outputs)
 
 
 def judged(problem: Problem, outputs: list[Tensors], options: Sequence[str]) -> Result:
@@ -166,23 +192,22 @@ def check_backend(backend: Backend, cases: Sequence[Case]) -> Iterator[CaseResul
         yield CaseResult.of(case, result)
 
 
-def _attempt(
-    problem: Problem, decoy: Call | None, run: Executor, options: Sequence[str], earlier: Checked | None
-) -> Checked:
-    if decoy and (outcome := run(decoy)).trouble in LOSSES:
-        message = f"{outcome.message}, on this case's shapes with the values rotated by one place"
-        return Checked(Result("failed", outcome.trouble, message, outcome.log))
-    started = time.perf_counter()
-    outcome = run(problem.call)
-    seconds = round(time.perf_counter() - started, 4)
+def _after_decoy(problem: Problem, decoy: Call | None, run: Executor) -> tuple[Outcome, float | None]:
+    if decoy and (lost := run(decoy)).trouble in LOSSES:
+        return replace(
+            lost, message=f"{lost.message}, on this case with its values rotated by one place"
+        ), None
+    call, started = problem.call, time.perf_counter()
+    return run(call), round(time.perf_counter() - started, 4)
+
+
+def _assess_outcome(problem: Problem, outcome: Outcome, options: Sequence[str]) -> Checked:
     if problem.breaks or outcome.trouble:
-        checked = Checked(_without_values(problem, outcome))
-    elif earlier and digest(earlier.outputs) == digest(outcome.outputs):
-        checked = earlier
+        result, outputs = _without_values(problem, outcome), []
     else:
-        checked = Checked(judged(problem, outcome.outputs, options), outcome.outputs)
-    log = "" if checked.result.status == "passed" else outcome.log[-MAX_LOG:]
-    return replace(checked, result=replace(checked.result, seconds=seconds, log=log))
+        outputs = outcome.outputs
+        result = replace(judged(problem, outputs, options), outputs=digest(outputs))
+    return Checked(result if result.status == "passed" else replace(result, log=outcome.log), outputs)
 
 
 def _without_values(problem: Problem, outcome: Outcome) -> Result:

@@ -57,7 +57,7 @@ class Profile:
             if not _keeps_to(case, limit):
                 return f"{case.op} is limited to {limit}"
         if self.max_ranks is not None and case.ranks > self.max_ranks:
-            return self.max_ranks_reason or f"at most {self.max_ranks} ranks are claimed"
+            return self.max_ranks_reason or f"the claim ends at a world size of {self.max_ranks}"
         return None
 
     def admits(self, op: str, inputs: list[Tensors], attrs: Attrs) -> bool:

@@ -2,10 +2,12 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from ..cases import Case
 from ..certificate.folder import CertificateWriter
 from ..certificate.report import Report
 from ..certificate.waivers import Waiver, waive
-from ..checks import LOSSES, Checked, Problem, repeated
+from ..checks import LOSSES, Attempt, Checked, Problem, assess, repeated
 from ..results import CaseResult, Result
 from ..selection import Selection
 from .failures import save_failures
@@ -22,6 +24,9 @@ from .isolated import IsolatedBackend
 # After so many losses in a row an operator is given up, since each hang costs the whole time limit.
 _PATIENCE = {"crash": 20, "timeout": 3, "memory": 3}
 _MAX_LOGS = 200
+# Cases that have run and wait to be judged.
+_BACKLOG = 8
+_NO_MEMORY = Result("not_run", "unavailable", "the runner has too little memory for this case")
 
 
 class Observer:
@@ -61,9 +66,7 @@ def certify(
     writer = CertificateWriter(out)
     with contextlib.suppress(KeyboardInterrupt):
         observer.begin(backend.profile.name, len(claimed))
-        for case, result in _run_cases(backend, claimed, writer):
-            results[case.id] = result
-            observer.advance(result)
+        _Run(backend, writer, observer, results).run(claimed)
         unwaived = [case for case in claimed if not any(each.covers(case.id, report.day) for each in waivers)]
         failed = [(case, results[case.id]) for case in unwaived if results[case.id].status == "failed"]
         for case, description in save_failures(backend, failed, writer, shrink_seconds, observer.begin):
@@ -82,34 +85,78 @@ def certify(
         return report, writer.finish(report)
 
 
-def _run_cases(
-    backend: IsolatedBackend, cases: list[Case], writer: CertificateWriter
-) -> Iterator[tuple[Case, Result]]:
-    twice = repeated(cases)
-    streaks: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
-    logs = 0
-    for case in backend.in_launch_order(cases):
-        streak = streaks[case.op, backend.processes_for(case.ranks)]
+class _Run:
+    """Runs cases one at a time, in order, while a second thread judges those that have run."""
+
+    def __init__(
+        self,
+        backend: IsolatedBackend,
+        writer: CertificateWriter,
+        observer: Observer,
+        results: dict[str, Result],
+    ) -> None:
+        self._results = results
+        self._backend = backend
+        self._writer = writer
+        self._observer = observer
+        self._streaks: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+        self._pending: deque[Future[None]] = deque()
+        self._logs = 0
+
+    def run(self, cases: list[Case]) -> None:
+        twice = repeated(cases)
+        with _prompt_threads(), ThreadPoolExecutor(1) as judge:
+            for case in self._backend.in_launch_order(cases):
+                try:
+                    self._start(case, judge, repeat=case.id in twice)
+                except MemoryError:
+                    self._backend.restart()
+                    self._record(case, _NO_MEMORY)
+            self._catch_up(0)
+
+    def _start(self, case: Case, judge: ThreadPoolExecutor, *, repeat: bool) -> None:
+        streak = self._streaks[case.op, self._backend.processes_for(case.ranks)]
         if spent := next((loss for loss in LOSSES if streak.count(loss) >= _PATIENCE[loss]), None):
             message = f"given up after {len(streak)} cases of {case.op} in a row lost their worker ({spent})"
-            yield case, Result("not_run", "abandoned", message)
-            continue
-        try:
-            checked = backend.check(Problem.of(case), repeat=case.id in twice)
-        except MemoryError:
-            backend.restart()
-            checked = Checked(
-                Result("not_run", "unavailable", "the runner has too little memory for this case")
-            )
-        result = checked.result
-        if checked.outputs:
-            writer.add_outputs(case.id, checked.outputs)
-        if result.cause in LOSSES:
-            streak.append(result.cause)
+            self._record(case, Result("not_run", "abandoned", message))
+            return
+        problem = Problem.of(case)
+        made = self._backend.attempt(problem, repeat=repeat)
+        if made.trouble in LOSSES:
+            streak.append(made.trouble)
         else:
             streak.clear()
-        logs += bool(result.log)
-        yield case, result if logs <= _MAX_LOGS else replace(result, log="")
+        self._pending.append(judge.submit(self._judge, case, problem, made))
+        self._catch_up(0 if problem.is_large else _BACKLOG)
+
+    def _catch_up(self, backlog: int) -> None:
+        while len(self._pending) > backlog:
+            self._pending.popleft().result()
+
+    def _judge(self, case: Case, problem: Problem, made: Attempt) -> None:
+        try:
+            checked = assess(problem, made, self._backend.profile.options)
+        except MemoryError:
+            checked = Checked(_NO_MEMORY)
+        if checked.outputs:
+            self._writer.add_outputs(case.id, checked.outputs)
+        self._logs += bool(checked.result.log)
+        self._record(case, checked.result if self._logs <= _MAX_LOGS else replace(checked.result, log=""))
+
+    def _record(self, case: Case, result: Result) -> None:
+        self._results[case.id] = result
+        self._observer.advance(result)
+
+
+@contextlib.contextmanager
+def _prompt_threads() -> Iterator[None]:
+    """By default a thread waits 5 ms for the interpreter, which is longer than most calls take."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(2e-4)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import psutil
 from ...spec.errors import MoespecError
 from ..backend import Unavailable
 from ..cases import Case
-from ..checks import Checked, Problem, check
+from ..checks import Attempt, Checked, Problem, assess, attempt
 from ..discovery import IN_PROCESS
 from ..execution import Call, Outcome, shorten
 from ..profile import Profile
@@ -22,7 +22,7 @@ from .workers import Limits, StartError, Workers
 _SECONDS = {"quick": 30.0, "full": 60.0, "large": 1800.0}
 _SMALL_TIER_BYTES = 8 << 30
 _MAX_SECONDS = 1e6
-# With no case that passed to try it on, a worker that raises is replaced this often and then believed.
+# With no earlier call to try it on, a worker that raises is replaced this often and then believed.
 _BLIND_RESTARTS = 2
 
 
@@ -62,7 +62,7 @@ class IsolatedBackend:
         self._meeting = meeting
         self._guests: Workers | None = None
         self._cannot_start: dict[int, str] = {}
-        self._last_passed: Problem | None = None
+        self._last_sound: Problem | None = None
         self._blind_restarts = 0
         try:
             self._local = Workers.start(spec, limits)
@@ -110,16 +110,21 @@ class IsolatedBackend:
         return outcome
 
     def check(self, problem: Problem, *, repeat: bool = True) -> Checked:
-        checked = check(problem, self.run, self.profile.options, repeat=repeat)
-        if checked.result.status == "passed" and problem.is_repeatable:
-            self._last_passed = problem
-        elif checked.result.cause == "exception" and self._local.alive and self._seems_spoilt():
+        return assess(problem, self.attempt(problem, repeat=repeat), self.profile.options)
+
+    def attempt(self, problem: Problem, *, repeat: bool) -> Attempt:
+        made = attempt(problem, self.run, repeat=repeat)
+        if problem.breaks:
+            return made
+        if made.trouble is None and not problem.is_large:
+            self._last_sound = problem
+        elif made.trouble == "exception" and self._local.alive and self._seems_spoilt():
             self.restart()
-        return checked
+        return made
 
     def _seems_spoilt(self) -> bool:
         """After a device error, every later call of the process may raise. One fault must fail one case."""
-        probe = self._last_passed
+        probe = self._last_sound
         if probe and self.processes_for(len(probe.inputs)) == self._local.size:
             return self._local.run(probe.call).trouble is not None
         self._blind_restarts += 1
