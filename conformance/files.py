@@ -88,7 +88,13 @@ def judge_files(
         Selection.from_json(index["selection"]),
         Profile.from_json(index["backend"], str(index_path)),
     )
-    report = Report(selection=selection, backend=profile, adapter="", folder=str(out), waivers=list(waivers))
+    report = Report(
+        selection=selection,
+        backend=profile.only(selection.ops),
+        adapter="",
+        folder=str(out),
+        waivers=list(waivers),
+    )
     cases, results = selection.cases(), []
     writer = CertificateWriter(out)
     for case in track(cases):

@@ -1,7 +1,7 @@
 """Who a backend is and what it claims, as plain data."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..spec.call import Call, TensorInfo
@@ -44,6 +44,12 @@ class Profile:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def only(self, ops: Sequence[str]) -> "Profile":
+        """The claims that a run of these operators can bear out. No operators means all."""
+        kept = [op for op in self.supports if not ops or op in ops]
+        limits = {op: self.limits[op] for op in kept if op in self.limits}
+        return replace(self, supports={op: self.supports[op] for op in kept}, limits=limits)
 
     def excludes(self, case: Case) -> str | None:
         """Why the case is outside the claim, or None if it is inside."""

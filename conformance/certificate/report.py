@@ -104,8 +104,20 @@ class Report:
         if counts["waived"]:
             sentences.append(f"{counts['waived']:,} did not pass and are waived.")
         if self.certifies:
-            sentences.append("The backend conforms within its claims.")
+            sentences.append(self._conformance)
         return " ".join(sentences + self.reservations)
+
+    @property
+    def _conformance(self) -> str:
+        """It names the operators, unless the run bears out everything that the backend claims."""
+        shown = {case.op for case in self.cases if case.status == "passed" and case.kind != "negative"}
+        claimed = [op for op, dtypes in self.backend.supports.items() if dtypes]
+        unshown = ", ".join(op for op in claimed if op not in shown)
+        if not unshown and not self.selection.ops:
+            return "The backend conforms within its claims."
+        caveat = f" No result of {unshown} passed, so that is not certified." if unshown else ""
+        names = ", ".join(op for op in claimed if op in shown)
+        return f"The backend conforms within its claims for {names}.{caveat}"
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -150,6 +150,9 @@ def _document_flaws(certificate: Certificate) -> Iterator[str]:
     for key, value in report.summary.items():
         if (stated := certificate.stated_summary[key]) != value:
             yield f"the summary gives {key} as {stated!r}, but the cases make it {value!r}"
+    for op in report.backend.supports:
+        if report.selection.ops and op not in report.selection.ops:
+            yield f"{op} is claimed, but was not selected for the run"
     for name in sorted(set(certificate.digests) - {REPORT, *RENDERINGS, *evidence_names(report)}):
         yield f"the manifest lists {name}, which is no part of this report"
     for name in (REPORT, *RENDERINGS):

@@ -54,7 +54,7 @@ def certify(
     cases = selection.cases()
     report = Report(
         selection=selection,
-        backend=backend.profile,
+        backend=backend.profile.only(selection.ops),
         adapter=backend.spec,
         folder=str(out),
         waivers=list(waivers),

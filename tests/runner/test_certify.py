@@ -28,6 +28,15 @@ def test_only_a_real_device_is_certified(tmp_path, small_tiers, name, certifies)
         assert ("ran on the CPU, and certifies no GPU" in text) != certifies
 
 
+def test_a_certificate_claims_no_operator_that_did_not_run(tmp_path, small_tiers):
+    ran = certify("ClaimsMore", tmp_path, "--op", "Combine")
+    claims = report_of(tmp_path)["backend"]
+    assert (claims["supports"], claims["limits"]) == ({"Combine": ["float32"]}, {})
+    assert "conforms within its claims for Combine." in ran.out
+    ran = certify("ClaimsMore", tmp_path, "--op", "Combine", "--op", "Experts")
+    assert "for Combine. No result of Experts passed, so that is not certified." in ran.out
+
+
 @pytest.mark.parametrize(("name", "op"), [("Declines", "Combine"), ("Right", "Dispatch")])
 def test_a_run_that_checked_nothing_is_no_pass(tmp_path, name, op):
     assert certify(name, tmp_path, "--tier", "quick", "--op", op).status == 3

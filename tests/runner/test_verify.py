@@ -69,6 +69,7 @@ def test_a_changed_or_missing_byte_in_any_file_is_found(failing):
         (lambda r: r["cases"][0].update(kind="negative"), "its kind is not the suite's"),
         (lambda r: r["cases"][0].update(inputs="0" * 64), "its inputs"),
         (lambda r: r["backend"]["supports"]["Combine"].append("float16"), "the claim covers it"),
+        (lambda r: r["backend"]["supports"].update(Experts=["float32"]), "was not selected"),
         (lambda r: r["backend"].update(refuses_invalid=True), "the claim covers it"),
         (lambda r: r["selection"].update(tier="full"), "missing from the report"),
         (lambda r: r["selection"].update(ops=[]), "missing from the report"),

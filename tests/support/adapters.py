@@ -181,6 +181,11 @@ class Hostile(Right):
         return {HOSTILE: HOSTILE}
 
 
+class ClaimsMore(Right):
+    supports = MappingProxyType({"Combine": ["float32"], "Experts": ["float32"]})
+    limits = MappingProxyType({"Experts": ["H == 12345"]})
+
+
 class Simulated(Right):
     simulated = True
 
