@@ -32,10 +32,13 @@ class CpuBackend(Backend):
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
         # The ranks of a case usually share one machine.
         threads = max(1, (os.cpu_count() or 1) // world_size(op, attrs)) if self.groups else None
+        options = onnxruntime.SessionOptions()
+        # A session lives for one call, so spinning threads would only take a core from the judge.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         with ExitStack() as registered:
             for name, communicator in self.groups.items():
                 registered.enter_context(register_group(name, communicator))
-            return run(session(make_model(op, inputs, attrs), threads=threads), inputs)
+            return run(session(make_model(op, inputs, attrs), options, threads=threads), inputs)
 
     def describe(self) -> Mapping[str, str]:
         return {
