@@ -32,8 +32,11 @@ def _draw(s: Settings, rank: int, random: Random) -> Tensors:
     inputs = (_exact if s["matrix"] == "integers" else _real)(s, random, ids)
     if not s["transB"]:
         inputs |= {name: inputs[name].mT for name in ("weight1", "weight2")}
-    active = random.chances(s["mask"] or 1, (T,))
-    active[:1], active[-1:] = not s["mask"], s["mask"] is None or s["mask"] > 0.1
+    active = np.ones(T, bool)
+    if s["mask"] is not None:
+        # The setting is the share of active tokens. The first is never among them, and the last is if any is.
+        active = random.chances(s["mask"], (T,))
+        active[:1], active[-1:] = False, s["mask"] > 0
     if s["weights"] == "unread":
         inputs["x"][~active] = np.nan
     unread = (inputs["expert_idx"] < 0) | ~active[:, None] | (s["max_output_size"] == 0)
@@ -143,7 +146,7 @@ _EDGES: Factor = {
     "one_short": {"routing": "last", "room": "one_short", "mask": None},
     "no_room": {"room": "zero", "weights": "unread"},
     "unread": {"weights": "unread", "routing": "mixed", "mask": 0.6},
-    "all_masked": {"mask": 1e-30},
+    "all_masked": {"mask": 0.0},
     **only(HARD_TOKENS, "scaled", "vanishing", "poisoned"),
 }
 _LOCAL_EDGES: Factor = {
@@ -258,7 +261,7 @@ GENERATORS = {
                 "model",
                 "real",
                 {"model": layers(real_size=True), "dtype": BFLOAT16_ONLY},
-                settings={"T": range(33, 64), "L": 8},
+                settings={"T": range(33, 64)},
                 tier="large",
             ),
             Group(
