@@ -34,8 +34,8 @@ def _overlapping_rows(kernel: FusedLayer, correct: Step, z: Array, limit: float)
 
 def _even_shares(kernel: FusedLayer, received: Array, local: Array) -> Array:
     share = kernel.attrs["max_output_size"] // len(kernel.inputs["weight1"])
-    place: Array = np.arange(len(received)) - np.searchsorted(local[received], local[received])
-    return received[place < share]
+    place = np.arange(len(received)) - np.searchsorted(local[received], local[received])
+    return np.asarray(received[place < share])
 
 
 FAULTS = [
