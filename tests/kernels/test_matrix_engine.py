@@ -81,6 +81,38 @@ def test_a_wide_ragged_product_conforms_in_either_layout(dtype, transposed):
     assert not outputs["out"][-2:].any()
 
 
+def uniform_layer(tokens, x, weight, w1, w2):
+    return {
+        "x": np.full((tokens, 32), x, np.float32),
+        "ids": np.zeros((tokens, 1), np.int32),
+        "weights": np.full((tokens, 1), weight, np.float32),
+        "w1": np.full((1, 32, 32), w1),
+        "w2": np.full((1, 32, 32), w2),
+    }
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("block", [0, 32])
+@pytest.mark.parametrize("activation_bits", [0, 8])
+@pytest.mark.parametrize(("x", "scale"), [(1e36, 1e-8), (1e-30, 1e34)])
+def test_a_huge_value_with_a_tiny_scale_does_not_overflow(tokens, block, activation_bits, x, scale):
+    inputs = uniform_layer(tokens, x, 1, np.uint8(255), np.uint8(129))
+    inputs |= {"s1": np.full((1, 32, 1), scale, np.float32), "s2": np.full((1, 32, 1), 1e-3, np.float32)}
+    attrs = {"bits": 8, "block_size": block, "activation_bits": activation_bits}
+    out = run("QuantizedExperts", inputs, attrs | {"gating": "none", "activation": "relu"})["out"]
+    np.testing.assert_allclose(out, 32 * 127 * x * scale * 32e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 600])
+def test_a_weight_on_the_input_is_applied_before_the_product(tokens):
+    inputs = uniform_layer(tokens, 1e37, 1e-10, np.float32(4), np.float32(1))
+    inputs["weights"] *= np.arange(1, tokens + 1, dtype=np.float32)[:, np.newaxis]
+    out = run("Experts", inputs, {"gating": "none", "activation": "relu", "weight_on_input": 1})["out"]
+    np.testing.assert_allclose(
+        out[:, :1], inputs["weights"].astype(np.float64) * 1e37 * 32 * 4 * 32, rtol=1e-5
+    )
+
+
 def test_one_session_serves_several_threads_at_once():
     op, inputs, attrs = experts_call("int8", [3, 50, 9], 256, 128)
     session = moespec.session(moespec.make_model(op, inputs, attrs), threads=2)

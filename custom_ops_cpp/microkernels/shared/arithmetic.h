@@ -14,6 +14,7 @@ struct FloatArithmetic {
   static constexpr bool kNarrow = false;
   using Sum = Floats;
   using Partial = Floats;
+  static MOESPEC_INLINE Floats to_sum(Floats partial) { return partial; }
 };
 
 struct IntegerArithmetic {

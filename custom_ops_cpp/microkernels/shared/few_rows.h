@@ -10,19 +10,16 @@
 namespace moespec {
 namespace {
 
-// As many rows as the registers serve.
+// As many rows as the registers serve. More take several passes over the same columns.
 template <class D>
-constexpr int kPassRows = D::kCodes           ? 4
-                          : kTileVectors == 4 ? 6
-                                              : 3;
+constexpr int kPassRows = D::kCodes ? 4 : 3 * kTileVectors / 2;
 
 // Beyond this many rows, repacking the weights pays.
 template <class D>
-constexpr int kFewRows = !D::kCodes                     ? 12
-                         : D::kInteger && D::kBits == 8 ? 8
-                                                        : 4;
-
-constexpr int64_t kFetchDistance = 6 * kLineBytes;
+constexpr int most_few_rows() {
+  if (!D::kCodes) return 12;
+  return D::kInteger && D::kBits == 8 ? 8 : 4;
+}
 
 // One column of each stream.
 struct Columns {
@@ -30,15 +27,26 @@ struct Columns {
   const float* scales[kStreams];
 };
 
-// What one pass over the columns shares with the next.
-struct Pass {
+// What all passes of a product share.
+struct Streams {
+  int64_t starts[kStreams];  // Each stream's first column, counted from the product's.
+  Columns first;
   int64_t bytes;       // of a column
-  int64_t last_block;  // The index of a column's last scale.
-  int block_shift;     // From an index of 32 weights to that of their scale.
+  int64_t scale_step;  // From one column's scales to the next's.
+  int64_t last_block;
+  int block_shift;  // From the index of 32 weights to that of their scale.
   int64_t segments_at, lane_starts_at;
+  int32_t flip;
+  int64_t out_stride;
+  int64_t fetch_step;  // How far the prefetching advances for each line that is read.
+};
 
-  uintptr_t ahead,
-      speed;  // The next byte to fetch, from the column's first, and its advance for each line read.
+// Some rows, and some consecutive columns of each stream.
+struct Pass {
+  const uint8_t* const* rows;
+  float* out;
+  int64_t first, end;
+  int64_t fetch_from;  // In bytes from the start of a stream.
 };
 
 // The scale of each lane of a unit, whose first 32 weights are those numbered `first`.
@@ -66,13 +74,12 @@ MOESPEC_INLINE void add_floats(Floats (&totals)[kRows][kStreams], const Columns&
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
       values[r] = load<Ints>(rows[r] + at * D::kSteps + step * kVectorBytes);
-      pin(values[r]);
     }
     MOESPEC_UNROLL
     for (int c = 0; c < kStreams; ++c) {
-      Ints weights =
+      const Ints weights =
           D::load_step(columns.weights[c] + at + step / D::kSteps * kVectorBytes, step % D::kSteps);
-      if constexpr (kRows > 1) pin(weights);
+
       MOESPEC_UNROLL
       for (int r = 0; r < kRows; ++r) totals[r][c] = D::Arithmetic::step(totals[r][c], weights, values[r]);
     }
@@ -82,7 +89,7 @@ MOESPEC_INLINE void add_floats(Floats (&totals)[kRows][kStreams], const Columns&
 
 template <class D, class Unit, int kRows>
 MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][kStreams], const Columns& columns,
-                              const uint8_t* const* rows, int64_t at, const Pass& pass, int32_t flip) {
+                              const uint8_t* const* rows, int64_t at, const Streams& streams) {
   using Arithmetic = typename D::Arithmetic;
   const auto unit = static_cast<int64_t>(static_cast<uint64_t>(at) / (Unit::kVectors * kVectorBytes));
   const int64_t first = unit * (Unit::kWeights / 32);
@@ -93,9 +100,9 @@ MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][kStreams], const Columns& 
   for (int r = 0; r < kRows; ++r) {
     values[r] = rows[r] + at * D::kSteps;
     if constexpr (D::kInteger) {
-      starts[r] = load<typename Arithmetic::Partial>(rows[r] + pass.lane_starts_at + unit * kVectorBytes);
-      row_scales[r] = lane_scales<Unit, sizeof(Segment)>(rows[r] + pass.segments_at, first, pass.block_shift,
-                                                         pass.last_block);
+      starts[r] = load<typename Arithmetic::Partial>(rows[r] + streams.lane_starts_at + unit * kVectorBytes);
+      row_scales[r] = lane_scales<Unit, sizeof(Segment)>(rows[r] + streams.segments_at, first,
+                                                         streams.block_shift, streams.last_block);
     }
   }
   MOESPEC_UNROLL
@@ -104,13 +111,15 @@ MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][kStreams], const Columns& 
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
       partials[r] = starts[r];
-      if constexpr (kRows * Unit::kVectors * D::kSteps > 2 * kTileVectors) values[r] = afresh(values[r]);
+      if constexpr (kRows * Unit::kVectors * D::kSteps > kTileVectors + 2) values[r] = afresh(values[r]);
     }
     const uint8_t* codes = columns.weights[c] + at;
+    const Floats scales =
+        lane_scales<Unit, sizeof(float)>(columns.scales[c], first, streams.block_shift, streams.last_block);
     const auto add_vector = [&](int v) __attribute__((always_inline)) {
       Ints word = load<Ints>(codes + v * kVectorBytes), steps[D::kSteps];
-      if constexpr (D::kInteger && D::kBits == 8) word ^= flip;
-      D::decode(word, splat(1.0f), steps);
+      if constexpr (D::kInteger && D::kBits == 8) word ^= streams.flip;
+      D::decode(word, scales, steps);
       MOESPEC_UNROLL
       for (int step = 0; step < D::kSteps; ++step) {
         MOESPEC_UNROLL
@@ -127,118 +136,134 @@ MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][kStreams], const Columns& 
     } else {
       _Pragma("GCC unroll 1") for (int v = 0; v < Unit::kVectors; ++v) add_vector(v);
     }
-    const Floats scales =
-        lane_scales<Unit, sizeof(float)>(columns.scales[c], first, pass.block_shift, pass.last_block);
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      if constexpr (D::kInteger) {
-        totals[r][c] = fold<Arithmetic>(totals[r][c], Arithmetic::to_sum(partials[r]), scales, row_scales[r]);
-      } else {
-        totals[r][c] = multiply_add(partials[r], scales, totals[r][c]);
-      }
+      totals[r][c] = fold<Arithmetic>(totals[r][c], Arithmetic::to_sum(partials[r]), scales, row_scales[r]);
     }
   }
 }
 
-__attribute__((noinline, cold)) void copy_tails(const Columns& columns, int64_t at, int64_t bytes,
-                                                uint8_t* to, int64_t pitch) {
-  __builtin_memset(to, 0, static_cast<size_t>(kStreams * pitch));
-  for (int c = 0; c < kStreams; ++c)
-    __builtin_memcpy(to + c * pitch, columns.weights[c] + at, static_cast<size_t>(bytes));
-}
-
-// Writes the products of kRows rows with one column of each stream.
+// Multiplies one column of each stream. Prefetching starts `ahead` bytes into each.
 template <class D, class Unit, int kRows>
-__attribute__((noinline)) void multiply_columns(const Columns& given, const uint8_t* const* row_list,
-                                                Pass& shared_pass, int32_t flip, float (*results)[kStreams]) {
+MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], Columns columns,
+                                     const uint8_t* const* rows, const Streams& streams, int64_t ahead) {
   constexpr int64_t kBytes = Unit::kVectors * kVectorBytes;
-  const Pass pass = shared_pass;
-  Columns columns = given;
-  const uint8_t* rows[kRows];
-  for (int r = 0; r < kRows; ++r) rows[r] = row_list[r];
-  Floats totals[kRows][kStreams] = {};
-  uintptr_t ahead = pass.ahead;
+  const int64_t whole_bytes = streams.bytes & -kBytes;
+  // A last, short unit is read from a padded copy. It is made first, because a call would spill the totals.
   alignas(kLineBytes) uint8_t tails[kStreams][kBytes];
-
-  for (int64_t at = 0, end = pass.bytes / kBytes * kBytes;; end += kBytes) {
+  if (__builtin_expect(whole_bytes < streams.bytes, 0)) {
+    MOESPEC_UNROLL
+    for (int c = 0; c < kStreams; ++c) {
+      copy_padded(columns.weights[c] + whole_bytes, streams.bytes - whole_bytes, tails[c], kBytes);
+    }
+  }
+  MOESPEC_UNROLL
+  for (int index = 0; index < kRows * kStreams; ++index)
+    totals[index / kStreams][index % kStreams] = Floats{};
+  for (int64_t at = 0, end = whole_bytes;; end += kBytes) {
     for (; at < end; at += kBytes) {
-      for (int64_t line = 0; line < kBytes && (kBytes >= kLineBytes || at % kLineBytes == 0);
-           line += kLineBytes) {
+      const int lines = kBytes >= kLineBytes ? kBytes / kLineBytes : at % kLineBytes == 0;
+      for (int line = 0; line < lines; ++line, ahead += streams.fetch_step) {
         MOESPEC_UNROLL
-        for (int c = 0; c < kStreams; ++c)
-          prefetch_near(reinterpret_cast<uintptr_t>(columns.weights[c]) + ahead);
-        ahead += pass.speed;
+        for (int c = 0; c < kStreams; ++c) prefetch_near(address_of(columns.weights[c]) + ahead);
       }
       if constexpr (D::kCodes) {
-        add_codes<D, Unit, kRows>(totals, columns, rows, at, pass, flip);
+        add_codes<D, Unit, kRows>(totals, columns, rows, at, streams);
       } else {
         add_floats<D, kRows>(totals, columns, rows, at);
       }
     }
-    if (__builtin_expect(at >= pass.bytes, 1)) break;
-    // The last, short unit is read from a copy that is padded with zeros.
-    copy_tails(given, at, pass.bytes - at, tails[0], kBytes);
+    if (__builtin_expect(at >= streams.bytes, 1)) return;
+
     MOESPEC_UNROLL
     for (int c = 0; c < kStreams; ++c) {
-      columns.weights[c] = reinterpret_cast<const uint8_t*>(reinterpret_cast<uintptr_t>(tails[c]) - at);
+      columns.weights[c] = reinterpret_cast<const uint8_t*>(address_of(tails[c]) - at);
     }
   }
-  shared_pass.ahead = ahead;
-  MOESPEC_UNROLL
-  for (int r = 0; r < kRows; ++r) sum_lanes_of_four(totals[r], results[r]);
+}
+
+template <class D, class Unit, int kRows>
+void run_pass(const Streams& streams, const Pass& pass) {
+  const uint8_t* rows[kRows];
+  for (int r = 0; r < kRows; ++r) rows[r] = pass.rows[r];
+  const int64_t fetched_per_column = streams.bytes * streams.fetch_step / kLineBytes;
+  for (int64_t t = pass.first; t < pass.end; ++t) {
+    Columns columns;
+    MOESPEC_UNROLL
+    for (int c = 0; c < kStreams; ++c) {
+      columns.weights[c] = afresh(streams.first.weights[c] + t * streams.bytes);
+      if constexpr (D::kCodes) {
+        columns.scales[c] = afresh(streams.first.scales[c] + t * streams.scale_step);
+        prefetch_near(address_of(columns.scales[c]) + 4 * streams.scale_step + 2 * kLineBytes);
+      }
+    }
+    Floats totals[kRows][kStreams];
+    const int64_t ahead = pass.fetch_from + (t - pass.first) * fetched_per_column - t * streams.bytes;
+    multiply_columns<D, Unit, kRows>(totals, columns, rows, streams, ahead);
+    float* out = pass.out + t;
+    MOESPEC_UNROLL
+    for (int r = 0; r < kRows; ++r, out = afresh(out + streams.out_stride)) {
+      float sums[kStreams];
+      sum_lanes_of_four(totals[r], sums);
+      MOESPEC_UNROLL
+      for (int c = 0; c < kStreams; ++c) out[streams.starts[c]] = sums[c];
+    }
+  }
 }
 
 template <class D, class Unit, int kRows = kPassRows<D>>
-MOESPEC_INLINE void multiply_some_rows(int64_t count, const Columns& columns, const uint8_t* const* rows,
-                                       Pass& pass, int32_t flip, float (*results)[kStreams]) {
-  if (count == kRows) return multiply_columns<D, Unit, kRows>(columns, rows, pass, flip, results);
-  if constexpr (kRows > 1) multiply_some_rows<D, Unit, kRows - 1>(count, columns, rows, pass, flip, results);
+MOESPEC_INLINE auto pass_for(int64_t rows) -> void (*)(const Streams&, const Pass&) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return pass_for<D, Unit, kRows - 1>(rows);
+  }
+  return run_pass<D, Unit, kRows>;
+}
+
+template <class D>
+Streams streams_of(const Product& product, int64_t run, int64_t passes) {
+  static constexpr float kOne = 1.0f;
+  const Matrix& weights = product.weights;
+  const RowLayout<D> layout(weights.depth, weights.block);
+  const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
+  const bool scales_last = D::kInteger && !weights.block;
+  Streams streams{};
+  for (int c = 0; c < kStreams; ++c) {
+    streams.starts[c] = smaller(c * run, product.columns - run);  // The last may overlap the one before.
+    const int64_t column = product.column + streams.starts[c];
+    streams.first.weights[c] = weights.data + column * weights.stride;
+    if constexpr (D::kCodes) streams.first.scales[c] = scales_last ? &kOne : weights.scales + column * blocks;
+  }
+  streams.bytes = weights.stride;
+  streams.scale_step = scales_last ? 0 : blocks;
+  streams.last_block = blocks - 1;
+  streams.block_shift = weights.block ? __builtin_ctzll(weights.block / 32) : kOneBlockShift;
+  streams.segments_at = layout.segments_at;
+  streams.lane_starts_at = layout.lane_starts_at;
+  streams.flip = sign_flip<D>(weights);
+  streams.out_stride = product.out_stride;
+  streams.fetch_step = divide_up(kLineBytes, passes);
+  return streams;
 }
 
 template <class D, class Unit>
 void stream_columns(const Product& product) {
-  constexpr int kWholeRow = 62;
-  constexpr float kOne = 1.0f;
-  const Matrix& weights = product.weights;
-  const RowLayout<D> layout(weights.depth, weights.block);
-  const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
-  const int32_t flip = sign_flip<D>(weights);
-  Pass pass{};
-  pass.bytes = weights.stride;
-  pass.last_block = blocks - 1;
-  pass.block_shift = weights.block ? __builtin_ctzll(weights.block / 32) : kWholeRow;
-  pass.segments_at = layout.segments_at;
-  pass.lane_starts_at = layout.lane_starts_at;
-
-  // One pass fetches just ahead of itself. Several, which reread their columns, share the fetching of the
-  // next.
+  constexpr int64_t kFetchDistance = 6 * kLineBytes, kBatchBytes = 1024;
   const int64_t passes = divide_up(product.row_count, kPassRows<D>);
   const int64_t height = product.row_count / passes, taller = product.row_count % passes;
-  const int64_t distance = passes == 1 ? kFetchDistance : weights.stride;
-  pass.speed = static_cast<uintptr_t>(divide_up(kLineBytes, passes));
-
   const int64_t run = divide_up(product.columns, kStreams);
-  for (int64_t t = 0; t < run; ++t) {
-    int64_t offsets[kStreams];
-    Columns columns;
-    for (int c = 0; c < kStreams; ++c) {
-      offsets[c] = smaller(c * run + t, product.columns - 1);  // Past the end, the last column is repeated.
-      const int64_t column = product.column + offsets[c];
-      columns.weights[c] = weights.data + column * weights.stride;
-      if constexpr (D::kCodes) {
-        columns.scales[c] = D::kInteger && !weights.block ? &kOne : weights.scales + column * blocks;
-        const uintptr_t next = reinterpret_cast<uintptr_t>(columns.scales[c] + 1) + 4 * blocks + kLineBytes;
-        for (int64_t byte = 0; byte < 4 * blocks; byte += kLineBytes) prefetch_near(next + byte);
-      }
-    }
-    pass.ahead = static_cast<uintptr_t>(distance);
+  const Streams streams = streams_of<D>(product, run, passes);
+  // A single pass fetches just ahead of itself. Several reread a batch of columns, and each fetches a share
+  // of the next.
+  const int64_t batch = passes == 1 ? run : divide_up(kBatchBytes, streams.bytes);
+  for (int64_t first = 0; first < run; first += batch) {
+    const int64_t end = smaller(first + batch, run);
     for (int64_t index = 0, row = 0; index < passes; ++index) {
-      const int64_t count = height + (index < taller);
-      float results[kPassRows<D>][kStreams];
-      multiply_some_rows<D, Unit>(count, columns, product.rows + row, pass, flip, results);
-      for (int64_t r = 0; r < count; ++r, ++row) {
-        for (int c = 0; c < kStreams; ++c) product.out[row * product.out_stride + offsets[c]] = results[r][c];
-      }
+      const int64_t rows = height + (index < taller);
+      const int64_t share = index * batch * streams.bytes * streams.fetch_step / kLineBytes;
+      const int64_t fetch_from = passes == 1 ? kFetchDistance : end * streams.bytes + share;
+      pass_for<D, Unit>(rows)(
+          streams, {product.rows + row, product.out + row * product.out_stride, first, end, fetch_from});
+      row += rows;
     }
   }
 }

@@ -30,7 +30,7 @@ void apply_whole_row_scales(const Product& product) {
     const float row_scale = load<float>(product.rows[r] + scale_at);
     for_each_vector(
         product.columns, MOESPEC_VECTOR_BODY {
-          write(out, i, lanes, read(out, i, lanes) * read(column_scales, i, lanes) * row_scale);
+          write(out, i, lanes, read(out, i, lanes) * (read(column_scales, i, lanes) * row_scale));
         });
   }
 }
@@ -50,7 +50,7 @@ void multiply(const Product& product, const Product* previous, const Product* ne
 
 template <class D>
 ProductKernels product_kernels() {
-  return {prepared_bytes<D>, prepare<D>, multiply<D>, kFewRows<D>, kPanelColumns};
+  return {prepared_bytes<D>, prepare<D>, multiply<D>, most_few_rows<D>(), kPanelColumns};
 }
 
 template <class Values>

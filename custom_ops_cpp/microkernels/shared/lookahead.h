@@ -12,6 +12,9 @@ constexpr int kPanelColumns = kTileVectors * kLanes;
 // One core reads memory about 1.4 times as fast from four places in turn as from one.
 constexpr int kStreams = 4;
 
+// Prefetching may run past the end of the weights, where a pointer may not.
+MOESPEC_INLINE uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
 MOESPEC_INLINE void prefetch_near(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
@@ -86,11 +89,11 @@ class Lookahead {
       gap_ = static_cast<uintptr_t>(runs_ * weights.stride);
     }
     stride_ = static_cast<uintptr_t>(weights.stride);
-    end_ = reinterpret_cast<uintptr_t>(weights.data + start) + run_;
+    end_ = address_of(weights.data + start) + run_;
     line_ = (end_ - run_) & -kLineBytes;
     if (D::kCodes && slab.word == 0) {
       const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
-      const uintptr_t first = reinterpret_cast<uintptr_t>(weights.scales + column * blocks);
+      const uintptr_t first = address_of(weights.scales + column * blocks);
       const uintptr_t end = first + static_cast<uintptr_t>(slab.columns() * blocks) * sizeof(float);
       for (uintptr_t line = first & -kLineBytes; line < end; line += kLineBytes) prefetch(line);
     }

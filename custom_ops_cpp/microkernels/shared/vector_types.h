@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #define MOESPEC_INLINE inline __attribute__((always_inline))
-#define MOESPEC_UNROLL _Pragma("GCC unroll 16")
+#define MOESPEC_UNROLL _Pragma("GCC unroll 24")
 
 namespace moespec {
 namespace {

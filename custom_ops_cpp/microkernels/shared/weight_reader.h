@@ -10,13 +10,21 @@ namespace {
 
 using Square = Ints[kLanes];
 
-// Copies what there is of `rows` runs of `bytes` bytes to a zeroed buffer with `pitch` bytes a run.
+// Shifting any index by this gives block 0.
+constexpr int kOneBlockShift = 62;
+
+__attribute__((noinline, cold)) void copy_padded(const uint8_t* from, int64_t bytes, uint8_t* to,
+                                                 int64_t room) {
+  __builtin_memcpy(to, from, static_cast<size_t>(bytes));
+  __builtin_memset(to + bytes, 0, static_cast<size_t>(room - bytes));
+}
+
+// Fills a square with what there is of `rows` runs of `bytes` bytes, `pitch` bytes apart, and with zeros.
 __attribute__((noinline, cold)) void copy_edge(const uint8_t* from, int64_t stride, int64_t rows,
-                                               int64_t bytes, Square& to, int64_t pitch) {
-  __builtin_memset(to, 0, sizeof to);
-  for (int64_t row = 0; row < rows; ++row) {
-    __builtin_memcpy(reinterpret_cast<uint8_t*>(to) + row * pitch, from + row * stride,
-                     static_cast<size_t>(bytes));
+                                               int64_t bytes, Square& square, int64_t pitch) {
+  uint8_t* to = reinterpret_cast<uint8_t*>(square);
+  for (int64_t row = 0; row * pitch < int64_t{sizeof square}; ++row) {
+    copy_padded(row < rows ? from + row * stride : from, row < rows ? bytes : 0, to + row * pitch, pitch);
   }
 }
 
@@ -42,7 +50,7 @@ class Strip {
     stride_ = weights.stride;
     depth_ = weights.depth;
     if constexpr (D::kCodes) {
-      block_shift_ = weights.block ? __builtin_ctzll(weights.block / D::kWeightsPerWord) : 62;
+      block_shift_ = weights.block ? __builtin_ctzll(weights.block / D::kWeightsPerWord) : kOneBlockShift;
       blocks_ = weights.block ? depth_ / D::kWeightsPerWord >> block_shift_ : 1;
       scales_ = weights.scales + column * blocks_;
     }
@@ -142,7 +150,8 @@ template <class Arithmetic>
 MOESPEC_INLINE Floats fold(Floats total, typename Arithmetic::Sum sum, [[maybe_unused]] Floats column_scales,
                            [[maybe_unused]] Floats row_scale) {
   if constexpr (Arithmetic::kInteger) {
-    return multiply_add(to_floats(sum) * column_scales, row_scale, total);
+    // The scales meet first: a huge one may be offset by a tiny one.
+    return multiply_add(to_floats(sum), column_scales * row_scale, total);
   } else {
     return total + sum;
   }

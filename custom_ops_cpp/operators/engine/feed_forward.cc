@@ -36,6 +36,11 @@ int64_t tokens_per_chunk(const FeedForward& layer, int64_t tokens, int64_t slots
   return (tokens + chunks - 1) / chunks;
 }
 
+int64_t bytes_per_wave_row(const FeedForward& layer) {
+  return PreparedRows::row_bytes(layer.second) + layer.second.depth() * int64_t{sizeof(float)} +
+         (layer.weight_on_input ? PreparedRows::row_bytes(layer.first) : 0);
+}
+
 class Run {
  public:
   Run(const FeedForward& layer, const Tokens& tokens, const Routing& routing, DType out_type, void* out,
@@ -50,13 +55,12 @@ class Run {
         hidden_(layer.second.width),
         inner_(layer.second.depth()),
         chunk_capacity_(tokens_per_chunk(layer, tokens.count, routing.slots)),
-        wave_(chunk_capacity_ * routing.slots,
-              PreparedRows::row_bytes(layer.second) + inner_ * int64_t{sizeof(float)}, context),
+        wave_(chunk_capacity_ * routing.slots, bytes_per_wave_row(layer), context),
         tasks_(wave_.capacity(), context),
         counts_(context.scratch<int64_t>(layer.first.experts)),
         next_slot_(context.scratch<int64_t>(layer.first.experts)),
         slots_(context.scratch<Slot>(chunk_capacity_, routing.slots)),
-        x_(layer.first, chunk_capacity_, context),
+        x_(layer.first, layer.weight_on_input ? wave_.capacity() : chunk_capacity_, context),
         x_rows_(context.scratch<const uint8_t*>(chunk_capacity_, routing.slots)),
         widened_(context.scratch<float>(context.thread_count(), hidden_)),
         activations_(context.scratch<float>(wave_.capacity(), inner_)),
@@ -73,6 +77,7 @@ class Run {
       sort_slots();
       prepare_tokens();
       for (wave_.start(counts_, layer_.first.experts); wave_.advance();) {
+        if (layer_.weight_on_input) prepare_weighted_slots();
         expand();
         contract();
       }
@@ -104,20 +109,35 @@ class Run {
     for_each_local_slot([&](int64_t token, int64_t index, int64_t expert) {
       const int64_t place = next_slot_[expert]++;
       slots_[place] = {token, routing_.weights ? routing_.weights[index] : 1.0f};
-      x_rows_[place] = x_.row(token);
+      if (!layer_.weight_on_input) x_rows_[place] = x_.row(token);
     });
+  }
+
+  const void* values_of(int64_t token) const {
+    return element_at(tokens_.values, tokens_.dtype, (first_token_ + token) * hidden_);
   }
 
   void prepare_tokens() {
     for_row_ranges(chunk_tokens_, hidden_, context_, [&](int64_t first, int64_t end, int worker) {
       for (int64_t token = first; token < end; ++token) {
-        const void* values = element_at(tokens_.values, tokens_.dtype, (first_token_ + token) * hidden_);
-        x_.set(token, tokens_.dtype, values, widened_ + worker * hidden_);
+        const void* values = values_of(token);
+        if (!layer_.weight_on_input) x_.set(token, tokens_.dtype, values, widened_ + worker * hidden_);
         if (layer_.residual) {
           widen_row(tokens_.dtype, values, sums_ + token * hidden_, hidden_);
         } else {
           std::fill_n(sums_ + token * hidden_, hidden_, 0.0f);
         }
+      }
+    });
+  }
+
+  // The weight cannot wait until after the product, which might overflow without it.
+  void prepare_weighted_slots() {
+    for_row_ranges(wave_.rows(), hidden_, context_, [&](int64_t first, int64_t end, int worker) {
+      for (int64_t row = first; row < end; ++row) {
+        const Slot& slot = slots_[wave_.first_row() + row];
+        x_.set(row, tokens_.dtype, values_of(slot.token), widened_ + worker * hidden_, slot.weight);
+        x_rows_[wave_.first_row() + row] = x_.row(row);
       }
     });
   }
@@ -180,11 +200,9 @@ class Run {
   void scale_and_add_bias(const Product& product, const Group& group) const {
     float buffer[2 * ResultBuffers::kMostColumns];
     const float* bias = layer_.first.read_bias(group.expert, product.column, product.columns, buffer);
-    if (!bias && !tokens_.scales && !layer_.weight_on_input) return;
+    if (!bias && !tokens_.scales) return;
     for (int64_t r = 0; r < group.rows; ++r) {
-      const Slot& slot = slots_of(group)[r];
-      float scale = layer_.weight_on_input ? slot.weight : 1.0f;
-      if (tokens_.scales) scale *= tokens_.scales[first_token_ + slot.token];
+      const float scale = tokens_.scales ? tokens_.scales[first_token_ + slots_of(group)[r].token] : 1.0f;
       kernels_.rows.scale_and_shift(product.out + r * product.out_stride, scale, bias, product.columns);
     }
   }
@@ -243,6 +261,12 @@ class Run {
     float buffer[ResultBuffers::kMostColumns];
     const float* bias = layer_.second.read_bias(part.expert, product.column, product.columns, buffer);
     for (int64_t r = 0; r < product.row_count; ++r) {
+      // The tokens' rows lie far apart, where the processor does not foresee them.
+      constexpr int64_t kRowsAhead = 4, kFloatsInLine = 16;
+      if (r + kRowsAhead < product.row_count) {
+        const float* later = sums_ + part.slots[r + kRowsAhead].token * hidden_ + product.column;
+        for (int64_t at = 0; at < product.columns; at += kFloatsInLine) __builtin_prefetch(later + at, 1);
+      }
       const Slot& slot = part.slots[r];
       float* y = product.out + r * product.out_stride;
       if (bias) kernels_.rows.scale_and_shift(y, 1.0f, bias, product.columns);
@@ -266,8 +290,8 @@ class Run {
   TaskList tasks_;
   int64_t* const counts_;
   int64_t* const next_slot_;
-  Slot* const slots_;  // of the chunk, by expert and then by token
-  const PreparedRows x_;
+  Slot* const slots_;             // of the chunk, by expert and then by token
+  const PreparedRows x_;          // the chunk's tokens, or with weight_on_input the wave's slots
   const uint8_t** const x_rows_;  // one a slot
   float* const widened_;
   float* const activations_;     // [wave rows, I]

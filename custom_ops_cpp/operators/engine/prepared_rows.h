@@ -35,14 +35,15 @@ class PreparedRows {
     kernels_.prepare(values, weights_.depth(), weights_.first.block, memory_ + index * row_bytes_);
   }
 
-  // From any float type or int8, through a `buffer` of K floats.
-  void set(int64_t index, DType dtype, const void* values, float* buffer) const {
-    if (dtype == DType::kFloat32) return set(index, static_cast<const float*>(values));
+  // From `factor` times a row of any float type or int8, through a `buffer` of K floats.
+  void set(int64_t index, DType dtype, const void* values, float* buffer, float factor = 1.0f) const {
+    if (dtype == DType::kFloat32 && factor == 1.0f) return set(index, static_cast<const float*>(values));
     if (dtype == DType::kInt8) {
       std::copy_n(static_cast<const int8_t*>(values), weights_.depth(), buffer);
     } else {
       widen_row(dtype, values, buffer, weights_.depth());
     }
+    if (factor != 1.0f) microkernels().rows.scale_and_shift(buffer, factor, nullptr, weights_.depth());
     set(index, buffer);
   }
 
