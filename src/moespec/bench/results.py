@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from ..spec.errors import MoespecError
 from .timing import Cell
@@ -22,7 +23,7 @@ class Results:
     cells: list[Cell]
 
     def write(self, path: Path) -> None:
-        document = {"format_version": FORMAT_VERSION} | asdict(self)
+        document: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
         for cell in document["cells"]:
             cell["seconds"] = {
                 name: [round(each, 6) for each in own] for name, own in cell["seconds"].items()

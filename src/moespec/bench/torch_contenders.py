@@ -1,6 +1,10 @@
 """The layer as PyTorch runs it, and as transformers exports it to standard ONNX."""
 
-from collections.abc import Callable
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -51,7 +55,8 @@ def grouped(layer: Layer, folder: Path, machine: Machine) -> Contender:
 def unrolled_export(layer: Layer, folder: Path, machine: Machine) -> Contender:
     """One Gather and MatMul an expert, from transformers' own exporter."""
     from transformers import Qwen3MoeConfig
-    from transformers.exporters.exporter_onnx import OnnxConfig, OnnxExporter
+    from transformers.exporters.configs import OnnxConfig
+    from transformers.exporters.exporter_onnx import OnnxExporter
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
     hidden, inner, count, slots = layer.shape
@@ -71,10 +76,10 @@ def unrolled_export(layer: Layer, folder: Path, machine: Machine) -> Contender:
     example = {"x": torch.ones(3, hidden), "logits": torch.ones(3, count)}
     free = {name: {0: torch.export.Dim.DYNAMIC} for name in example}
     exporter: Any = OnnxExporter()
-    program, *_ = exporter.export_program(
-        Routed().eval(), example, OnnxConfig(dynamic=True, dynamic_shapes=free)
-    )
-    exporter.save_program(program, folder / "model.onnx")
+    with _silence():
+        settings = OnnxConfig(dynamic=True, dynamic_shapes=free)
+        program, *_ = exporter.export_program(Routed().eval(), example, settings)
+        exporter.save_program(program, folder / "model.onnx")
     return open_model(folder / "model.onnx", machine)
 
 
@@ -87,6 +92,17 @@ def weights_of(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
         return as_bytes.view(getattr(torch, layer.format.dtype))
 
     return stacked(layer.first), stacked(layer.second)
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """The exporter's progress and warnings would land in the middle of the table."""
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _swiglu(z: torch.Tensor) -> torch.Tensor:
