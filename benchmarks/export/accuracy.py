@@ -8,6 +8,7 @@ float32 one on text.txt, which was written for this purpose by a language model.
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,16 +62,17 @@ def main() -> None:
     )
     parser.add_argument("model_id")
     parser.add_argument("exports", nargs="+", type=Path)
+    parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
 
-    baseline = TextModel(arguments.exports[0])
-    same = greedy_tokens_match(arguments.model_id, baseline)
+    load = partial(TextModel, threads=arguments.threads)
+    baseline = load(arguments.exports[0])
     ids = baseline.vocabulary.encode(Path(__file__).with_name("text.txt").read_text("utf-8"), chat=False)
     exact = log_probabilities(baseline, ids)
     print(f"\n{len(ids)} tokens\n\n| Export | Size, MB | KL divergence | Top-1 agreement | Perplexity |")
     print("|---|---|---|---|---|")
     for folder in arguments.exports:
-        ours = exact if folder == arguments.exports[0] else log_probabilities(TextModel(folder), ids)
+        ours = exact if folder == arguments.exports[0] else log_probabilities(load(folder), ids)
         size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
         divergence = np.mean([np.exp(p) @ (p - q) for p, q in zip(exact, ours, strict=True)])
         agreement = np.mean(exact.argmax(1) == ours.argmax(1))
@@ -79,7 +81,8 @@ def main() -> None:
             f"| {folder.name} | {size:,.0f} | {divergence:.2g} | {agreement:.1%} | {perplexity:.2f} |",
             flush=True,
         )
-    sys.exit(0 if same else 1)
+    print()
+    sys.exit(0 if greedy_tokens_match(arguments.model_id, baseline) else 1)
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ def test_a_loaded_model_comes_back_unchanged(tmp_path):
     before = snapshot()
     moespec.export(model, tmp_path, fuse=False)
     assert snapshot() == before
+    model.config.output_router_logits = False  # transformers cannot decode from a cache with it
 
     graph = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph
     assert {node.domain for node in graph.node} == {"", "ai.moespec"}

@@ -20,10 +20,11 @@ def test_the_command_gives_the_text_of_transformers_without_importing_it(checkpo
     tokenizer = AutoTokenizer.from_pretrained(checkpoint)
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Grüß Gott"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    output = AutoModelForCausalLM.from_pretrained(checkpoint).generate(inputs.input_ids, max_new_tokens=20)
+    output = AutoModelForCausalLM.from_pretrained(checkpoint).generate(**inputs, max_new_tokens=20)
     expected = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
-    program = "import sys; sys.modules.update(torch=None, transformers=None); import moespec.__main__"
+    program = "import sys; sys.modules.update(torch=None, transformers=None)\n"
+    program += "from moespec.cli.main import main; main()"
     arguments = ["generate", exported, "Grüß Gott", "--system", "Be brief", "--max-new-tokens", "20"]
     result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, check=True)
     assert result.stdout.decode() == plain_text(expected) + "\n"

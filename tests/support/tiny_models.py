@@ -35,13 +35,13 @@ _SETTINGS = {
 _FAMILY_SETTINGS = {
     "beam": {"mlp_layer_types": ["dense", "sparse"]},
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
-    "dots3_note_text": {"per_layer_config": {1: {"kv_lora_rank": 16}}},
+    "dots3_note_text": {"per_layer_config": {1: {"kv_lora_rank": 16, "head_dim": 24}}},
     "dots1": {"n_shared_experts": 1},
     "flint": {"mlp_only_layers": [0]},
     "gemma4_text": {"enable_moe_block": True},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_num_heads": 1},
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": [0]},
     "longcat_flash": {"head_dim": 8},
     "qwen4_exp_text": {
         "indexer_budget": 8,

@@ -42,7 +42,7 @@ def rotary(op: Builder, node: ir.Node) -> list[ir.Value]:
     turned = op(
         "RotaryEmbedding", _packed(op, x), rows, *tables, domain=MICROSOFT, interleaved=interleaved, **attrs
     )
-    turned.dtype, turned.shape = x.dtype, ir.Shape([None, None, heads * _size(x, 3)])
+    turned.type, turned.shape = x.type, ir.Shape([None, None, heads * _size(x, 3)])
     return [op("Transpose", _unpacked(op, turned, heads), perm=_SWAP_HEADS_AND_TOKENS)]
 
 

@@ -20,6 +20,8 @@ from .weights import DataFile, reshaped
 _DOMAIN = operator("Experts").domain
 # Narrower products are gates and the like: there is little to save, and they are sensitive.
 _FEWEST_QUANTISED_OUTPUTS = 32
+# MatMulNBits quantises its activations in the weights' blocks, and one outlier coarsens a whole block.
+_DENSE_BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -192,8 +194,7 @@ class Lowering:
         wanted, shape = self._storage.quantizer, self._twin.original(name).shape
         if wanted is None or len(shape) != 2 or shape[0] < _FEWEST_QUANTISED_OUTPUTS:
             return None
-        block_size = fitting_block(wanted.block_size, shape[1])
-        return Quantizer(wanted.bits, block_size) if block_size else None
+        return None if shape[1] % _DENSE_BLOCK_SIZE else Quantizer(wanted.bits, _DENSE_BLOCK_SIZE)
 
     def _store_quantized(
         self, name: str, quantizer: Quantizer

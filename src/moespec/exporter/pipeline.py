@@ -78,7 +78,7 @@ def export(
         model_or_id: a transformers model, the folder of a saved one, or a model id.
         dtype: float32, bfloat16 or float16, for the stored experts. By default, the model's own.
         quantize: int8 or int4, for the experts and every other large matrix.
-        block_size: weights that share a scale. By default 128 for int8 and 32 for int4.
+        block_size: weights of an expert that share a scale. By default 128 for int8 and 32 for int4.
         fuse: use onnxruntime's own attention and rotary operators where they compute the same.
         tokenizer: saved beside the model. By default, the one saved with the model, if any.
         overwrite: replace an export in `out_dir`.

@@ -36,7 +36,7 @@ class Quantizer:
         half = 2 ** (self.bits - 1)
 
         def levels_for(scales: torch.Tensor) -> torch.Tensor:
-            return (blocks / scales.where(scales != 0, 1)).round_().clamp_(-half, half - 1)
+            return torch.div(blocks, scales.where(scales != 0, 1)).round_().clamp_(-half, half - 1)
 
         # There is one more negative level than positive, so the scale's sign sends the peak there.
         low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)

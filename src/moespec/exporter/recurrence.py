@@ -58,7 +58,7 @@ def _mamba2(module: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: Any
     decay = (-module.A_log.exp() * step).exp()[..., None, None]
     out, state = _scan(cache.get_recurrent_state(module.layer_idx).mT, query, key, x * step[..., None], decay)
     cache.update_recurrent_state(state.mT, module.layer_idx)
-    return (out + x * module.D[:, None]).flatten(2)
+    return torch.flatten(out + x * module.D[:, None], 2)
 
 
 def _mamba(
@@ -70,7 +70,7 @@ def _mamba(
     past = cache.get_recurrent_state(module.layer_idx).mT[:, None]
     out, state = _scan(past, *(y[:, :, None] for y in (c, b, x * step, decay)))
     cache.update_recurrent_state(state[:, 0].mT, module.layer_idx)
-    return (out[:, :, 0] + x * module.D).mT * silu(gate)
+    return torch.mul((out[:, :, 0] + x * module.D).mT, silu(gate))
 
 
 SUBSTITUTES: dict[str, Callable[..., Any]] = {
@@ -84,7 +84,11 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
 def lower(build: Builder, state: ir.Value, *sequences: ir.Value) -> list[ir.Value]:
     count = len(sequences)
     body = _step(delta_rule=count == 5)
-    attrs = {"num_scan_inputs": count, "scan_input_axes": [1] * count, "scan_output_axes": [1]}
+    attrs: dict[str, Any] = {
+        "num_scan_inputs": count,
+        "scan_input_axes": [1] * count,
+        "scan_output_axes": [1],
+    }
     return build.many("Scan", [state, *sequences], 2, body=body, **attrs)
 
 

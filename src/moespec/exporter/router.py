@@ -79,7 +79,7 @@ def _probe_logits(seed: int, experts: int) -> Array:
     random = np.random.default_rng(seed)
     spread = random.choice([0.3, 1.0, 2.5], (_PROBE_ROWS, 1))
     centre = random.choice([-1.0, 0.0], (_PROBE_ROWS, 1))
-    return (centre + spread * random.standard_normal((_PROBE_ROWS, experts))).astype(np.float32)
+    return np.asarray(centre + spread * random.standard_normal((_PROBE_ROWS, experts)), np.float32)
 
 
 def _runner(

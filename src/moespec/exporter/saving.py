@@ -27,8 +27,10 @@ def tidy(model: ir.Model, data: DataFile) -> None:
             value.const_value = data.add(name, torch.tensor(tensor.numpy()))
 
     # torch's notes hold stack traces, and with them the paths of the machine that exported.
-    for holder in (model, graph, *graph.inputs, *graph.outputs, *graph.initializers.values()):
-        holder.metadata_props.clear()
+    model.metadata_props.clear()
+    graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
     for node in graph.all_nodes():
         node.metadata_props.clear()
         for value in node.outputs:

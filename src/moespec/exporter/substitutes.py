@@ -47,11 +47,12 @@ class Substitutes:
     def installed(self) -> Iterator[None]:
         """Modules are the twin's own. Functions belong to the family's source file, so they are put back."""
         experts = {module: name for name, module in expert_modules(self._model).items()}
-        for module in self._model.modules():
+        modules: list[Any] = list(self._model.modules())
+        for module in modules:
             if module in experts:
                 module.forward = partial(self._experts, experts[module])
             elif type(module) is torch.nn.Linear:
-                module.forward = partial(self._linear, module)
+                module.forward = partial(self._linear, module)  # type: ignore[method-assign]
             elif _norm_epsilon(module) is not None:
                 module.forward = partial(self._rms_norm, module, module.forward)
 
@@ -112,7 +113,7 @@ class Substitutes:
         if len(args) < 4 or self.cache is None:
             return own(*args, **kwargs)
         module, query, keys, values, *rest = args
-        mask = rest[0] if rest else kwargs.get("attention_mask")
+        mask: Any = rest[0] if rest else kwargs.get("attention_mask")
         cached = self.cache.parts_of(keys, values)
         sinks = [] if kwargs.get("s_aux") is None else [kwargs["s_aux"]]
         if self.rehearsing:

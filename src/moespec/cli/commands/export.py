@@ -32,7 +32,7 @@ def command(
     block_size: Annotated[
         int | None,
         typer.Option(
-            help="Weights to a scale: 32, 64, 128 or 256.", show_default="128 for int8, 32 for int4"
+            help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="128 for int8, 32 for int4"
         ),
     ] = None,
     fuse: Annotated[bool, typer.Option(help="Use onnxruntime's own attention and rotary operators.")] = True,
