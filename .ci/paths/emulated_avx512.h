@@ -4,7 +4,12 @@
 #include <immintrin.h>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE  // Inlined into unrolled kernels, it takes minutes to compile.
 #include <simde/x86/avx512.h>
+
+// SIMDe 0.7.4 gives this alias the wrong parameters.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepu16_epi32
