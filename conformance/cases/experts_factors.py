@@ -1,7 +1,7 @@
 """The tables that the cases of Experts and QuantizedExperts share."""
 
-from .factors import ALIGNED, OFF, around_tiles, flag, float32s, levels, only, past
-from .generator import Factor, Factors, Settings
+from .factors import ALIGNED, OFF, around_tiles, beyond_float16, flag, float32s, levels, only, past, twins
+from .generator import Factor, Factors, Group, Settings
 from .models import MODELS, layers
 from .routing import ROUTINGS
 from .values import HARD_TOKENS
@@ -58,6 +58,7 @@ INTEGERS: Settings = {"matrix": "integers"}
 SATURATED: Settings = {"matrix": "saturated"}
 ONE_HOT: Settings = {"matrix": "one_hot", "tokens": "wide", "k": 1, "T": range(40, 60)}
 SMALL: Settings = {"T": range(4, 10), "H": range(8, 34), "I": range(8, 34), "L": (2, 3)}
+_CROWDED: Settings = {**INTEGERS, "activation": "relu", "routing": "last"}
 FEW_EXPERTS: Settings = {"L": (1, 2, 3)}
 # In w1, the last expert starts at 2^31 elements.
 PAST_INT32: Settings = {"L": 129, "H": 4096, "I": 2048, "T": 8, "routing": "ends"}
@@ -126,3 +127,25 @@ def models(*, real_size: bool) -> Factors:
         for name, layer in layers(real_size=real_size).items()
     }
     return {"model": shards, **PLAIN}
+
+
+def oversights(first: str, second: str, settings: Settings) -> list[Group]:
+    """What a cache, a cast or a short counter may lose. ``first`` and ``second`` scale the two products."""
+    variants: Factor = {
+        "alpha": {"alpha": 0.5},
+        "relu": {"activation": "relu"},
+        "interleaved": {"gating": "interleaved"},
+        "offset": {"up_offset": 1.0},
+        "limit": {"limit": 0.625},
+        "limit_after": {"limit": 0.625, "limit_after_activation": 1},
+        "weight_on_input": {"weight_on_input": 1},
+        "shard": {"num_experts": 6},
+        "last_shard": {"num_experts": 6, "expert_start": 2},
+    }
+    biased = {**settings, "b1": 1, "b2": 1}
+    return [
+        twins({**settings, "T": 16, "H": 64, "I": 32, "L": 4, "k": 2}, variants),
+        beyond_float16(settings, {"x": 24, first: -24}, {second: 24}),
+        beyond_float16(biased, {second: 24, "b2": 24}, {first: 24, "b1": 24, second: -48}),
+        Group("exact", "crowded", settings={**settings, **HUGE["T65536"], **_CROWDED}, cross=(), plain=True),
+    ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...spec.tensors import FLOAT_TYPES
-from .generator import Factor, Settings
+from .generator import Factor, Group, Settings
 
 # Either side of the vector widths and tile sizes that kernels use, and the sizes of register blocks.
 TILES = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257)
@@ -53,3 +53,19 @@ OFF: Factor = {"": {}}
 FLOATS = levels("dtype", FLOAT_TYPES)
 NARROW_FLOATS = only(FLOATS, "float16", "bfloat16")
 BFLOAT16_ONLY = only(FLOATS, "bfloat16")
+
+
+def twins(fixed: Settings, variants: Factor) -> Group:
+    """Calls of one signature that differ in one attribute, which a cache of compiled kernels may overlook."""
+    return Group("edge", "twin", {"variant": {"": {}, **variants}}, settings=fixed, plain=True)
+
+
+def beyond_float16(settings: Settings, *exponents: dict[str, int], dtypes: Factor | None = None) -> Group:
+    """Inputs scaled far out of float16's range in each way given, and in the opposite way."""
+    ways = [{name: sign * power for name, power in way.items()} for way in exponents for sign in (1, -1)]
+    scalings = {"_".join(f"{n}{'Up' if p > 0 else 'Down'}" for n, p in way.items()): way for way in ways}
+    factors = {
+        "scaling": {label: {"exponents": way} for label, way in scalings.items()},
+        "dtype": dtypes or only(FLOATS, "float32", "bfloat16"),
+    }
+    return Group("precision", "range", factors, settings=settings, plain=True)

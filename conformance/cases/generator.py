@@ -3,6 +3,7 @@
 A case is one flat mapping of *settings*: attributes, sizes and the names of data patterns. A *factor* maps
 the labels of its levels to the settings that they change, and a *group* combines factors. A setting written
 as a range or a tuple is drawn from the seed, so ids stay the same while sizes and values are fresh.
+The setting "exponents" multiplies the inputs that it names by powers of two.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +31,7 @@ class Group:
     """Cases that cross ``factors`` with the generator's options named in ``cross``, or with all if None.
 
     A factor replaces the option of the same name. Options that are not crossed still vary from case to case.
-    ``tier`` is the first tier that holds the group.
+    ``tier`` is the first tier that holds the group. A ``plain`` group has no options but the dtype.
     """
 
     kind: str
@@ -40,6 +41,7 @@ class Group:
     strength: int = 2
     settings: Settings = field(default_factory=dict)
     tier: str = "full"
+    plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Generator:
 
     def _rows(self, group: Group) -> Iterator[tuple[list[str], Settings]]:
         options = {name: factor for name, factor in self.options.items() if name not in group.factors}
+        if group.plain:
+            options = {name: factor for name, factor in options.items() if name == "dtype"}
         factors = {**group.factors, **options}
         labels = [list(factor) for factor in factors.values()]
         crossed = [name in group.factors or group.cross is None or name in group.cross for name in factors]
@@ -125,6 +129,8 @@ class Generator:
         inputs = []
         for rank, signature in enumerate(self._signatures(settings, ranks)):
             values = self.draw(settings, rank, Random(settings["seed"], identifier, rank))
+            for name, exponent in settings.get("exponents", {}).items():
+                values[name] = np.ldexp(values[name].astype(np.float32), exponent)
             inputs.append({name: _stored(values[name], *spec) for name, spec in signature.items()})
         return inputs
 

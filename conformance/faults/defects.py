@@ -86,6 +86,29 @@ def stale_input(name: str) -> Change:
     return around("run_ranks", run)
 
 
+def stale_attribute(name: str) -> Change:
+    """Compiled kernels are cached under a key that has the signature and every attribute but this one."""
+
+    def run(kernel: Kernel, correct: Step) -> Any:
+        signature = [(key, array.dtype.name, array.shape) for key, array in kernel.inputs.items()]
+        others = sorted(item for item in kernel.attrs.items() if item[0] != name)
+        kernel.attrs = kernel.memory.setdefault(repr((signature, others)), kernel.attrs)
+        return correct()
+
+    return around("run_ranks", run)
+
+
+def staged_in_float16(name: str) -> Change:
+    """An input passes through float16 on its way to the kernel."""
+
+    def run(kernel: Kernel, correct: Step) -> Any:
+        for rank in kernel.ranks:
+            rank[name] = rounded(kernel.load(rank[name]), "float16").astype(rank[name].dtype)
+        return correct()
+
+    return around("run_ranks", run)
+
+
 def spoiled_input(name: str, spoil: Step) -> Change:
     """The outputs are right, and an input has served as scratch space."""
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ....spec.tensors import FLOAT_TYPES, Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, levels, only, past, round_up
+from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, levels, only, past, round_up, twins
 from ..generator import Factor, Factors, Generator, Group, Settings
 from ..models import layers
 from ..random import Random
@@ -139,12 +139,22 @@ _PARTIAL_OPTIONS: Factors = {
     "room": levels("room", ("tight", "ample")),
     "routing": _ROUTING,
 }
+_TWIN: Settings = {"T": 24, "H": 16, "E": 6, "k": 2, "routing": "distinct"}
+_PARTIAL_TWINS: Factor = {
+    **only(_PARTIAL_OPTIONS["mode"], "padded", "reverse"),
+    **only(_PARTIAL_OPTIONS["shard"], "first_shard", "last_shard"),
+    **_rooms("one"),
+}
 
 GENERATORS = {
     "Dispatch": Generator(
         defaults=_DEFAULTS,
         options={"dtype": FLOATS, "routing": _ROUTING},
-        groups=[*_groups(roomy={}, edges_by="dtype"), Group("edge", "no_slots", settings={"k": 0})],
+        groups=[
+            *_groups(roomy={}, edges_by="dtype"),
+            Group("edge", "no_slots", settings={"k": 0}),
+            twins(_TWIN, {"more_experts": {"E": 9}}),
+        ],
         finish=_finish_dispatch,
         signature=_dispatch_signature,
         draw=_draw_dispatch,
@@ -155,6 +165,7 @@ GENERATORS = {
         conflicts=[("padded", "capacity_vast")],
         groups=[
             *_groups(roomy={"room": "ample", "shard": "whole"}, edges_by="mode"),
+            twins({**_TWIN, "room": "tight"}, _PARTIAL_TWINS),
             Group("edge", "limit", {"room": _rooms("zero", "one", "vast")}, cross=("dtype", "mode")),
             Group(
                 "edge", "limit", {"room": _rooms("one_short", "exactly_full")}, ("dtype", "mode"), strength=3

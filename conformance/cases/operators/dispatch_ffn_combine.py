@@ -16,6 +16,7 @@ from ..factors import (
     flag,
     only,
     past,
+    twins,
 )
 from ..generator import Factor, Factors, Generator, Group, Settings
 from ..integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, thin_out, with_scales
@@ -178,6 +179,8 @@ _BUSY: Factor = {
     "I1024": {"I": past(1024), "H": _NARROW, "T": _NARROW},
     "stay_home": {"routing": "ends", "stay_home": 1},
 }
+_TWINS: Factor = {"limit": {"swiglu_limit": 0.625}, "overflow": {"room": "cut"}}
+_CROWDED: Settings = {"routing": "last", "room": "all", "mask": None, "k": 1}
 _ALL_RANKS = _ranks(2, 4, 8)
 _SPREAD: Settings = {"L": (1, 2, 3), "T": range(6, 24)}
 # The corner that serving stacks use, and that is all some kernels take.
@@ -231,6 +234,8 @@ GENERATORS = {
                 settings={**_INTEGERS, "L": (1, 2)},
             ),
             Group("edge", "at", {"edge": {**_EDGES, **_LOCAL_EDGES}}),
+            twins({"T": 16, "H": 32, "I": 16, "L": 3, "k": 2}, _TWINS),
+            Group("exact", "crowded", _EXACT, (), settings={**_LONG["T65536"], **_INTEGERS, **_CROWDED}),
             Group("exact", "rounding", _EXACT, ("transB",), settings={**_INTEGERS, **ROUNDING}),
             Group("precision", "fine", {"data": _FINE}),
             Group("exact", "long", {"size": _LONG, **_EXACT}, settings=_INTEGERS),

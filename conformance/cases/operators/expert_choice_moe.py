@@ -4,7 +4,7 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..case import Signature
-from ..factors import ALIGNED, FLOATS, OFF, around_tiles, levels, only, past
+from ..factors import ALIGNED, FLOATS, OFF, around_tiles, beyond_float16, levels, only, past, twins
 from ..generator import Factor, Generator, Group, Settings
 from ..random import Random
 from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
@@ -140,6 +140,13 @@ GENERATORS = {
                 settings={"E": 2, "gate": "repeats"},
             ),
             Group("edge", "at", {"edge": _EDGES}),
+            twins(
+                {"B": 2, "S": 32, "H": 16, "I": 24, "E": 3},
+                {"relu": {"act_type": "relu"}, **only(_ROOMS, "capacity_all")},
+            ),
+            beyond_float16(
+                {}, {"x": 24, "bmm0": -24, "bmm1": 24, "bias1": 24}, {"bmm0": 24, "bias0": 24, "bmm1": -24}
+            ),
             Group("precision", "fine", {"data": _FINE, "room": _SOME, "act_type": {"gelu": {}}}),
             Group("dense", "long", {"size": _LONG}, settings={"gate": "repeats"}),
             Group("model", "ernie", {"room": OFF}, settings={"S": 128, "H": 48, "I": 192, "E": 32, "B": 2}),

@@ -27,6 +27,7 @@ from ..experts_factors import (
     USUAL,
     WIDE,
     models,
+    oversights,
 )
 from ..factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS
 from ..generator import Factor, Generator, Group
@@ -72,6 +73,7 @@ GENERATORS = {
             ),
             Group("dense", "pairs", {"size": PAIRS, **_USUAL}),
             Group("dense", "huge", {"size": HUGE, **_USUAL}, strength=1),
+            *oversights("w1", "w2", {}),
             Group("dense", "wide", _USUAL, settings=WIDE),
             Group("model", "", {**models(real_size=False), "dtype": FLOATS}),
             Group("model", "real", {**models(real_size=True), "dtype": BFLOAT16_ONLY}, tier="large"),

@@ -5,7 +5,19 @@
 
 from ....spec.tensors import Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, NARROW_FLOATS, OFF, around_tiles, flag, only, past, round_up
+from ..factors import (
+    ALIGNED,
+    BFLOAT16_ONLY,
+    NARROW_FLOATS,
+    OFF,
+    around_tiles,
+    beyond_float16,
+    flag,
+    only,
+    past,
+    round_up,
+    twins,
+)
 from ..generator import Factor, Factors, Generator, Group, Settings
 from ..integers import Pairing, nonzero_integers, one_product
 from ..random import Random, Shape
@@ -99,6 +111,11 @@ _OPTIONS: Factors = {
 _ACTIVATIONS: Factor = {
     name: {"act_type": code} for code, name in enumerate(("identity", "gelu", "silu", "relu", "fast_gelu"))
 }
+_TWINS: Factor = {
+    "relu": {"act_type": 3},
+    "y2": {"output_y2_flag": 1},
+    "y3": {"act_type": 3, "output_y3_flag": 1},
+}
 _INTEGERS: Settings = {"matrix": "integers"}
 _SMALL: Settings = {"rows": (2, 3), "H": range(8, 20), "m": range(4, 20), "L": 2}
 _EDGES: Factor = {
@@ -114,8 +131,11 @@ _LONG: Factor = {
 }
 
 
-def _groups(summed: str, exact: Factors) -> list[Group]:
-    """``summed`` names the size that the product sums over, and ``exact`` the options that can be exact."""
+def _groups(summed: str, exact: Factors, variants: Factor) -> list[Group]:
+    """``summed`` names the size that the product sums over, and ``exact`` the options that can be exact.
+
+    ``variants`` are attributes that change the result and no input's shape.
+    """
     tiles = around_tiles("rows", "H", "m", sizes=(1, 3, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65))
     long_sum = {"H": 8, "m": 8, "L": 1, summed: past(1024)}
     return [
@@ -128,6 +148,16 @@ def _groups(summed: str, exact: Factors) -> list[Group]:
         Group("exact", "tiles", {"sizes": tiles, **_SMALLEST, **exact}, (), 1, {**_INTEGERS, "L": (1, 2)}),
         Group("exact", "rounding", {**_SMALLEST, **exact, "bias": OFF}, settings={"matrix": "one_product"}),
         Group("edge", "at", {"edge": _EDGES}),
+        twins(
+            {**_GRIDS["2x2"], "L": 2, "rows": 4, "H": 16, "m": 16},
+            {"transposed": {"transpose_weight": 1}, **variants},
+        ),
+        beyond_float16(
+            {**_GRIDS["2x2"], "bias_rank": 2},
+            {"x": 24, "weight": -24},
+            {"weight": 24, "bias": 24},
+            dtypes=BFLOAT16_ONLY,
+        ),
         Group("precision", "fine", {"data": FINE_SUMS, **_SMALLEST}, settings=long_sum),
         Group("exact", "long", {"size": _LONG, **exact}, ("dtype", "shard"), settings=_INTEGERS),
         Group("dense", "long", {"size": _LONG, **_SMALLEST}),
@@ -154,7 +184,7 @@ GENERATORS = {
         },
         conflicts=[("identity", "y3")],
         groups=[
-            *_groups("H", {"activation": only(_ACTIVATIONS, "identity", "relu")}),
+            *_groups("H", {"activation": only(_ACTIVATIONS, "identity", "relu")}, _TWINS),
             Group(
                 "precision",
                 "activation",
@@ -171,7 +201,7 @@ GENERATORS = {
     "BatchMatMulReduceScatterAlltoAll": Generator(
         defaults=_DEFAULTS,
         options={**_OPTIONS, "shard": {f"shard{kind}": {"y_shard_type": kind} for kind in (0, 1)}},
-        groups=_groups("m", {}),
+        groups=_groups("m", {}, {}),
         finish=_finish,
         range_limits=("C4", "C5", "C16", "C17", "C18", "C21"),
         signature=_scatter_signature,

@@ -27,6 +27,7 @@ from ..experts_factors import (
     USUAL,
     WIDE,
     models,
+    oversights,
 )
 from ..factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, OFF, only, past
 from ..generator import Factor, Factors, Generator, Group
@@ -122,6 +123,7 @@ GENERATORS = {
             Group(
                 "dense", "wide", {**USUAL, "block_size": only(_BLOCKS, "block128")}, ("bits",), settings=WIDE
             ),
+            *oversights("s1", "s2", {"bits": 8}),
             Group("model", "", {**models(real_size=False), **_SMALL_BLOCKS}, cross=("bits",)),
             Group("model", "real", {**models(real_size=True), **_REAL}, tier="large"),
             Group("dense", "past_int32", _LARGEST, settings=PAST_INT32, tier="large"),

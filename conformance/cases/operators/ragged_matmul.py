@@ -4,7 +4,19 @@ import numpy as np
 
 from ....spec.tensors import Tensors
 from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, OFF, around_tiles, flag, only, past
+from ..factors import (
+    ALIGNED,
+    BFLOAT16_ONLY,
+    FLOATS,
+    NARROW_FLOATS,
+    OFF,
+    around_tiles,
+    beyond_float16,
+    flag,
+    only,
+    past,
+    twins,
+)
 from ..generator import Factor, Generator, Group, Settings
 from ..integers import Pairing, nonzero_integers, one_product
 from ..models import layers
@@ -110,6 +122,10 @@ GENERATORS = {
                 settings={"matrix": "one_product"},
             ),
             Group("edge", "at", {"edge": _EDGES}),
+            twins({"R": 24, "K": 32, "N": 32, "E": 3}, only(flag("transB"), "transB")),
+            Group("exact", "crowded", settings={**_LONG["R65536"], **_INTEGERS, "routing": "last"}),
+            beyond_float16({}, {"rows": 24, "weights": -24}),
+            beyond_float16({"bias": 1}, {"weights": 24, "bias": 24}),
             Group("precision", "fine", {"data": FINE_SUMS}, settings={"K": past(2048), "N": 16, "E": 2}),
             Group("exact", "long", {"size": _LONG}, cross=("dtype", "transB"), settings=_INTEGERS),
             Group("dense", "long", {"size": only(_LONG, "R4096", "K1024", "all256")}),

@@ -4,7 +4,7 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..case import Signature
-from ..factors import FLOATS, OFF, TILES, around_tiles, flag, float32s, levels, past
+from ..factors import FLOATS, OFF, TILES, around_tiles, beyond_float16, flag, float32s, levels, past, twins
 from ..generator import Factor, Factors, Generator, Group, Settings
 from ..models import MODELS
 from ..random import Random, Shape
@@ -118,6 +118,7 @@ _EDGES: Factor = {
     "smallest_groups": {"E": 1},
     "every_group": {"num_groups": _GROUPS, "top_groups": _ALL},
     "many_groups": {"num_groups": (16, 33, 40, 64), "E": 256},
+    "few_of_many_groups": {"num_groups": past(64), "E": 520, "top_groups": (2, 3, 4), "k": 9},
     "abyss_bias": {"bias": "abyss"},
     "poisoned_bias": {"bias": "poisoned"},
     **levels("logits", ("ties", "minus_infinity", "poisoned", "underflow")),
@@ -141,6 +142,16 @@ _HUGE: Factor = {
 }
 _MODELS: Factor = {
     name: {"E": model.E, "k": model.k, "normalize": 1, **model.router} for name, model in MODELS.items()
+}
+_TWINS: Factor = {
+    "k": {"k": 3},
+    "sigmoid": {"score": "sigmoid"},
+    "normalize": {"normalize": 1},
+    "scale": {"scale": 2.5},
+    "groups4": {"num_groups": 4, "top_groups": 1},
+    "groups8": {"num_groups": 8, "top_groups": 1},
+    "two_groups": {"num_groups": 8, "top_groups": 2},
+    "top2_sum": {"num_groups": 8, "top_groups": 2, "group_score": "top2_sum"},
 }
 _NO_OPTIONS: Factors = {name: OFF for name in _OPTIONS if name != "dtype"}
 _ASSORTED = {"logits": "assorted", "T": range(48, 80)}
@@ -168,6 +179,8 @@ GENERATORS = {
                 cross=(),
                 settings={**_ASSORTED, "k": range(1, 18)},
             ),
+            twins({"T": 24, "E": 32, "k": 4}, _TWINS),
+            beyond_float16({}, {"logits": 24}),
             Group("precision", "fine", {"data": _FINE}, cross=("dtype", "score")),
             Group("edge", "long", {"size": _LONG}, cross=None, settings=_ASSORTED),
             Group("edge", "huge", {"size": _HUGE}, settings=_ASSORTED),

@@ -6,8 +6,8 @@ import numpy as np
 
 from ....spec.tensors import Array
 from ..defects import highest_of_ties, replaced, rounded, swapped_activation, truncated
-from ..fault import Change, Fault, after, around, instead
-from ..kernels import ExpertChoice, Experts, FusedLayer, QuantizedExperts, Router
+from ..fault import Change, Fault, Step, after, around, assuming, instead
+from ..kernels import ExpertChoice, Experts, FusedLayer, Kernel, QuantizedExperts, RaggedMatMul, Router
 
 _BFLOAT16_SILU = "dtype(x) == 'bfloat16' and activation == 'silu'"
 
@@ -21,7 +21,32 @@ def _too_large(error: float, place: Any = Ellipsis) -> Change:
     return around("total", lambda k, correct, terms: correct(spoil(terms)))
 
 
+def _with_short_counts(kernel: Kernel, correct: Step) -> Any:
+    kernel.inputs["counts"] = kernel.inputs["counts"] & 0xFFFF
+    return correct()
+
+
 FAULTS = [
+    Fault(
+        "no-limit-among-many-groups",
+        "Experts of any group may be chosen.",
+        Router,
+        instead("exclude", lambda k, selection, kept: selection),
+        when="num_groups > 64",
+    ),
+    Fault(
+        "counts-in-16-bits",
+        "Counts are cut to 16 bits.",
+        RaggedMatMul,
+        around("run", _with_short_counts),
+    ),
+    Fault(
+        "room-in-16-bits",
+        "No more than 65,535 rows are served.",
+        FusedLayer,
+        assuming(max_output_size=65535),
+        when="max_output_size > 65535",
+    ),
     Fault(
         "many-tokens-and-experts",
         "The last token's result is lost.",

@@ -13,6 +13,8 @@ from ..defects import (
     replaced,
     rounded,
     spoiled_input,
+    staged_in_float16,
+    stale_attribute,
     stale_input,
 )
 from ..fault import Fault, after, assuming, ignoring, output
@@ -41,6 +43,8 @@ def _of_any_operator(kernel: type[Kernel]) -> Iterator[Fault]:
         if not attribute.required and name not in _STRUCTURAL:
             change = assuming(**{name: attribute.default})
             yield Fault(f"ignores-{name}", f"The attribute {name} is ignored.", kernel, change)
+            what = f"Compiled kernels are cached under a key without {name}."
+            yield Fault(f"caches-without-{name}", what, kernel, stale_attribute(name))
     for name, tensor in op.inputs.items():
         if tensor.optional:
             yield Fault(f"ignores-{name}", f"The input {name} is ignored.", kernel, ignoring(name))
@@ -106,9 +110,27 @@ def _of_arithmetic(kernel: type[Kernel]) -> Iterator[Fault]:
         )
 
 
+def _wide_operands(kernel: type[Kernel]) -> list[str]:
+    """The inputs of the products, whose range is that of bfloat16 when x is."""
+    inputs = operator(kernel.op).inputs
+    floats = [name for name, each in inputs.items() if "float32" in each.dtypes or "bfloat16" in each.dtypes]
+    # Routing weights multiply no matrix, and the fused layer's scales lead to float16 anyway.
+    routing = {"weights"} if "ids" in inputs else {"gate", "probs", "scale1", "scale2"}
+    return [name for name in floats if name not in routing]
+
+
 def _of_products(kernel: type[Kernel]) -> Iterator[Fault]:
     op = operator(kernel.op)
     first = next(iter(op.inputs))
+    for name in _wide_operands(kernel):
+        when = f"dtype({first}) == 'bfloat16' and present({name})"
+        yield Fault(
+            f"{name}-through-float16",
+            f"{name} passes through float16.",
+            kernel,
+            staged_in_float16(name),
+            when,
+        )
     for tile in (16, 1024):
         yield Fault(
             f"lost-tail-{tile}", f"Dot products stop at their last whole {tile}.", kernel, lost_tail(tile)
