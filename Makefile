@@ -23,6 +23,9 @@ CPP_FILES = $(shell git ls-files '*.cc' '*.h')
 certify: $(INSTALLED)
 	$(BIN)/moespec certify
 
+# The tests already run in parallel.
+test: export OMP_NUM_THREADS := 1
+test: export OPENBLAS_NUM_THREADS := 1
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 

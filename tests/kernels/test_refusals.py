@@ -113,7 +113,7 @@ def test_a_valid_output_that_memory_cannot_hold_is_refused():
         "weights": np.zeros((2**17, 1), np.float32),
         "index": np.zeros((2**17, 1), np.int32),
     }
-    with pytest.raises(moespec.MoespecError, match="Combine: the outputs .* would take 64 GiB"):
+    with pytest.raises(moespec.MoespecError, match=r"Combine: the outputs .* would take 64 GiB"):
         run_kernel("Combine", inputs)
 
 
