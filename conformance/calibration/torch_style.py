@@ -21,7 +21,8 @@ class TorchStyle(Style):
         return functional.linear(left, right).float().numpy()
 
     def sigmoid(self, z: Array) -> Array:
-        return torch.tensor(z).sigmoid().numpy()
+        # torch.sigmoid rounds a tensor's last few elements differently, which breaks exact ties.
+        return (1 + torch.tensor(-z).exp()).reciprocal().numpy()
 
     def softmax(self, logits: Array, epsilon: float = 0.0) -> Array:
         return torch.tensor(logits).softmax(-1).numpy()
