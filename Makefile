@@ -33,7 +33,7 @@ lint: export PATH := $(abspath $(BIN)):$(PATH)
 lint: $(INSTALLED)
 	ruff check .
 	ruff format --check .
-	clang-format --dry-run --Werror $(CPP_FILES)
+	@clang-format --dry-run --Werror $(CPP_FILES)
 	.ci/typecheck
 
 spec: $(INSTALLED)
