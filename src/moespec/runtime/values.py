@@ -42,5 +42,5 @@ def to_array(value: onnxruntime.OrtValue) -> Array:
         return array
     if 0 in value.shape():
         return np.empty(value.shape(), BFLOAT16)
-    array = np.asarray(_Bits(value)).view(BFLOAT16)
-    return array
+    viewed: Array = np.asarray(_Bits(value)).view(BFLOAT16)
+    return viewed
