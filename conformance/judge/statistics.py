@@ -119,7 +119,11 @@ def spread_among(observed: Sequence[Array]) -> Array:
 
 
 def bias_among(observed: Sequence[Array]) -> Array:
-    """What permitted bias adds to a statistic, from the extreme witnesses."""
-    unbiased, *leaning = np.nan_to_num(observed)
-    added: Array = _BIAS_FACTOR * np.maximum(leaning - unbiased, 0).sum(axis=0)
+    """What permitted bias adds to a statistic, from the extreme witnesses.
+
+    A kernel's roundings may happen to cancel its bias, so the larger effect counts, with them or without.
+    """
+    figures = np.nan_to_num(observed).reshape(2, 3, *np.shape(observed[0]))
+    effects = np.maximum(figures[:, 1:] - figures[:, :1], 0)
+    added: Array = _BIAS_FACTOR * effects.max(axis=0).sum(axis=0)
     return added

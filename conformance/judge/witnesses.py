@@ -120,8 +120,8 @@ def ideal(like: Arithmetic) -> Witness:
 
 
 def extreme_witnesses(like: Arithmetic) -> list[Witness]:
-    """The kernel that takes every rounding: without bias, and then leaning each way."""
-    return [Witness(like, lean=lean) for lean in (0, 1, -1)]
+    """The kernel that takes every rounding, then the one that takes none: unbiased, and leaning each way."""
+    return [Witness(like, share=share, lean=lean) for share in (1, 0) for lean in (0, 1, -1)]
 
 
 def varied_witnesses(like: Arithmetic) -> list[Witness]:

@@ -223,3 +223,10 @@ def test_blocks_change_no_verdict(op, monkeypatch):
     passed, failed = (judge(op, *call, outputs) for outputs in (good, bad))
     assert passed.variance_ratio == pytest.approx(whole[0].variance_ratio, rel=0.1)
     assert (failed.failures[0].rank, failed.failures[0].index) == (len(good) - 1, whole[1].failures[0].index)
+
+
+def test_a_bias_that_the_roundings_happen_to_cancel_is_still_permitted():
+    """On this seed, rounding x hides most of the effect of flushing the subnormal weights."""
+    wanted = "Experts/precision/float32/fine-small_terms-float16_weights"
+    scores = calibrate(case for case in suite("full", 5, ["Experts"]) if case.id == wanted)
+    assert [(score.cases, score.false_alarms) for score in scores] == [(1, ())] * len(scores)
