@@ -14,7 +14,7 @@ from ..errors import ConstraintError, MoespecError, UnknownOperatorError
 from ..inference import output_types
 from ..registry import OPSET_VERSION, Operator, operator
 from .graphs import inline_callers_of
-from .model import DOMAINS, dtype_name, node_attrs, tensor_info
+from .model import DOMAINS, dtype_name, input_names, node_attrs, tensor_info
 from .schemas import infer_past_errors
 
 _UNKNOWN = TensorInfo(None, None)
@@ -105,9 +105,9 @@ def _check_node(
     if op.domain != node.domain:
         yield MoespecError(f"{op.name} belongs to the domain {op.domain}, not {node.domain}")
 
-    names = [*op.inputs, *(f"input {index}" for index in range(len(op.inputs), len(node.input)))]
+    names = input_names(op, len(node.input))
     inputs = {
-        name: known.get(value, _UNKNOWN) for name, value in zip(names, node.input, strict=False) if value
+        name: known.get(value, _UNKNOWN) for name, value in zip(names, node.input, strict=True) if value
     }
     call = Call(op, inputs, node_attrs(node))
     yield from list(broken_constraints(call)) or _wrong_outputs(op, call, node, known)

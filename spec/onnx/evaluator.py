@@ -8,6 +8,7 @@ from onnx.reference.op_run import OpRun
 from ..reference import reference
 from ..registry import Operator, operator, operators
 from ..tensors import Array
+from .model import input_names
 
 
 def reference_ops() -> list[type[OpRun]]:
@@ -21,8 +22,8 @@ class _ReferenceOp(OpRun):
 
     def _run(self, *inputs: Array | None, **attrs: Any) -> tuple[Array, ...]:
         op = operator(self.op_type)
-        names = [*op.inputs, *(f"input {index}" for index in range(len(op.inputs), len(inputs)))]
-        return tuple(reference(op.name, dict(zip(names, inputs, strict=False)), attrs).values())
+        names = input_names(op, len(inputs))
+        return tuple(reference(op.name, dict(zip(names, inputs, strict=True)), attrs).values())
 
 
 @cache

@@ -94,6 +94,11 @@ def make_model(
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="moespec")
 
 
+def input_names(op: Operator, count: int) -> list[str]:
+    """The names of a node's first ``count`` inputs. A surplus one gets a name that validation refuses."""
+    return [*op.inputs, *(f"input {index}" for index in range(len(op.inputs), count))][:count]
+
+
 def node_attrs(node: onnx.NodeProto) -> dict[str, Any]:
     """The attributes that a node states, with strings decoded. Defaults are not filled in."""
     return {each.name: attribute_value(each) for each in node.attribute}
