@@ -1,7 +1,5 @@
 """The library refuses what the specification refuses, under the same constraint's id."""
 
-import os
-
 import numpy as np
 import psutil
 import pytest
@@ -12,16 +10,13 @@ from moespec.spec.constraints import violations, world_size
 from moespec.spec.counterexamples import counterexamples, example
 from moespec.spec.onnx.model import make_node
 from moespec.spec.registry import operator, operators
-from moespec.spec.tensors import BFLOAT16
 from support.binding import experts_call, graph_model, run_kernel
+from support.random_calls import damage
 
 # The schemas' examples are too small for the judge's statistics.
 pytestmark = pytest.mark.filterwarnings("ignore::moespec.conformance.judge.ConformanceWarning")
 
 OPERATORS = [op.name for op in operators()]
-FUZZ_ROUNDS = int(os.environ.get("MOESPEC_FUZZ_ROUNDS", "100"))
-HOSTILE_INTEGERS = [-(2**63), -2, -1, 0, 1, 2, 3, 2**20, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1]
-DTYPES = ["float32", "float16", BFLOAT16, "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
 
 
 def refusal(op, inputs, attrs):
@@ -43,37 +38,10 @@ def test_each_counterexample_is_refused_with_its_id_and_rule(op):
     assert seen == set(rules)
 
 
-def damage(random, op, inputs, attrs):
-    """Change one thing about a call, which usually makes it invalid."""
-    name = random.choice(list(inputs))
-    array = inputs[name]
-    numbers = [key for key, each in operator(op).attributes.items() if each.type != "string"]
-    match random.integers(7):
-        case 0 if numbers:
-            attrs[random.choice(numbers)] = int(random.choice(HOSTILE_INTEGERS))
-        case 1 if len(inputs) > 1:
-            del inputs[name]
-        case 2:
-            inputs[name] = np.zeros(array.shape, DTYPES[random.integers(len(DTYPES))])
-        case 3:
-            inputs[name] = np.zeros(random.integers(0, 5, random.integers(0, 5)), array.dtype)
-        case 4 if array.ndim > 1:
-            # An empty tensor can have any other size.
-            shape = [1] * array.ndim
-            empty, huge = random.permutation(array.ndim)[:2]
-            shape[empty], shape[huge] = 0, 2 ** int(random.choice([20, 31, 32, 45]))
-            inputs[name] = np.zeros(shape, array.dtype)
-        case 5 if array.dtype.kind == "i" and array.size:
-            limits = np.iinfo(array.dtype)
-            array.flat[random.integers(array.size)] = random.choice([limits.min, -2, -1, 1, 99, limits.max])
-        case _ if array.ndim:
-            inputs[name] = array[:0]
-
-
 @pytest.mark.parametrize("op", OPERATORS)
 def test_damaged_calls_get_the_verdict_of_the_specification(op):
     random = np.random.default_rng(operator(op).number)
-    for _ in range(FUZZ_ROUNDS):
+    for _ in range(100):
         inputs, attrs = example(op, random.choice(operator(op).dtypes))
         for _ in range(random.integers(1, 4)):
             damage(random, op, inputs, attrs)

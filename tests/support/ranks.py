@@ -8,6 +8,7 @@ import numpy as np
 
 import moespec
 from moespec.distributed import Group
+from support.binding import run_kernel
 
 PATIENCE = 120
 
@@ -58,17 +59,29 @@ class Grid(ExitStack):
             "tp_world_size": self.tp,
         }
 
-    def run(self, op, inputs, attrs, odd_attrs=None):
+    def run(self, op, inputs, attrs, odd_attrs=None, *, threads=1):
         """Each rank's outputs, or its exception. `odd_attrs` changes the attributes of the last rank."""
 
         def one_rank(rank):
             own = self.attrs(op, rank) | attrs | (odd_attrs if odd_attrs and rank == self.size - 1 else {})
-            session = moespec.session(moespec.make_model(op, inputs[rank], own), threads=1)
+            session = moespec.session(moespec.make_model(op, inputs[rank], own), threads=threads)
             return moespec.run(session, inputs[rank])
 
         with ThreadPoolExecutor(self.size) as pool:
             futures = [pool.submit(one_rank, rank) for rank in range(len(inputs))]
         return [future.exception() or future.result() for future in futures]
+
+
+def run_on_ranks(op, inputs, attrs, *, threads=1):
+    """Each rank's outputs, or its exception. A list of one runs alone, whatever the attributes say."""
+    if len(inputs) == 1:
+        try:
+            return [run_kernel(op, inputs[0], attrs, threads=threads)]
+        except moespec.MoespecError as error:
+            return [error]
+    unnamed = {name: value for name, value in attrs.items() if not name.startswith("group")}
+    with Grid(attrs.get("ep_world_size", len(inputs)), attrs.get("tp_world_size", 1)) as grid:
+        return grid.run(op, inputs, unnamed, threads=threads)
 
 
 def int8_layer(tokens=37, width=42, inner=24, experts=8, k=3, dtype=np.float16):

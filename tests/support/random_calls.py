@@ -1,0 +1,224 @@
+"""Random calls of any operator, drawn from its schema: valid ones, and damaged ones."""
+
+import math
+
+import numpy as np
+
+from moespec.spec.call import Call, TensorInfo
+from moespec.spec.constraints import broken_constraints, world_size
+from moespec.spec.registry import operator
+from moespec.spec.tensors import dtype_of
+
+HOSTILE_INTEGERS = [-(2**63), -2, -1, 0, 1, 2, 3, 2**20, 2**20 + 1, 2**31 - 1, 2**31, 2**32, 2**40, 2**63 - 1]
+HOSTILE_VALUES = [*HOSTILE_INTEGERS, math.nan, math.inf, -0.0, 1e-45, 3e38, 1.0, "", "é" * 64, "silu\0", [1]]
+HUGE_SIZES = [2**16, 2**17 + 1, 2**20, 2**20 + 1, 2**24 + 1, 2**31 - 1, 2**31, 2**32, 2**34 + 1, 2**45]
+DTYPES = ["float32", "float16", "bfloat16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+MOST_RANKS = 8
+STEPS_BETWEEN_CALLS = 5
+
+
+def pick(random, choices):
+    return choices[random.integers(len(choices))]
+
+
+def sized_call(random, op, sizes, attrs, dtype="float32"):
+    """One rank's inputs with these sizes, every optional one among them."""
+    schema = operator(op)
+    plan = {"sizes": sizes, "attrs": attrs, "types": dict.fromkeys(schema.types, dtype), "absent": ()}
+    return _draw_inputs(random, _planned_call(schema, plan))
+
+
+def valid_calls(random, op, *, most_elements):
+    """Yields each rank's inputs and the attributes, without end.
+
+    It walks away from the schema's example, and keeps each step that leaves the call valid and small.
+    """
+    schema = operator(op)
+    plan = {"sizes": schema.example["sizes"], "attrs": schema.example["attrs"], "absent": set()}
+    plan["types"] = dict.fromkeys(schema.types, "float16")
+    while True:
+        for _ in range(STEPS_BETWEEN_CALLS):
+            if _is_affordable(_planned_call(schema, changed := _step(random, schema, plan)), most_elements):
+                plan = changed
+        inputs = [_draw_inputs(random, _planned_call(schema, plan))]
+        for _ in range(1, world_size(op, plan["attrs"])):
+            # Ranks may have different numbers of tokens.
+            own = {"T": int(random.integers(plan["sizes"]["T"] + 1))} if "T" in schema.sizes else {}
+            inputs.append(_draw_inputs(random, _planned_call(schema, plan | {"sizes": plan["sizes"] | own})))
+        yield inputs, dict(plan["attrs"])
+
+
+def _step(random, schema, plan):
+    sizes, attrs, types = dict(plan["sizes"]), dict(plan["attrs"]), dict(plan["types"])
+    absent = set(plan["absent"])
+    for _ in range(random.integers(1, 4)):
+        match random.integers(6):
+            case 0 | 1 if schema.attributes:
+                name = pick(random, list(schema.attributes))
+                attrs[name] = value = _attribute(random, schema.attributes[name])
+                if isinstance(value, int) and 1 < value <= 256 and random.random() < 0.5:
+                    # Blocks, groups and ranks must divide some of the sizes.
+                    unit = 2 * value
+                    sizes = {key: n + -n % unit * (random.random() < 0.6) for key, n in sizes.items()}
+            case 2:
+                types = {name: pick(random, dtypes) for name, dtypes in schema.types.items()}
+                absent = {
+                    name for name, each in schema.inputs.items() if each.optional and random.random() < 0.5
+                }
+            case 3 if random.random() < 0.1:
+                # An empty tensor can have any other size.
+                sizes[pick(random, list(sizes))] = pick(random, HUGE_SIZES)
+                sizes[pick(random, list(sizes))] = 0
+            case _:
+                sizes[pick(random, list(sizes))] = _size(random)
+    return {"sizes": sizes, "attrs": attrs, "types": types, "absent": absent}
+
+
+def _size(random):
+    """Small, or at the edge of a vector, a tile or a block, or anything up to a few thousand."""
+    edge = pick(random, (8, 16, 32, 64, 256)) * random.integers(1, 5) + pick(random, (-1, 0, 0, 1))
+    return int(pick(random, (random.integers(1, 14), edge, 2 ** random.uniform(0, 12.5) - 0.2)))
+
+
+def _attribute(random, attribute):
+    if "enum" in attribute.schema:
+        return pick(random, attribute.schema["enum"])
+    if attribute.type == "string":
+        return attribute.name
+    if attribute.type == "number":
+        return pick(random, (0.0, 1.0, 0.25, 1.702, 7.0, -1.0))
+    return pick(random, (_size(random), int(random.integers(9)), pick(random, HOSTILE_INTEGERS)))
+
+
+def _planned_call(schema, plan):
+    # A rank of 0 selects the last layout of a tensor that may have several ranks.
+    shapes = Call(schema, dict.fromkeys(schema.inputs, TensorInfo(None, ())), plan["attrs"], plan["sizes"])
+    inputs = {
+        name: TensorInfo(plan["types"].get(tensor.type, tensor.type), shapes.shape(tensor))
+        for name, tensor in schema.inputs.items()
+        if name not in plan["absent"]
+    }
+    return Call(schema, inputs, plan["attrs"])
+
+
+def _is_affordable(call, most_elements):
+    ranks = world_size(call.op.name, call.attrs)
+    if ranks > MOST_RANKS or next(broken_constraints(call), None):
+        return False
+    shapes = [each.shape for each in call.inputs.values()]
+    if any(math.prod(filter(None, shape)) > 2**59 for shape in shapes):  # NumPy refuses these, even if empty.
+        return False
+    return ranks * (sum(map(math.prod, shapes)) + output_elements(call)) <= most_elements
+
+
+def output_elements(call):
+    """A size that depends on data counts as the number of slots, which it cannot exceed."""
+    shapes = [call.shape(tensor) for tensor in call.op.outputs.values()]
+    return sum(
+        math.prod(call.value("T") * call.value("k") if n is None else n for n in each) for each in shapes
+    )
+
+
+def _draw_inputs(random, call):
+    return {
+        name: _values(random, call, name, info.shape, dtype_of(info.dtype)).astype(dtype_of(info.dtype))
+        for name, info in call.inputs.items()
+    }
+
+
+def _values(random, call, name, shape, dtype):
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    if name == "counts":
+        rows = pick(random, (call.value("R"), random.integers(call.value("R") + 1)))
+        return random.multinomial(rows, random.dirichlet(np.full(shape, pick(random, (0.1, 5)))))
+    if dtype.kind == "b":
+        return random.random(shape) < random.random()
+    if dtype.kind in "iu" and dtype != np.int32:
+        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    if dtype == np.int32:
+        return _indices(random, call, shape)
+    values = random.standard_normal(shape, np.float32)
+    if name in ("s1", "s2", "scale1", "scale2"):
+        return values / 512
+    if random.random() < 0.1:
+        return values.round()  # Ties, and zeros of both signs.
+    return values / math.sqrt(max(shape[1:])) if len(shape) == 3 and name not in ("x", "gate") else values
+
+
+def _indices(random, call, shape):
+    """Experts or rows, and -1: spread over all, or crowded on a few, the first and the last among them."""
+    count = next(call.value(name) for name in ("E", "num_experts", "R") if name in call.op.scope)
+    if random.random() < 0.5:
+        return random.integers(-1, count, shape)
+    few = [
+        -1,
+        min(0, count - 1),
+        count - 1,
+        min(call.attrs.get("expert_start", 0), count - 1),
+        random.integers(-1, count),
+    ]
+    return random.choice(few, shape, p=random.dirichlet(np.full(len(few), 0.5)))
+
+
+def damage(random, op, inputs, attrs):
+    """Change one thing about one rank's call, which usually makes it invalid."""
+    name = pick(random, list(inputs))
+    array = inputs[name]
+    attributes = list(operator(op).attributes)
+    indices = [each for each in inputs.values() if each.dtype.kind == "i" and each.itemsize > 1 and each.size]
+    match random.integers(11):
+        case 0 | 1 if attributes:
+            attrs[pick(random, attributes)] = pick(random, HOSTILE_VALUES)
+        case 2 if attrs and random.random() < 0.3:
+            del attrs[pick(random, list(attrs))]
+        case 2 if len(inputs) > 1:
+            del inputs[name]
+        case 3 if array.size:
+            inputs[name] = np.zeros(array.shape, dtype_of(pick(random, DTYPES)))
+        case 4:
+            inputs[name] = np.zeros(random.integers(0, 5, random.integers(0, 5)), array.dtype)
+        case 5 if array.ndim > 1:
+            shape = [1] * array.ndim
+            empty, huge = random.permutation(array.ndim)[:2]
+            shape[empty], shape[huge] = 0, pick(random, HUGE_SIZES)
+            inputs[name] = np.zeros(shape, array.dtype)
+        case 6 | 7 if indices:
+            array = pick(random, indices)
+            limits = np.iinfo(array.dtype)
+            beyond = min(int(array.max()) + 1, limits.max)
+            array.flat[random.integers(array.size)] = pick(random, (limits.min, -2, -1, beyond, limits.max))
+        case 8 if array.size and array.ndim:
+            inputs[name] = np.delete(array, -1, random.integers(array.ndim))
+        case 9 if array.size and array.dtype.kind not in "iub":
+            array.flat[random.integers(array.size)] = pick(random, (np.nan, np.inf, -np.inf))
+        case _ if array.ndim:
+            inputs[name] = array[:0]
+
+
+_GRID = {"group_ep": "ep", "group_tp": "tp", "ep_world_size": 2, "tp_world_size": 2}
+_LAYER = {"T": 40, "H": 128, "k": 2, "L": 3, "N": 128}
+_PARTIAL = {"k": 2, "capacity": 100, "num_experts": 8, "use_pad": 0, "reverse_token_drop": 0}
+# Sizes and attributes at which each operator has work for several threads.
+BUSY_CALLS = [
+    ("TopKRouter", {"T": 400, "E": 32}, {"k": 4, "num_groups": 4, "top_groups": 2}),
+    ("RandomRouting", {"T": 50_000, "k": 2}, {}),
+    (
+        "GateDispatchPartial",
+        {"T": 400, "H": 1024},
+        _PARTIAL | {"expert_start_index": 0, "expert_end_index": 8},
+    ),
+    ("Dispatch", {"T": 400, "H": 1024, "k": 2}, {"num_experts": 8}),
+    ("RaggedMatMul", {"R": 300, "K": 128, "N": 64, "E": 3}, {}),
+    ("Combine", {"R": 64, "H": 1024, "T": 200, "k": 2}, {}),
+    ("Experts", _LAYER, {}),
+    ("Experts", _LAYER | {"T": 1, "k": 4, "H": 512}, {}),
+    ("Experts", _LAYER | {"T": 300, "N": 16}, {"weight_on_input": 1, "gating": "interleaved"}),
+    ("QuantizedExperts", _LAYER, {"bits": 8, "activation_bits": 8}),
+    ("QuantizedExperts", _LAYER | {"T": 2, "H": 512}, {"bits": 4, "block_size": 32, "activation_bits": 8}),
+    ("ExpertChoiceMoE", {"B": 4, "S": 256, "H": 32, "E": 40, "I": 8}, {"capacity": 4}),
+    ("DispatchFFNCombine", _LAYER | {"T": 300, "N": 16}, {"max_output_size": 1000}),
+    ("DispatchFFNCombine", _LAYER, {"max_output_size": 1000, "world_size": 2, "group": "ep", "transB": 1}),
+    ("AlltoAllAllGatherBatchMatMul", {"E": 4, "c": 80, "h": 64, "m": 128}, _GRID | {"act_type": 2}),
+    ("BatchMatMulReduceScatterAlltoAll", {"L": 2, "R": 160, "m": 16, "H": 256}, _GRID),
+]
