@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any, Protocol
 
@@ -22,13 +22,7 @@ class Scope(Protocol):
     def data(self, tensor: str) -> Array | None: ...
 
 
-_OPERATIONS: dict[type[ast.AST] | str, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.USub: operator.neg,
+_COMPARISONS: dict[type[ast.AST] | str, Callable[..., Any]] = {
     ast.Not: lambda value: value == 0,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -36,9 +30,18 @@ _OPERATIONS: dict[type[ast.AST] | str, Callable[..., Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
+}
+_OPERATIONS = _COMPARISONS | {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.USub: operator.neg,
+    ast.IfExp: lambda condition, body, otherwise: body if condition else otherwise,
     "len": lambda text: len(text.encode(errors="replace")),
-    "min": lambda a, b: np.minimum(a, b) if _is_array(a) or _is_array(b) else min(a, b),
-    "max": lambda a, b: np.maximum(a, b) if _is_array(a) or _is_array(b) else max(a, b),
+    "min": min,
+    "max": max,
 }
 
 
@@ -49,7 +52,7 @@ def evaluate(node: ast.expr, scope: Scope) -> Any:
             return value
         case ast.Name(name):
             value = scope.value(name)
-            return _comparable(scope.data(name)) if value is None else value
+            return _elements(scope.data(name)) if value is None else value
         case ast.UnaryOp(op, operand):
             return _apply(type(op), evaluate(operand, scope))
         case ast.BinOp(left, op, right):
@@ -59,12 +62,10 @@ def evaluate(node: ast.expr, scope: Scope) -> Any:
         case ast.IfExp(test, body, otherwise):
             condition = evaluate(test, scope)
             if _is_array(condition):
-                branches = evaluate(body, scope), evaluate(otherwise, scope)
-                return None if any(each is None for each in branches) else np.where(condition, *branches)
+                return _apply(ast.IfExp, condition, evaluate(body, scope), evaluate(otherwise, scope))
             return None if condition is None else evaluate(body if condition else otherwise, scope)
         case ast.Compare(left, ops, comparators):
-            links = zip([left, *comparators], ops, comparators, strict=False)
-            return _junction(False, (_compare(*link, scope) for link in links))
+            return _junction(False, _links(evaluate(left, scope), zip(ops, comparators, strict=True), scope))
         case ast.Call(args=arguments):
             return _call(function_name(node) or "", arguments, scope)
     raise AssertionError(f"the parser let through {ast.dump(node)}")
@@ -77,30 +78,51 @@ def _call(name: str, arguments: list[ast.expr], scope: Scope) -> Any:
         case "sum", [ast.Name(tensor)]:
             data = scope.data(tensor)
             # Python's integers cannot wrap round, as a sum of huge int64 counts would.
-            return None if data is None else sum(data.ravel().tolist())
+            with np.errstate(all="ignore"):
+                return None if data is None else np.sum(data, dtype=object, initial=0)
         case "all", [condition]:
             elements = evaluate(condition, scope)
-            return None if elements is None else bool(np.all(elements))
+            return None if elements is None else bool(np.asarray(elements, bool).all())
     return _apply(name, *(evaluate(argument, scope) for argument in arguments))
 
 
-def _compare(left: ast.expr, op: ast.cmpop, right: ast.expr, scope: Scope) -> Any:
-    value = evaluate(left, scope)
-    if isinstance(right, ast.Tuple | ast.List):
-        found = _junction(True, (_apply(ast.Eq, value, evaluate(choice, scope)) for choice in right.elts))
-        return found if isinstance(op, ast.In) else _apply(ast.Not, found)
-    return _apply(type(op), value, evaluate(right, scope))
+def _links(left: Any, chain: Iterable[tuple[ast.cmpop, ast.expr]], scope: Scope) -> Iterator[Any]:
+    """The comparisons of a chain such as ``a < b <= c``, in which each operand is evaluated once."""
+    for op, node in chain:
+        if isinstance(node, ast.Tuple | ast.List):
+            found = _junction(True, (_apply(ast.Eq, left, evaluate(choice, scope)) for choice in node.elts))
+            yield found if isinstance(op, ast.In) else _apply(ast.Not, found)
+        else:
+            right = evaluate(node, scope)
+            yield _apply(type(op), left, right)
+            left = right
 
 
 def _apply(operation: type[ast.AST] | str, *operands: Any) -> Any:
-    if any(operand is None for operand in operands):
+    """Unknown after a division by zero, or on tensors of two shapes: another constraint reports the cause."""
+    shapes = {operand.shape for operand in operands if _is_array(operand)}
+    if len(shapes) > 1 or any(operand is None for operand in operands):
         return None
+    function = _OPERATIONS[operation]
+    if shapes and not (operation in _COMPARISONS and _numpy_compares_exactly(operands)):
+        # Element by element in Python's numbers, which neither wrap round nor round early.
+        function = np.frompyfunc(function, len(operands), 1)
+        operands = tuple(each if _is_array(each) else np.array(each, object) for each in operands)
     try:
         with np.errstate(all="ignore"):
-            return _OPERATIONS[operation](*operands)
-    except (ArithmeticError, TypeError, ValueError):
-        # Division by zero, or tensors whose shapes disagree: another constraint reports the cause.
+            return function(*operands)
+    except ArithmeticError:
         return None
+
+
+def _numpy_compares_exactly(operands: Iterable[Any]) -> bool:
+    """Whether the fast road is open, as it is for the operators' own constraints."""
+    return all(
+        each.dtype.kind in "biu" or each.dtype == np.float64
+        if _is_array(each)
+        else isinstance(each, int) and abs(each) <= 2**53
+        for each in operands
+    )
 
 
 def _junction(is_or: bool, operands: Iterable[Any]) -> Any:
@@ -110,7 +132,7 @@ def _junction(is_or: bool, operands: Iterable[Any]) -> Any:
         if operand is None:
             unknown = True
         elif _is_array(operand):
-            arrays.append(operand)
+            arrays.append(operand.astype(bool, copy=False))
         elif bool(operand) == is_or:
             return is_or
     if unknown or len({array.shape for array in arrays}) > 1:
@@ -118,11 +140,9 @@ def _junction(is_or: bool, operands: Iterable[Any]) -> Any:
     return reduce(np.logical_or if is_or else np.logical_and, arrays) if arrays else not is_or
 
 
-def _comparable(data: Array | None) -> Array | None:
-    """Widen the types whose own arithmetic would wrap round or round."""
-    if data is None or data.dtype.itemsize > 2:
-        return data
-    return data.astype(np.int32 if data.dtype.kind in "biu" else np.float32)
+def _elements(data: Array | None) -> Array | None:
+    """Floats are widened, or NumPy would round the numbers that they are compared with."""
+    return data if data is None or data.dtype.kind in "biu" else data.astype(np.float64)
 
 
 def _is_array(value: object) -> bool:

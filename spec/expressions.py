@@ -139,8 +139,7 @@ class _Checker:
                 self.expect(otherwise, kind)
                 return kind
             case ast.Compare(left, ops, comparators):
-                for before, comparison, after in zip([left, *comparators], ops, comparators, strict=False):
-                    self.comparison(before, comparison, after)
+                self.comparisons(left, ops, comparators)
                 return "number"
             case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
                 return self.call(name, arguments)
@@ -157,17 +156,24 @@ class _Checker:
             self.refuse(f"{ast.unparse(node)} is a tensor: use all(), sum(), dtype(), rank() or present()")
         return kind
 
-    def comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> None:
-        match op, right:
-            case ast.Eq() | ast.NotEq(), _:
-                self.expect(right, self.scalar(left))
-            case ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE(), _:
-                self.numbers(left, right)
-            case ast.In() | ast.NotIn(), ast.Tuple(choices) | ast.List(choices) if choices:
-                for choice in choices:
-                    self.expect(choice, self.scalar(left))
-            case _:
-                self.refuse("the comparisons are ==, !=, <, <=, >, >=, and `in` or `not in` with a list")
+    def comparisons(self, left: ast.expr, ops: list[ast.cmpop], rights: list[ast.expr]) -> None:
+        """Each operand is checked once, or the work would multiply with each level of nesting."""
+        kind = self.scalar(left)
+        for op, right in zip(ops, rights, strict=True):
+            match op, right:
+                case ast.Eq() | ast.NotEq(), _:
+                    self.expect(right, kind)
+                case ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE(), _:
+                    if kind != "number":
+                        self.refuse(f"`{ast.unparse(left)}` is a {kind} where a number is needed")
+                    self.expect(right, kind)
+                case ast.In() | ast.NotIn(), ast.Tuple(choices) | ast.List(choices) if choices:
+                    if right is not rights[-1]:
+                        self.refuse("a comparison after a list is not part of the constraint language")
+                    for choice in choices:
+                        self.expect(choice, kind)
+                case _:
+                    self.refuse("the comparisons are ==, !=, <, <=, >, >=, and `in` or `not in` with a list")
 
     def call(self, name: str, arguments: list[ast.expr]) -> Kind:
         parameters, result = _FUNCTIONS[name]

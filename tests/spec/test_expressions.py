@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moespec.spec.call import Call, TensorInfo
+from moespec.spec.call import Call, TensorInfo, call_with_arrays
 from moespec.spec.constraints import check_expression, holds
 from moespec.spec.counterexamples import example
 from moespec.spec.errors import ExpressionError
@@ -31,6 +31,12 @@ INPUTS, ATTRS = example("Experts", last={"ids": 3})
         ("all(ids < 3 or weights == 1)", True),
         ("all((ids if weights == 1 else 9) <= max(ids, sum(ids)))", True),
         ("  limit == 0.0\n", True),
+        ("all(ids * 2**30 >= 0)", True),
+        ("all(ids + 2**63 < 2**63)", False),
+        ("all((ids >= 0) + (ids >= 0) == 2)", True),
+        ("all(weights < 1.00000001)", True),
+        ("all(len('ab' if ids else 'a') == 2)", False),
+        ("all((2**63 if ids else -2**63) != 0)", True),
     ],
 )
 def test_value(text, expected):
@@ -54,6 +60,20 @@ def test_value(text, expected):
 def test_unknown_spreads_no_further_than_it_must(text, expected):
     call = Call(operator("Experts"), {"x": TensorInfo("float32", (None, 4))}, {})
     assert call.evaluate(check_expression(text, "Experts")) is expected
+
+
+@pytest.mark.parametrize("text", ["all(1 // ids > 0)", "all(x + weights < 0)", "all(x if ids else 0)"])
+def test_elements_that_divide_by_zero_or_do_not_pair_up_are_unknown(text):
+    inputs = INPUTS | {"x": np.ones((3, 1), np.float32)}
+    assert (
+        call_with_arrays(operator("Experts"), inputs, ATTRS).evaluate(check_expression(text, "Experts"))
+        is None
+    )
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("(0<", "<2)"), ("(", "in(0,2,1))")])
+def test_work_does_not_multiply_with_nesting(opening, closing):
+    assert holds(opening * 35 + "(1)" + closing * 35, "Experts", INPUTS, ATTRS)
 
 
 def test_a_sum_does_not_wrap_round():
