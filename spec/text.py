@@ -1,6 +1,14 @@
 """Showing other people's text."""
 
+import unicodedata
+
 
 def plain_text(text: str) -> str:
     """Spell out control characters, so that a name or message cannot drive a terminal or spoil XML."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    return "".join(c if _is_harmless(c) else repr(c)[1:-1] for c in text)
+
+
+def _is_harmless(character: str) -> bool:
+    # What one Python's Unicode tables lack, a later one prints: a report must read the same in both.
+    unassigned = unicodedata.category(character) == "Cn" and character not in "\ufffe\uffff"
+    return character.isprintable() or character in "\n\t" or unassigned
