@@ -17,10 +17,10 @@ from ..spec.registry import operator
 from ..spec.tensors import Attrs, Tensors
 from .backend import Backend
 from .cases import Case, digest
+from .claims import Claims
 from .discovery import declared_by
 from .execution import Call, Executor, Outcome, Trouble, execute, shorten
 from .judge import Expectation, expect
-from .profile import Profile
 from .results import CaseResult, Result, storable_ratio
 
 LOSSES = ("crash", "timeout", "memory")
@@ -165,8 +165,8 @@ def repeated(cases: Iterable[Case]) -> set[str]:
     return sampled | set(firsts.values())
 
 
-def profile_of(backend: Backend) -> Profile:
-    return Profile.from_json(declared_by(backend), f"the claims of {backend.name}")
+def claims_of(backend: Backend) -> Claims:
+    return Claims.from_json(declared_by(backend), f"the claims of {backend.name}")
 
 
 def in_process(backend: Backend) -> Executor:
@@ -181,13 +181,13 @@ def in_process(backend: Backend) -> Executor:
 
 def check_backend(backend: Backend, cases: Sequence[Case]) -> Iterator[CaseResult]:
     """Check a trusted backend in this process, one case at a time."""
-    profile, twice = profile_of(backend), repeated(cases)
+    claims, twice = claims_of(backend), repeated(cases)
     for case in cases:
-        if exclusion := profile.excludes(case):
+        if exclusion := claims.excludes(case):
             result = Result("outside", message=exclusion)
         else:
             result = check(
-                Problem.of(case), in_process(backend), profile.options, repeat=case.id in twice
+                Problem.of(case), in_process(backend), claims.options, repeat=case.id in twice
             ).result
         yield CaseResult.of(case, result)
 

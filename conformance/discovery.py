@@ -1,4 +1,4 @@
-"""Finding a backend's class from NAME, FILE.py:CLASS or MODULE:CLASS, and reading its claims."""
+"""Finding a backend's class from NAME, FILE.py[:CLASS] or MODULE:CLASS, and reading its claims."""
 
 import importlib
 import importlib.util
@@ -24,7 +24,9 @@ def registered() -> list[str]:
 def find_backend(spec: str) -> type[Backend]:
     """Import the class. This runs the vendor's code, so the runner does it in a worker only."""
     source, _, name = spec.rpartition(":")
-    if not source:
+    if spec.endswith(".py"):
+        found = _only_backend(_import_file(Path(spec)), spec)
+    elif not source:
         found = _entry_point(spec).load()
     else:
         module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
@@ -35,7 +37,20 @@ def find_backend(spec: str) -> type[Backend]:
     if not _is_backend(found):
         raise Unavailable(f"{spec} is not a subclass of moespec.conformance.Backend")
     backend: type[Backend] = found
+    if "run" in backend.__abstractmethods__:
+        raise Unavailable(f"{backend.__name__} needs a method `run(self, op, inputs, attrs)`")
     return backend
+
+
+def _only_backend(module: ModuleType, source: str) -> Any:
+    own = {
+        key: value
+        for key, value in vars(module).items()
+        if _is_backend(value) and value.__module__ == module.__name__
+    }
+    if len(own) != 1:
+        raise Unavailable(f"give {source}:CLASS; its backends: {', '.join(own) or 'none'}")
+    return own.popitem()[1]
 
 
 def _is_backend(value: object) -> bool:
@@ -72,7 +87,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def declared_by(backend: Backend | type[Backend]) -> dict[str, Any]:
-    """What the adapter says of itself, as JSON for `Profile`. A class has no device to describe."""
+    """What the adapter says of itself, as JSON for `Claims`. A class has no device to describe."""
     if not isinstance(getattr(backend, "name", None), str):
         raise Unavailable("the adapter needs a `name` that is a string")
     backend_class = backend if isinstance(backend, type) else type(backend)
@@ -92,7 +107,7 @@ def declared_by(backend: Backend | type[Backend]) -> dict[str, Any]:
 def _lists_by_operator(backend: Backend | type[Backend], member: str) -> dict[str, list[str]]:
     lists = getattr(backend, member, None)
     if not isinstance(lists, Mapping):
-        raise Unavailable(f"the adapter's `{member}` must be a dict of lists by operator name")
+        raise Unavailable(f"the adapter needs `{member}` as a dict of lists by operator name")
     return {str(op): _words(words) for op, words in lists.items()}
 
 

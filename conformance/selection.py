@@ -1,23 +1,18 @@
 """Which of the suite's cases a run covers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ..spec.errors import MoespecError
 from ..spec.registry import operator
-from .cases import TIERS, Case, suite
+from .cases import SUITE_VERSION, TIERS, Case, matches, suite
 
+# As in schemas/formats/report.json, so that no run ends in a report that cannot be read.
 _MAX_SHARDS = 100_000
-
-
-def matches(case_id: str, patterns: Sequence[str]) -> bool:
-    """A pattern is an id, a folder of ids such as `Experts/edge`, or a shell pattern."""
-    return any(
-        case_id.startswith(pattern.rstrip("/") + "/") or fnmatchcase(case_id, pattern) for pattern in patterns
-    )
+_MAX_PATTERNS = 2000
+_MAX_PATTERN_LENGTH = 200
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -36,6 +31,7 @@ class Selection:
     ops: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
     shard: tuple[int, int] | None = None
+    suite_version: int = SUITE_VERSION
 
     def __post_init__(self) -> None:
         if self.tier not in TIERS:
@@ -45,13 +41,17 @@ class Selection:
         if self.shard and not 1 <= self.shard[0] <= self.shard[1] <= _MAX_SHARDS:
             index, count = self.shard
             raise MoespecError(f"shard i/n needs 1 <= i <= n <= {_MAX_SHARDS}; got {index}/{count}")
+        if len(self.patterns) > _MAX_PATTERNS or any(
+            len(each) > _MAX_PATTERN_LENGTH for each in self.patterns
+        ):
+            raise MoespecError(f"give at most {_MAX_PATTERNS} patterns of {_MAX_PATTERN_LENGTH} characters")
         for op in self.ops:
             operator(op)
 
     def cases(self) -> list[Case]:
-        cases = suite(self.tier, self.seed, sorted(set(self.ops)) or None)
+        cases = suite(self.tier, self.seed, sorted(set(self.ops)) or None, version=self.suite_version)
         for pattern in self.patterns:
-            if not any(matches(case.id, [pattern]) for case in cases):
+            if not any(matches(case.id, (pattern,)) for case in cases):
                 raise MoespecError(f"no selected case of the {self.tier} tier matches '{pattern}'")
         cases = [case for case in cases if not self.patterns or matches(case.id, self.patterns)]
         index, count = self.shard or (1, 1)
@@ -60,6 +60,7 @@ class Selection:
     def to_json(self) -> dict[str, Any]:
         shard = self.shard and list(self.shard)
         return {
+            "suite_version": self.suite_version,
             "tier": self.tier,
             "seed": self.seed,
             "ops": [*self.ops],
@@ -71,4 +72,6 @@ class Selection:
     def from_json(document: Mapping[str, Any]) -> "Selection":
         shard = document["shard"] and (int(document["shard"][0]), int(document["shard"][1]))
         ops, patterns = tuple(document["ops"]), tuple(document["cases"])
-        return Selection(document["tier"], int(document["seed"]), ops, patterns, shard)
+        return Selection(
+            document["tier"], int(document["seed"]), ops, patterns, shard, int(document["suite_version"])
+        )

@@ -14,7 +14,8 @@ from jsonschema.exceptions import best_match
 from referencing import Registry, Resource
 
 from ..spec.errors import MoespecError
-from ..spec.registry import SCHEMAS
+from ..spec.registry import OPSET_VERSION, SCHEMAS
+from .cases import SUITE_VERSION
 from .execution import shorten
 
 FORMAT_VERSION = 1
@@ -53,9 +54,18 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise FormatError(f"{path} cannot be read: {error.strerror}") from None
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise FormatError(f"{path} is a file, and a folder is needed there") from None
+    except OSError as error:
+        raise FormatError(f"the folder {path} cannot be made: {error.strerror}") from None
+
+
 def write_bytes(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     """Write a whole file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     draft = path.with_name(f".writing-{secrets.token_hex(8)}")
     try:
         with draft.open("xb") as file:
@@ -80,9 +90,7 @@ def read_json(path: Path, kind: str, limit: int = MAX_JSON_BYTES) -> dict[str, A
         raise FormatError(f"{path} is nested too deeply") from None
     except ValueError as error:
         raise FormatError(f"{path}: {error}") from None
-    version = document.get("version") if isinstance(document, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise FormatError(f"{path} has format version {version}; upgrade moespec to read it")
+    _refuse_newer(document, path)
     check_format(document, kind, str(path))
     return dict(document)
 
@@ -117,6 +125,23 @@ def dump_json(kind: str, document: Mapping[str, Any]) -> bytes:
 def as_json(value: Any) -> Any:
     """The value as it reads back from strict JSON, with NaN and the infinities as strings."""
     return json.loads(json.dumps(value, default=dict), parse_constant=str)
+
+
+def _refuse_newer(document: object, path: Path) -> None:
+    """This comes first, since whatever else is unknown in such a file is no fault of the file."""
+    for what, keys, newest in (
+        ("format", ["version"], FORMAT_VERSION),
+        ("opset", ["opset_version"], OPSET_VERSION),
+        ("suite", ["selection", "suite_version"], SUITE_VERSION),
+    ):
+        value = document
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, int | float) and value > newest:
+            raise FormatError(
+                f"{path} has {what} version {shorten(str(value), 20)}, and this release knows none above "
+                f"{newest}; upgrade moespec to read it"
+            )
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,20 +1,30 @@
-"""The certificate folder: where its files lie, and writing them."""
+"""The certificate folder: where its files lie, and reading and writing them."""
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ...spec.tensors import Tensors
-from ..storage import FormatError, dump_json, inside, read_json, write_bytes
-from ..tensorfile import encode
+from ..checks import Problem
+from ..storage import (
+    MAX_JSON_BYTES,
+    FormatError,
+    dump_json,
+    inside,
+    make_folder,
+    read_bytes,
+    read_json,
+    write_bytes,
+)
+from ..tensorfile import MAX_HEADER_BYTES, encode
 from .html import render_html
 from .junit import render_junit
-from .report import Report
+from .report import Report, read_report
 
 REPORT = "report.json"
 MANIFEST = "moespec-manifest.json"
-# `verify` renders these again and compares, so a change in what they look like is a new format version.
+# `verify` draws these again and compares, so they must not depend on the machine or the Python version.
 RENDERINGS: dict[str, Callable[[Report], bytes]] = {"report.html": render_html, "junit.xml": render_junit}
 SAVED_CASE = "case.json"
 SAVED_INPUTS = "inputs.safetensors"
@@ -43,16 +53,44 @@ def folder_of(path: Path) -> Path:
         raise FormatError(f"{path} does not exist")
     if not path.is_dir() and path.name != REPORT:
         raise FormatError(f"{path} is not a certificate's folder")
-    return path if path.is_dir() else path.parent
+    folder = path if path.is_dir() else path.parent
+    if not (folder / REPORT).exists():
+        raise FormatError(f"{folder.absolute()} is no certificate: its {REPORT} is missing")
+    return folder
+
+
+def write_page(out: Path, reports: Sequence[Report], folders: Sequence[Path]) -> None:
+    """Draw the reports in a file that is no part of the certificates in ``folders``."""
+    taken = {(folder / name).resolve() for folder in folders for name in (REPORT, MANIFEST, *RENDERINGS)}
+    if out.is_dir() or out.resolve() in taken:
+        raise FormatError(f"{out} is a folder or part of a certificate; name a new .html file")
+    write_bytes(out, [render_html(*reports)])
+
+
+class Certificate:
+    """A folder, whose files are read only within a limit and against the manifest."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.report, self.stated_summary = read_report(inside(folder, REPORT))
+        self.digests: dict[str, str] = read_json(inside(folder, MANIFEST), "manifest")["files"]
+        self.fingerprint = sha256(read_bytes(folder / MANIFEST, MAX_JSON_BYTES))
+
+    def read(self, name: str, limit: int = MAX_JSON_BYTES) -> bytes:
+        data = read_bytes(inside(self.folder, name), limit)
+        if sha256(data) != self.digests.get(name):
+            raise FormatError(f"{self.folder / name} was changed: its digest is not the manifest's")
+        return data
+
+    def read_outputs(self, case_id: str, problem: Problem) -> bytes:
+        return self.read(outputs_name(case_id), problem.max_output_bytes + MAX_HEADER_BYTES)
 
 
 class CertificateWriter:
     """Takes evidence case by case, so that no run holds its outputs in memory, and the report last."""
 
     def __init__(self, folder: Path) -> None:
-        if folder.exists() and not folder.is_dir():
-            raise FormatError(f"{folder} is a file; the certificate needs a folder")
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         self.folder = folder
         self._digests: dict[str, str] = {}
         self._remove_earlier_run()

@@ -1,5 +1,6 @@
 """junit.xml, for a CI system's test page."""
 
+import math
 from itertools import groupby
 from xml.etree import ElementTree
 
@@ -36,7 +37,8 @@ def _counts(cases: list[CaseResult]) -> dict[str, str]:
         "failures": str(counts["failed"]),
         "errors": str(counts["not_run"]),
         "skipped": str(counts["waived"] + counts["outside"]),
-        "time": f"{sum(case.seconds or 0 for case in cases):.3f}",
+        # Python's own sum rounds differently from 3.12 on, and `verify` compares this text.
+        "time": f"{math.fsum(case.seconds or 0 for case in cases):.3f}",
     }
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...spec.errors import MoespecError
+from ..cases import Case
+from ..checks import Problem
 from ..execution import shorten
 from ..results import CaseResult
-from .folder import REPORT, CertificateWriter, evidence_names
+from ..storage import MAX_JSON_BYTES
+from .folder import REPORT, Certificate, CertificateWriter, outputs_name, saved_names
 from .report import Report
-from .verify import Certificate
 from .waivers import waive
-
-_MAX_EVIDENCE_BYTES = 32 << 30
 
 
 def merge(folders: Sequence[Path], out: Path) -> tuple[Report, str]:
@@ -21,12 +21,12 @@ def merge(folders: Sequence[Path], out: Path) -> tuple[Report, str]:
         raise MoespecError(f"{out} is one of the shards; merge into another folder")
     shards = _in_order([Certificate(folder) for folder in folders])
     reports = [shard.report for shard in shards]
-    results: dict[str, CaseResult] = {}
+    found: dict[str, tuple[Certificate, CaseResult]] = {}
     for shard in shards:
         shard.read(REPORT)
         if [case.id for case in shard.report.cases] != [case.id for case in shard.report.selection.cases()]:
             raise MoespecError(f"{shard.folder} does not list the cases of its shard")
-        results |= {case.id: case for case in shard.report.cases}
+        found |= {result.id: (shard, result) for result in shard.report.cases}
     selection = replace(reports[0].selection, shard=None)
     merged = replace(
         reports[0],
@@ -37,13 +37,22 @@ def merge(folders: Sequence[Path], out: Path) -> tuple[Report, str]:
         host=_united(report.host for report in reports),
         folder=str(out),
     )
-    cases = [waive(results[case.id], merged.waivers, merged.day) for case in selection.cases()]
-    merged = replace(merged, cases=cases)
+    cases = selection.cases()
+    merged = replace(merged, cases=[waive(found[case.id][1], merged.waivers, merged.day) for case in cases])
     writer = CertificateWriter(out)
-    for shard in shards:
-        for name in evidence_names(shard.report):
-            writer.add(name, [shard.read(name, _MAX_EVIDENCE_BYTES)])
+    for case in cases:
+        _copy_evidence(case, *found[case.id], writer)
     return merged, writer.finish(merged)
+
+
+def _copy_evidence(case: Case, shard: Certificate, result: CaseResult, writer: CertificateWriter) -> None:
+    for name in saved_names(case.id) if result.shrunk else ():
+        writer.add(name, [shard.read(name)])
+    if result.outputs:
+        name = outputs_name(case.id)
+        # The case's own limit takes drawing its inputs, so only a large file is held to it.
+        large = (path := shard.folder / name).is_file() and path.stat().st_size > MAX_JSON_BYTES
+        writer.add(name, [shard.read_outputs(case.id, Problem.of(case)) if large else shard.read(name)])
 
 
 def _in_order(shards: list[Certificate]) -> list[Certificate]:
@@ -66,7 +75,7 @@ def _in_order(shards: list[Certificate]) -> list[Certificate]:
 
 def _shared(report: Report) -> dict[str, object]:
     return {
-        "versions": (report.moespec_version, report.opset_version, report.suite_version),
+        "versions": (report.moespec_version, report.opset_version, report.selection.suite_version),
         "tier, seed or selection": replace(report.selection, shard=None),
         "number of shards": report.selection.shard and report.selection.shard[1],
         "backend or its claims": replace(report.backend, device={}),

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...spec.registry import OPSET_VERSION
-from ..cases import SUITE_VERSION
-from ..profile import Profile
+from ..claims import Claims
 from ..results import STATUSES, CaseResult
 from ..selection import Selection
 from ..storage import FormatError, dump_json, read_json
@@ -40,11 +39,10 @@ class Report:
 
     moespec_version: str = field(default_factory=lambda: version("moespec"))
     opset_version: int = OPSET_VERSION
-    suite_version: str = SUITE_VERSION
     created: str = field(default_factory=_now)
     seconds: float = 0.0
     selection: Selection
-    backend: Profile
+    backend: Claims
     host: Mapping[str, str] = field(default_factory=_host)
     adapter: str
     folder: str
@@ -102,7 +100,7 @@ class Report:
         elif not sentences:
             sentences.append("No result was checked, and that is not a pass.")
         if counts["waived"]:
-            sentences.append(f"{counts['waived']:,} did not pass and are waived.")
+            sentences.append(f"{counts['waived']:,} did not pass, under a waiver.")
         if self.certifies:
             sentences.append(self._conformance)
         return " ".join(sentences + self.reservations)
@@ -154,7 +152,7 @@ def read_report(path: Path) -> tuple[Report, dict[str, Any]]:
     except ValueError as error:
         raise FormatError(f"{path}, at created: {error}") from None
     document["selection"] = Selection.from_json(document["selection"])
-    document["backend"] = Profile.from_json(document["backend"], f"{path}, at backend")
+    document["backend"] = Claims.from_json(document["backend"], f"{path}, at backend")
     document["waivers"] = [Waiver.from_json(entry, str(path)) for entry in document["waivers"]]
     document["cases"] = [CaseResult(**entry) for entry in document["cases"]]
     return Report(**document), stated

@@ -2,153 +2,167 @@
 
 Anybody can recompute the manifest's digests, so they catch accidents only. Everything that the report
 states and that follows from the suite, the claims or the outputs is derived here anew.
+
+Facts must agree whichever release wrote them. Wording, pages and error figures must agree only within a
+release, so that later ones are free to change them.
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 
-from ...spec.registry import OPSET_VERSION
-from ..cases import SUITE_VERSION, Case, digest
+from packaging.version import InvalidVersion, Version
+
+from ..cases import Case, digest
 from ..checks import Problem, judged
-from ..results import CaseResult, identity
-from ..storage import MAX_JSON_BYTES, FormatError, inside, read_bytes, read_json
-from ..tensorfile import MAX_HEADER_BYTES, TensorFileError, decode
-from .folder import MANIFEST, RENDERINGS, REPORT, evidence_names, outputs_name, saved_names, sha256
-from .report import Report, read_report
+from ..results import CaseResult, Result, identity
+from ..storage import FormatError
+from ..tensorfile import TensorFileError, decode
+from .folder import RENDERINGS, REPORT, Certificate, evidence_names, saved_names
+from .report import Report
 from .waivers import today, waive
 
+_FIRST_RELEASE = Version("0.1.0")
 _NOT_RUN = ("unsupported", "unavailable", "abandoned", "interrupted")
 
 
 @dataclass(frozen=True)
 class Verification:
-    """The certificate is sound if it has no ``flaws``. Whether its run passed is the report's to say."""
+    """The certificate is sound if it has no ``flaws``. Whether its run passed is the report's to say.
+
+    ``report`` has this release's wording and figures. ``outdated`` says that an earlier release's differ.
+    """
 
     report: Report
     fingerprint: str
     flaws: list[str]
+    outdated: bool = False
 
 
-class Certificate:
-    """A folder, whose files are read only within a limit and against the manifest."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.report, self.stated_summary = read_report(inside(folder, REPORT))
-        self.digests: dict[str, str] = read_json(inside(folder, MANIFEST), "manifest")["files"]
-        self.fingerprint = sha256(read_bytes(folder / MANIFEST, MAX_JSON_BYTES))
-
-    def read(self, name: str, limit: int = MAX_JSON_BYTES) -> bytes:
-        data = read_bytes(inside(self.folder, name), limit)
-        if sha256(data) != self.digests.get(name):
-            raise FormatError(f"{self.folder / name} was changed: its digest is not the manifest's")
-        return data
+class _Flaw(Exception):
+    """A case's entry is false."""
 
 
 def verify(folder: Path, track: Callable[[Sequence[Case]], Iterable[Case]] = iter) -> Verification:
     """Raises `FormatError` if the folder cannot be read as a certificate at all."""
     certificate = Certificate(folder)
-    report = certificate.report
-    if (report.suite_version, report.opset_version) != (SUITE_VERSION, OPSET_VERSION):
+    stated = certificate.report
+    cases = stated.selection.cases()
+    flaws, differences, results = list(_case_list_flaws(stated, cases)), [], []
+    for case, result in () if flaws else zip(track(cases), stated.cases, strict=True):
+        try:
+            _check_standing(stated, case, result)
+            again = _derived(certificate, case, result)
+        except (_Flaw, FormatError) as flaw:
+            flaws.append(f"{case.id}: {flaw}")
+            continue
+        if difference := _difference(result, again):
+            differences.append(f"{case.id}: {difference}")
+            result = replace(result, error_ratio=again.error_ratio, statistic_ratio=again.statistic_ratio)
+        results.append(replace(result, message=again.message) if result.status == "outside" else result)
+    flaws += _document_flaws(certificate)
+    differences += _document_differences(certificate)
+    report = stated if flaws else replace(stated, cases=results)
+    if _FIRST_RELEASE <= (writer := _release(stated)) < (reader := Version(version("moespec"))):
+        return Verification(report, certificate.fingerprint, flaws, bool(differences))
+    if writer > reader and differences and not flaws:
         raise FormatError(
-            f"{folder} is of suite {report.suite_version} and opset {report.opset_version}; "
-            f"this moespec has suite {SUITE_VERSION} and opset {OPSET_VERSION}"
+            f"{folder} is from moespec {writer}, whose pages or figures are not those of {reader}; "
+            "upgrade moespec to verify it"
         )
-    cases = report.selection.cases()
-    flaws = list(_case_list_flaws(report, cases))
-    if not flaws:
-        results = {result.id: result for result in report.cases}
-        for case in track(cases):
-            try:
-                flaw = _standing_flaw(report, case, results[case.id])
-                flaw = flaw or _evidence_flaw(certificate, case, results[case.id])
-            except FormatError as error:
-                flaw = str(error)
-            flaws += [f"{case.id}: {flaw}"] if flaw else []
-    return Verification(report, certificate.fingerprint, [*flaws, *_document_flaws(certificate)])
+    return Verification(report, certificate.fingerprint, flaws + differences)
+
+
+def _release(report: Report) -> Version:
+    try:
+        return Version(report.moespec_version)
+    except InvalidVersion:
+        raise FormatError(f"the report's moespec_version, {report.moespec_version!r}, is none") from None
 
 
 def _case_list_flaws(report: Report, cases: list[Case]) -> Iterator[str]:
     expected, listed = [case.id for case in cases], [result.id for result in report.cases]
-    yield from (
-        f"{each}: the case is missing from the report" for each in Counter(expected) - Counter(listed)
-    )
-    yield from (
-        f"{each}: the case is not in the suite, or is there twice"
-        for each in Counter(listed) - Counter(expected)
-    )
+    for each in Counter(expected) - Counter(listed):
+        yield f"{each}: the case is missing from the report"
+    for each in Counter(listed) - Counter(expected):
+        yield f"{each}: the case is not in the suite, or is there twice"
     if listed != expected and sorted(listed) == sorted(expected):
         yield "the cases are not in the suite's order"
 
 
-def _standing_flaw(report: Report, case: Case, result: CaseResult) -> str | None:
-    """Whether the case's entry agrees with the suite, the claims and the waivers."""
+def _check_standing(report: Report, case: Case, result: CaseResult) -> None:
+    """The case's entry must agree with the suite, its own cause and the waivers."""
     for key, value in identity(case).items():
         if getattr(result, key) != value:
-            return f"its {key} is not the suite's"
-    exclusion = report.backend.excludes(case)
-    if exclusion and result.status != "outside":
-        return f"it is listed as {result.status}, but {exclusion}"
-    if exclusion and result.message != exclusion:
-        return f"the report gives another reason than the claims do: {exclusion}"
-    if not exclusion and result.status == "outside":
-        return "it is listed as outside the claim, but the claim covers it"
+            raise _Flaw(f"its {key} is not the suite's")
     if result.cause is None:
-        return None if result.status in ("passed", "outside") else f"it is {result.status} without a cause"
+        if result.status not in ("passed", "outside"):
+            raise _Flaw(f"it is {result.status} without a cause")
+        return
     unwaived = replace(result, status="not_run" if result.cause in _NOT_RUN else "failed")
     due = waive(unwaived, report.waivers, report.day).status
     if due != result.status:
-        return (
+        raise _Flaw(
             f"it is listed as {result.status}, but its cause '{result.cause}' and the waivers make it {due}"
         )
     if due == "waived" and not any(waiver.covers(case.id, today()) for waiver in report.waivers):
-        return "its waiver has expired"
-    return None
+        raise _Flaw("its waiver has expired")
 
 
-def _evidence_flaw(certificate: Certificate, case: Case, result: CaseResult) -> str | None:
+def _derived(certificate: Certificate, case: Case, result: CaseResult) -> Result:
+    """What the claims and the stored outputs make of the case. Without outputs, the report's word stands."""
+    claims = certificate.report.backend
+    exclusion = claims.excludes(case)
+    if bool(exclusion) != (result.status == "outside"):
+        raise _Flaw(f"it is listed as {result.status}, but {exclusion or 'the claim covers it'}")
     needs_outputs = result.cause in ("wrong", "stale") or (result.status == "passed" and not case.breaks)
-    if needs_outputs != bool(result.outputs):
-        return f"it is listed as {result.status} {'without' if needs_outputs else 'with'} outputs"
+    if needs_outputs != bool(result.outputs) or (result.outputs and case.breaks):
+        raise _Flaw(f"it is listed as {result.status} {'with' if result.outputs else 'without'} outputs")
     for name in saved_names(case.id) if result.shrunk else ():
         certificate.read(name)
-    if result.status != "passed" and not result.inputs and not result.outputs:
-        return None
-    problem = Problem.of(case)
-    if result.inputs != problem.digest:
-        return "its inputs are not those that the suite generates"
-    if not result.outputs:
-        return None
+    if result.status == "passed" or result.inputs or result.outputs:
+        problem = Problem.of(case)
+        if result.inputs != problem.digest:
+            raise _Flaw("its inputs are not those that the suite generates")
+        if result.outputs:
+            return _judged_again(certificate, problem, result)
+    return Result(result.status, message=exclusion or result.message)
+
+
+def _judged_again(certificate: Certificate, problem: Problem, result: CaseResult) -> Result:
     try:
-        outputs = decode(certificate.read(outputs_name(case.id), problem.max_output_bytes + MAX_HEADER_BYTES))
+        outputs = decode(certificate.read_outputs(result.id, problem))
     except TensorFileError as error:
-        return f"its outputs cannot be read: {error}"
-    if digest(outputs) != result.outputs or len(outputs) != case.ranks:
-        return "its outputs are not those that the report names"
+        raise _Flaw(f"its outputs cannot be read: {error}") from None
+    if digest(outputs) != result.outputs or len(outputs) != result.ranks:
+        raise _Flaw("its outputs are not those that the report names")
     again = judged(problem, outputs, certificate.report.backend.options)
-    if (again.status == "passed") != (result.status == "passed"):
-        return f"it is listed as {result.status}, but its outputs {again.status}. {again.message}".strip()
-    if not _close(again.error_ratio, result.error_ratio) or not _close(
-        again.statistic_ratio, result.statistic_ratio
-    ):
+    if result.status == "passed" and again.status != "passed":
+        raise _Flaw(f"it is listed as passed, but its outputs failed. {again.message}")
+    return again
+
+
+def _difference(stated: CaseResult, again: Result) -> str | None:
+    if stated.status == "outside" and stated.message != again.message:
+        return f"the report gives another reason than the claims do: {again.message}"
+    if stated.status != "passed" and again.status == "passed":
+        # A later judge may have lost a false alarm. The case stays as it is listed.
+        return f"it is listed as {stated.status}, but its outputs passed"
+    figures = ((stated.error_ratio, again.error_ratio), (stated.statistic_ratio, again.statistic_ratio))
+    # Another BLAS sums the float64 reference in another order.
+    if not all(math.isclose(a or 0, b or 0, rel_tol=0.01, abs_tol=1e-4) for a, b in figures):
         return "its error figures are not those of its outputs"
     return None
-
-
-def _close(found: float | None, stated: float | None) -> bool:
-    """Another BLAS sums the float64 reference in another order."""
-    if found is None or stated is None:
-        return found is stated
-    return math.isclose(found, stated, rel_tol=0.01, abs_tol=1e-4)
 
 
 def _document_flaws(certificate: Certificate) -> Iterator[str]:
     report = certificate.report
     for key, value in report.summary.items():
-        if (stated := certificate.stated_summary[key]) != value:
+        if key != "statement" and (stated := certificate.stated_summary[key]) != value:
             yield f"the summary gives {key} as {stated!r}, but the cases make it {value!r}"
     for op in report.backend.supports:
         if report.selection.ops and op not in report.selection.ops:
@@ -157,9 +171,25 @@ def _document_flaws(certificate: Certificate) -> Iterator[str]:
         yield f"the manifest lists {name}, which is no part of this report"
     for name in (REPORT, *RENDERINGS):
         try:
-            data = certificate.read(name)
+            certificate.read(name)
         except FormatError as error:
             yield str(error)
-            continue
-        if name in RENDERINGS and data != RENDERINGS[name](report):
+
+
+def _document_differences(certificate: Certificate) -> Iterator[str]:
+    report = certificate.report
+    if certificate.stated_summary["statement"] != report.statement:
+        yield f"the summary's statement is not: {report.statement}"
+    for name, render in RENDERINGS.items():
+        try:
+            stored = certificate.read(name)
+        except FormatError:
+            continue  # It is listed as a flaw.
+        if _markup(stored) != _markup(render(report)):
             yield f"{name} does not show what {REPORT} holds"
+
+
+def _markup(page: bytes) -> bytes:
+    """Without the spacing and the spelling of quotes, which a library may change and a reader cannot see."""
+    page = page.replace(b"&quot;", b"&#34;").replace(b"&#x27;", b"&#39;").replace(b"&apos;", b"&#39;")
+    return re.sub(rb"[ \r\n]+", b" ", page).strip()

@@ -7,8 +7,8 @@ from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
+from ..cases import matches
 from ..results import CaseResult
-from ..selection import matches
 from ..storage import MAX_TYPED_BYTES, FormatError, read_json
 
 

@@ -54,18 +54,18 @@ def certify(
     cases = selection.cases()
     report = Report(
         selection=selection,
-        backend=backend.profile.only(selection.ops),
+        backend=backend.claims.only(selection.ops),
         adapter=backend.spec,
         folder=str(out),
         waivers=list(waivers),
     )
     results = {
-        case.id: Result("outside", message=why) for case in cases if (why := backend.profile.excludes(case))
+        case.id: Result("outside", message=why) for case in cases if (why := backend.claims.excludes(case))
     }
     claimed = [case for case in cases if case.id not in results]
     writer = CertificateWriter(out)
     with contextlib.suppress(KeyboardInterrupt):
-        observer.begin(backend.profile.name, len(claimed))
+        observer.begin(backend.claims.name, len(claimed))
         _Run(backend, writer, observer, results).run(claimed)
         unwaived = [case for case in claimed if not any(each.covers(case.id, report.day) for each in waivers)]
         failed = [(case, results[case.id]) for case in unwaived if results[case.id].status == "failed"]
@@ -135,7 +135,7 @@ class _Run:
 
     def _judge(self, case: Case, problem: Problem, made: Attempt) -> None:
         try:
-            checked = assess(problem, made, self._backend.profile.options)
+            checked = assess(problem, made, self._backend.claims.options)
         except MemoryError:
             checked = Checked(_NO_MEMORY)
         if checked.outputs:

@@ -11,12 +11,12 @@ from ...spec.registry import operator
 from ...spec.tensors import Attrs, Tensors
 from ..cases import Case
 from ..certificate.folder import CertificateWriter
-from ..certificate.saved import MAX_INPUT_BYTES, SavedCase, save_case
+from ..certificate.saved_case import MAX_INPUT_BYTES, SavedCase, save_case
 from ..checks import Problem
 from ..execution import MAX_LOG, shorten
 from ..results import Result
-from ..shrink import shrink
 from .isolated import IsolatedBackend
+from .shrink import shrink
 
 _MOST_SAVED = 12
 # A hang or a runaway allocation costs too much to provoke again and again. Negative cases are small already.
@@ -91,7 +91,7 @@ def _shrink(
             raise TimeoutError
         # Cutting an exact case may make it round, so the ordinary bounds judge what is cut.
         candidate = Problem(problem.op, inputs, dict(attrs))
-        if not backend.profile.admits(problem.op, inputs, attrs):
+        if not backend.claims.admits(problem.op, inputs, attrs):
             return False
         again = backend.check(candidate, repeat=False).result
         if _alike(again, result):

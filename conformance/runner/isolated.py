@@ -13,9 +13,9 @@ from ...spec.errors import MoespecError
 from ..backend import Unavailable
 from ..cases import Case
 from ..checks import Attempt, Checked, Problem, assess, attempt
+from ..claims import Claims
 from ..discovery import IN_PROCESS
 from ..execution import Call, Outcome, shorten
-from ..profile import Profile
 from .launch import missing_launcher
 from .workers import Limits, StartError, Workers
 
@@ -69,8 +69,8 @@ class IsolatedBackend:
         except StartError as error:
             raise StartError(error.reason, error.declared, spec) from None
         try:
-            self.profile = self._within_reach(
-                Profile.from_json(self._local.declared, f"the claims of '{spec}'"), max_ranks
+            self.claims = self._within_reach(
+                Claims.from_json(self._local.declared, f"the claims of '{spec}'"), max_ranks
             )
         except BaseException:
             self.close()
@@ -94,7 +94,7 @@ class IsolatedBackend:
         self._local.close()
 
     def processes_for(self, ranks: int) -> int:
-        return 1 if self.profile.launcher == IN_PROCESS else ranks
+        return 1 if self.claims.launcher == IN_PROCESS else ranks
 
     def in_launch_order(self, cases: Iterable[Case]) -> list[Case]:
         """By size, so that one launch serves all the cases of a world size."""
@@ -110,7 +110,7 @@ class IsolatedBackend:
         return outcome
 
     def check(self, problem: Problem, *, repeat: bool = True) -> Checked:
-        return assess(problem, self.attempt(problem, repeat=repeat), self.profile.options)
+        return assess(problem, self.attempt(problem, repeat=repeat), self.claims.options)
 
     def attempt(self, problem: Problem, *, repeat: bool) -> Attempt:
         made = attempt(problem, self.run, repeat=repeat)
@@ -130,15 +130,15 @@ class IsolatedBackend:
         self._blind_restarts += 1
         return self._blind_restarts <= _BLIND_RESTARTS
 
-    def _within_reach(self, profile: Profile, max_ranks: int | None) -> Profile:
-        if profile.launcher not in ("mpi", "torch", IN_PROCESS):
+    def _within_reach(self, claims: Claims, max_ranks: int | None) -> Claims:
+        if claims.launcher not in ("mpi", "torch", IN_PROCESS):
             raise Unavailable(f"the launcher of '{self.spec}' must be 'mpi' or 'torch'")
-        if profile.launcher == IN_PROCESS and self._meeting:
+        if claims.launcher == IN_PROCESS and self._meeting:
             raise MoespecError(f"'{self.spec}' computes all ranks in one process, so no ranks can join")
-        launched_here = profile.launcher != IN_PROCESS and not self._meeting
-        if launched_here and (missing := missing_launcher(profile.launcher)):
-            return replace(profile, max_ranks=1, max_ranks_reason=missing)
-        return replace(profile, max_ranks=max_ranks)
+        launched_here = claims.launcher != IN_PROCESS and not self._meeting
+        if launched_here and (missing := missing_launcher(claims.launcher)):
+            return replace(claims, max_ranks=1, max_ranks_reason=missing)
+        return replace(claims, max_ranks=max_ranks)
 
     def _workers_for(self, processes: int) -> Workers:
         if processes > 1 and self._meeting:
@@ -149,7 +149,7 @@ class IsolatedBackend:
             # One group at a time, since each holds device memory.
             self._local.close()
             try:
-                self._local = Workers.start(self.spec, self._limits, self.profile.launcher, processes)
+                self._local = Workers.start(self.spec, self._limits, self.claims.launcher, processes)
             except StartError as error:
                 what = f"on {processes} ranks" if processes > 1 else "again"
                 self._cannot_start[processes] = f"the backend did not start {what}: {error}"
@@ -173,8 +173,8 @@ class IsolatedBackend:
         return self._guests
 
     def _introduce(self, guests: Workers) -> None:
-        theirs = Profile.from_json(guests.declared, "the claims of the ranks that joined")
-        if replace(theirs, device={}) != replace(self.profile, device={}, max_ranks=None):
+        theirs = Claims.from_json(guests.declared, "the claims of the ranks that joined")
+        if replace(theirs, device={}) != replace(self.claims, device={}, max_ranks=None):
             guests.close()
             self._cannot_start[0] = (
                 f"the ranks that joined run '{theirs.name}', whose claims are not the same"

@@ -4,26 +4,26 @@ import contextlib
 from dataclasses import dataclass
 
 from ...spec.errors import MoespecError
-from ..profile import Profile
+from ..claims import Claims
 from .isolated import IsolatedBackend, limits_for
 from .workers import StartError
 
 
 @dataclass(frozen=True)
 class Survey:
-    """``obstacle`` is why it cannot run. ``profile`` is None if not even its class could be read."""
+    """``obstacle`` is why it cannot run. ``claims`` is None if not even its class could be read."""
 
-    profile: Profile | None
+    claims: Claims | None
     obstacle: str = ""
 
 
 def survey(spec: str) -> Survey:
     try:
         with IsolatedBackend(spec, limits_for("quick")) as backend:
-            return Survey(backend.profile)
+            return Survey(backend.claims)
     except StartError as error:
         with contextlib.suppress(MoespecError):
-            return Survey(Profile.from_json(error.declared or {}, spec), error.reason)
+            return Survey(Claims.from_json(error.declared or {}, spec), error.reason)
         return Survey(None, error.reason)
     except MoespecError as error:
         return Survey(None, str(error))

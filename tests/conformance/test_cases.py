@@ -10,13 +10,14 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from moespec.conformance.cases import KINDS, digest, manifest, suite
+from moespec.conformance.cases import KINDS, SUITE_VERSION, digest, suite
 from moespec.conformance.cases.covering import covering
 from moespec.conformance.cases.random import Random
 from moespec.spec.call import TensorInfo
 from moespec.spec.constraints import sizes, violations
 from moespec.spec.errors import MoespecError
 from moespec.spec.registry import operator, operators
+from support.suite_digests import frozen_path, suite_digests
 
 OPERATORS = [op.name for op in operators()]
 
@@ -30,9 +31,10 @@ def described(case, rank=0):
     return {name: TensorInfo(*spec) for name, spec in case.signatures()[rank].items()}
 
 
-def test_the_default_seed_gives_the_bytes_in_the_manifest():
-    # If a case was meant to change, raise SUITE_VERSION and run: python -m moespec.conformance.cases.manifest
-    assert manifest.manifest() == json.loads(manifest.PATH.read_text())
+@pytest.mark.parametrize("version", range(1, SUITE_VERSION + 1))
+def test_a_released_suite_never_changes(version):
+    # New cases belong to a new version: see "Changing the suite" in docs/cases.md.
+    assert suite_digests(version) == json.loads(frozen_path(version).read_text())
 
 
 def test_the_random_source_gives_known_values():

@@ -5,7 +5,7 @@ import pytest
 
 from moespec.conformance.cases import digest, suite
 from moespec.conformance.judge import judge
-from moespec.conformance.shrink import shrink
+from moespec.conformance.runner.shrink import shrink
 from moespec.spec.constraints import sizes, validate
 from moespec.spec.reference import reference
 from moespec.spec.registry import operators

@@ -18,7 +18,9 @@ def pids(tmp_path, monkeypatch):
 @pytest.fixture
 def small_tiers(monkeypatch):
     """Every tier is as small as the quick one, for tests of what only the full tier can be."""
-    monkeypatch.setattr("moespec.conformance.selection.suite", lambda _, seed, ops: suite("quick", seed, ops))
+    monkeypatch.setattr(
+        "moespec.conformance.selection.suite", lambda _, *rest, **named: suite("quick", *rest, **named)
+    )
 
 
 @pytest.fixture(scope="session")

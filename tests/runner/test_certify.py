@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from moespec.conformance.cases import suite
-from moespec.conformance.profile import Profile
+from moespec.conformance.claims import Claims
 from moespec.conformance.tensorfile import decode
 from support.runner import ADAPTERS, QUICK_COMBINE, adapter, certify, moespec, report_of, with_status
 
@@ -81,7 +81,7 @@ def test_a_run_that_cannot_start_exits_2_and_keeps_the_last_report(passing, word
 )
 def test_a_slip_in_the_claims_is_an_error(claims, message):
     with pytest.raises(Exception, match=message):
-        Profile.from_json({"name": "mine", "supports": {}, **claims}, "claims")
+        Claims.from_json({"name": "mine", "supports": {}, **claims}, "claims")
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_a_slip_in_the_claims_is_an_error(claims, message):
     ],
 )
 def test_limits_narrow_the_claim_by_size_or_data(limit, inside):
-    profile = Profile(name="mine", supports={"Combine": ["float16"]}, limits={"Combine": [limit]})
+    claims = Claims(name="mine", supports={"Combine": ["float16"]}, limits={"Combine": [limit]})
     cases = [case for case in suite(ops=["Combine"]) if case.dtype == "float16" and not case.breaks]
-    claimed = [profile.excludes(case) is None for case in cases]
+    claimed = [claims.excludes(case) is None for case in cases]
     assert claimed == [inside(case.inputs()[0]) for case in cases]
     assert set(claimed) == {True, False}
 

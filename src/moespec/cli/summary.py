@@ -4,6 +4,7 @@ import io
 import sys
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,7 +14,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..conformance.cases import matches
 from ..conformance.certificate.report import EXIT_CODES, Report, tally
+from ..conformance.claims import Claims
 from ..conformance.results import CaseResult, format_ratio
 from ..spec.text import plain_text
 from .progress import one_line
@@ -52,12 +55,8 @@ def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
     _print_table(console, report)
     _print_failures(console, report)
     for status, title in (("not_run", "Claimed, but not run"), ("outside", "Outside the claim")):
-        _print_reasons(console, title, [case for case in report.cases if case.status == status])
-    for waiver in report.waivers:
-        state = "expired on" if waiver.expires < report.day else "until"
-        console.print(
-            one_line(f"Waiver {state} {waiver.expires}: {', '.join(waiver.cases)}: {waiver.reason}")
-        )
+        _print_reasons(console, title, report, status)
+    print_waivers(console, report)
     print_verdict(console, report)
     console.print(plain_text(f"Report: {folder / 'report.html'}"))
     console.print(f"Fingerprint: {fingerprint}", style="dim")
@@ -66,6 +65,40 @@ def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
 
 def print_verdict(console: Console, report: Report) -> None:
     console.print(Text.assemble((f"{report.verdict.upper()} ", _VERDICTS[report.verdict]), report.statement))
+
+
+def print_waivers(console: Console, report: Report) -> None:
+    for waiver in report.waivers:
+        state = "expired on" if waiver.expires < report.day else "until"
+        console.print(
+            one_line(f"Waiver {state} {waiver.expires}: {', '.join(waiver.cases)}: {waiver.reason}")
+        )
+        if not any(matches(case.id, waiver.cases) for case in report.cases):
+            console.print(indented("It names no case of this run."), style="yellow")
+
+
+def print_claims(console: Console, claims: Claims) -> None:
+    for line in _claim_lines(claims):
+        console.print(indented(one_line(line)))
+
+
+def _claim_lines(claims: Claims) -> Iterator[str]:
+    if claims.device:
+        yield "; ".join(f"{key}: {value}" for key, value in claims.device.items())
+    if claims.simulated:
+        yield "Simulated: it runs on the CPU, and certifies no GPU or other accelerator."
+    alike: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
+    for op, dtypes in claims.supports.items():
+        alike.setdefault((tuple(dtypes), tuple(claims.limits.get(op, ()))), []).append(op)
+    for (claimed, limits), ops in alike.items():
+        where = f" where {'; '.join(limits)}" if limits else ""
+        yield f"{', '.join(ops)}: {' '.join(claimed) or 'no dtype'}{where}"
+    if claims.options:
+        yield f"Declared arithmetic: {', '.join(claims.options)}"
+    if claims.refuses_invalid:
+        yield "Refuses invalid input."
+    if claims.max_ranks_reason:
+        yield f"One rank only: {claims.max_ranks_reason}"
 
 
 def _print_table(console: Console, report: Report) -> None:
@@ -106,9 +139,11 @@ def _print_failures(console: Console, report: Report) -> None:
         )
 
 
-def _print_reasons(console: Console, title: str, cases: list[CaseResult]) -> None:
-    # The table already shows an operator that is not claimed at all. What can be installed comes first.
-    counts = Counter(case.message for case in cases if case.message != f"{case.op} is not claimed")
+def _print_reasons(console: Console, title: str, report: Report, status: str) -> None:
+    # The table's last row is enough for operators that were neither claimed nor asked for.
+    ops = report.selection.ops or [op for op, dtypes in report.backend.supports.items() if dtypes]
+    counts = Counter(case.message for case in report.cases if case.status == status and case.op in ops)
+    # What can be installed comes first.
     reasons = sorted(counts.most_common(), key=lambda entry: "install" not in entry[0])
     if reasons:
         console.print(f"{title}:", style="bold")

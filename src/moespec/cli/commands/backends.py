@@ -1,12 +1,8 @@
 """moespec backends"""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-
-if TYPE_CHECKING:
-    from ...conformance.profile import Profile
 
 
 def command(
@@ -21,7 +17,7 @@ def command(
     from ...conformance.runner.certify import interruptible
     from ...conformance.runner.survey import survey
     from ..progress import one_line
-    from ..summary import indented, make_console
+    from ..summary import indented, make_console, print_claims
 
     console = make_console()
     with interruptible():
@@ -31,25 +27,6 @@ def command(
             console.print(Text.assemble((one_line(spec), "bold"), ": ", state))
             if found.obstacle:
                 console.print(indented(found.obstacle), style="yellow")
-            for line in _claims(found.profile) if found.profile else ():
-                console.print(indented(one_line(line)))
+            if found.claims:
+                print_claims(console, found.claims)
             console.print()
-
-
-def _claims(profile: "Profile") -> Iterator[str]:
-    if profile.device:
-        yield "; ".join(f"{key}: {value}" for key, value in profile.device.items())
-    if profile.simulated:
-        yield "Simulated: it runs on the CPU, and certifies no GPU or other accelerator."
-    alike: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
-    for op, dtypes in profile.supports.items():
-        alike.setdefault((tuple(dtypes), tuple(profile.limits.get(op, ()))), []).append(op)
-    for (claimed, limits), ops in alike.items():
-        where = f" where {'; '.join(limits)}" if limits else ""
-        yield f"{', '.join(ops)}: {' '.join(claimed) or 'no dtype'}{where}"
-    if profile.options:
-        yield f"Declared arithmetic: {', '.join(profile.options)}"
-    if profile.refuses_invalid:
-        yield "Refuses invalid input."
-    if profile.max_ranks_reason:
-        yield f"One rank only: {profile.max_ranks_reason}"

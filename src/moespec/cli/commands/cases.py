@@ -14,8 +14,9 @@ def command(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write them. Without it, the ids are listed.")
     ] = None,
-    claims: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="JSON: the backend's name, supports, limits, ...")
+    claims_file: Annotated[
+        Path | None,
+        typer.Option("--claims", metavar="FILE", help="JSON: the backend's name, supports, limits, ..."),
     ] = None,
     op: options.OpOption = None,
     tier: options.TierOption = options.Tier.full,
@@ -24,15 +25,15 @@ def command(
     shard: options.ShardOption = None,
 ) -> None:
     """List the cases, or write them in ONNX's test-data layout for a kernel that has no Python adapter."""
-    from ...conformance.files import read_claims, write_cases
+    from ...conformance.case_folder import read_claims, write_cases
     from ..progress import tracked
 
-    selection, profile = options.select(tier, seed, op, case, shard), read_claims(claims)
+    selection, claims = options.select(tier, seed, op, case, shard), read_claims(claims_file)
     if out is None:
         for each in selection.cases():
-            if claims is None or not profile.excludes(each):
+            if claims_file is None or not claims.excludes(each):
                 print(each.id)
         return
-    count = write_cases(selection, profile, out, partial(tracked, "writing"))
+    count = write_cases(selection, claims, out, partial(tracked, "writing"))
     print(plain_text(f"Wrote {count:,} cases to {out}."))
     print("Write your outputs to the same paths in another folder, and give both folders to `moespec judge`.")

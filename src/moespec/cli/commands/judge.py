@@ -16,8 +16,8 @@ def command(
     waivers: options.WaiversOption = None,
 ) -> None:
     """Judge outputs that were written to files, and write a certificate. Exits as certify does."""
+    from ...conformance.case_folder import judge_files
     from ...conformance.certificate.waivers import read_waivers
-    from ...conformance.files import judge_files
     from ..progress import tracked
     from ..summary import conclude
 

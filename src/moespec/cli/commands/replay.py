@@ -21,7 +21,7 @@ def command(
     memory: options.MemoryOption = None,
 ) -> None:
     """Run one saved case again. Exits 0 if it passes now, 1 if it fails, and 3 if it did not run."""
-    from ...conformance.certificate.saved import load_case
+    from ...conformance.certificate.saved_case import load_case
     from ...conformance.discovery import registered
     from ...conformance.runner.certify import interruptible
     from ...conformance.runner.failures import describe_call
@@ -38,7 +38,7 @@ def command(
         result = isolated.check(saved.problem).result
     console = make_console()
     status = result.status.replace("_", " ").upper()
-    console.print(one_line(f"{status} {saved.id} on {isolated.profile.name}"), style="bold")
+    console.print(one_line(f"{status} {saved.id} on {isolated.claims.name}"), style="bold")
     for text in (describe_call(saved.problem), result.message, result.log):
         if text:
             console.print(indented(text.rstrip()))

@@ -14,39 +14,53 @@ from ..spec.onnx.model import make_model
 from ..spec.reference import reference
 from ..spec.registry import operators
 from ..spec.tensors import Array, Tensors
-from .cases import SUITE_VERSION, Case
+from .cases import Case
 from .certificate.folder import CertificateWriter
 from .certificate.report import Report
 from .certificate.waivers import Waiver, waive
 from .checks import Problem, check
+from .claims import Claims
 from .execution import MAX_MESSAGE, Call, Outcome, combine, shorten
-from .profile import Profile
 from .results import CaseResult, Result
 from .selection import Selection
-from .storage import MAX_TYPED_BYTES, FormatError, dump_json, inside, read_bytes, read_json, write_bytes
+from .storage import (
+    MAX_TYPED_BYTES,
+    FormatError,
+    dump_json,
+    inside,
+    make_folder,
+    read_bytes,
+    read_json,
+    write_bytes,
+)
 from .tensorfile import can_encode
 
 INDEX = "cases.json"
 REFUSED = "refused.txt"
 _DATA = "test_data_set_0"
+_NOT_WRITTEN = Result(
+    "not_run", "unavailable", f"{INDEX} does not list this case's inputs; write the cases again"
+)
 
 Track = Callable[[Sequence[Case]], Iterable[Case]]
 
 
-def read_claims(path: Path | None) -> Profile:
+def read_claims(path: Path | None) -> Claims:
     """Without a file, every operator and dtype is claimed."""
     if path is None:
-        return Profile(name="unnamed backend", supports={op.name: list(op.dtypes) for op in operators()})
-    return replace(Profile.from_json(read_json(path, "claims", MAX_TYPED_BYTES), str(path)), launcher="files")
+        return Claims(name="unnamed backend", supports={op.name: list(op.dtypes) for op in operators()})
+    return replace(Claims.from_json(read_json(path, "claims", MAX_TYPED_BYTES), str(path)), launcher="files")
 
 
-def write_cases(selection: Selection, profile: Profile, out: Path, track: Track = iter) -> int:
+def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = iter) -> int:
     """Write each claimed case with its golden outputs, and an index. Returns how many there are."""
-    if selection.tier == "large":
-        raise MoespecError("the large tier has tensors beyond the 2 GiB of a .pb file; it needs an adapter")
-    claimed = [case for case in selection.cases() if not profile.excludes(case)]
+    _check_tier(selection)
+    claimed = [case for case in selection.cases() if not claims.excludes(case)]
     if not claimed:
         raise MoespecError("none of the selected cases is inside the claims")
+    make_folder(out)
+    # Should this be interrupted, an earlier index must not vouch for a mixture of two runs' files.
+    inside(out, INDEX).unlink(missing_ok=True)
     entries = []
     for case in track(claimed):
         problem = Problem.of(case)
@@ -67,7 +81,7 @@ def write_cases(selection: Selection, profile: Profile, out: Path, track: Track 
         entries.append(
             {"id": case.id, "ranks": case.ranks, "must_refuse": bool(case.breaks), "inputs": problem.digest}
         )
-    index = {"suite_version": SUITE_VERSION, "selection": selection.to_json(), "backend": profile.to_json()}
+    index = {"selection": selection.to_json(), "backend": claims.to_json()}
     write_bytes(inside(out, INDEX), [dump_json("cases", {**index, "cases": entries})])
     return len(entries)
 
@@ -78,36 +92,43 @@ def judge_files(
     """Judge the outputs and write a certificate. The inputs are generated again, never read."""
     index_path = inside(cases_folder, INDEX)
     index = read_json(index_path, "cases")
-    if index["suite_version"] != SUITE_VERSION:
-        raise FormatError(f"{index_path} is of suite {index['suite_version']}; this is suite {SUITE_VERSION}")
     if not outputs_folder.is_dir():
         raise FormatError(f"{outputs_folder} is not a folder")
     if outputs_folder.samefile(cases_folder):
         raise MoespecError(f"{cases_folder} holds the golden outputs; write yours to a folder of their own")
-    selection, profile = (
+    selection, claims = (
         Selection.from_json(index["selection"]),
-        Profile.from_json(index["backend"], str(index_path)),
+        Claims.from_json(index["backend"], str(index_path)),
     )
+    _check_tier(selection)
     report = Report(
         selection=selection,
-        backend=profile.only(selection.ops),
+        backend=claims.only(selection.ops),
         adapter="",
         folder=str(out),
         waivers=list(waivers),
     )
     cases, results = selection.cases(), []
+    written = {entry["id"]: entry["inputs"] for entry in index["cases"]}
     writer = CertificateWriter(out)
     for case in track(cases):
-        if exclusion := profile.excludes(case):
+        if exclusion := claims.excludes(case):
             result = Result("outside", message=exclusion)
+        elif case.id not in written or written[case.id] != (problem := Problem.of(case)).digest:
+            result = _NOT_WRITTEN
         else:
-            checked = check(Problem.of(case), _StoredRun(outputs_folder, case), profile.options)
+            checked = check(problem, _StoredRun(outputs_folder, case), claims.options)
             result = replace(checked.result, seconds=None)
             if checked.outputs:
                 writer.add_outputs(case.id, checked.outputs)
         results.append(waive(CaseResult.of(case, result), waivers, report.day))
     report = replace(report, cases=results)
     return report, writer.finish(report)
+
+
+def _check_tier(selection: Selection) -> None:
+    if selection.tier == "large":
+        raise MoespecError("the large tier has tensors beyond the 2 GiB of a .pb file; it needs an adapter")
 
 
 def _rank_folder(case: Case, rank: int) -> str:

@@ -15,7 +15,7 @@ from .storage import FormatError, check_format
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class Claims:
     """``launcher`` is how several ranks ran. Cases on more than ``max_ranks`` are outside the claim."""
 
     name: str
@@ -30,22 +30,20 @@ class Profile:
     max_ranks_reason: str = ""
 
     @staticmethod
-    def from_json(document: Mapping[str, Any], source: str) -> "Profile":
+    def from_json(document: Mapping[str, Any], source: str) -> "Claims":
         """Check the claims, so that a slip of the pen cannot quietly narrow them."""
         check_format(document, "claims", source)
-        profile = Profile(
-            **{key: value for key, value in document.items() if key not in ("format", "version")}
-        )
+        claims = Claims(**{key: value for key, value in document.items() if key not in ("format", "version")})
         try:
-            profile._check()
+            claims._check()
         except (MoespecError, ValueError) as error:
             raise FormatError(f"{source}: {error}") from None
-        return profile
+        return claims
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def only(self, ops: Sequence[str]) -> "Profile":
+    def only(self, ops: Sequence[str]) -> "Claims":
         """The claims that a run of these operators can bear out. No operators means all."""
         kept = [op for op in self.supports if not ops or op in ops]
         limits = {op: self.limits[op] for op in kept if op in self.limits}

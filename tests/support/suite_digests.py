@@ -1,0 +1,41 @@
+"""The digests of a suite version at the default seed, so that no change to a case goes unseen.
+
+Run this file to freeze a new version. It never rewrites an existing one.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from pathlib import Path
+
+from moespec.conformance.cases import SUITE_VERSION, digest, suite
+
+
+def frozen_path(version):
+    return Path(__file__).parents[1] / f"frozen/suites/{version}.json"
+
+
+def suite_digests(version):
+    """A count and a digest for each operator and kind. The large tier's gigabytes are not drawn."""
+    full = {case.id for case in suite("full", version=version)}
+    lines = defaultdict(list)
+    for case in suite("large", version=version):
+        described = json.dumps([case.id, case.attrs, case.recipe], sort_keys=True)
+        if case.id in full:
+            lines[f"{case.op}/{case.kind}"].append(f"{described} {digest(case.inputs())}")
+        else:
+            lines[f"{case.op} (large, recipes only)"].append(described)
+    # A report lists its cases in order, and a shard takes every n-th.
+    for tier in ("quick", "large"):
+        lines[f"the order of the {tier} tier"] = [case.id for case in suite(tier, version=version)]
+    return {name: f"{len(each)} {_summary(each)}" for name, each in sorted(lines.items())}
+
+
+def _summary(lines):
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+
+if __name__ == "__main__":
+    digests = suite_digests(SUITE_VERSION)
+    with frozen_path(SUITE_VERSION).open("x") as file:
+        file.write(json.dumps(digests, indent=2) + "\n")
