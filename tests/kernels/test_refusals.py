@@ -97,12 +97,6 @@ def test_an_attribute_of_another_type_does_not_fall_back_to_its_default(value):
         moespec.run(session, {"logits": np.ones((1, 2), np.float32)})
 
 
-def test_a_misspelt_attribute_is_refused():
-    error = refusal("TopKRouter", {"logits": np.ones((1, 2), np.float32)}, {"k": 1, "normalise": 1})
-    assert error.constraint == "TopKRouter.C1"
-    assert "'normalise'" in error.detail
-
-
 def test_an_output_declared_with_a_narrower_type_is_never_written():
     inputs = experts_call()
     model = moespec.make_model("Experts", inputs)

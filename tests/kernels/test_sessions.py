@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx import helper
 
 import moespec
 from moespec.backends.cpu import CpuBackend
@@ -30,7 +31,7 @@ def test_plain_onnxruntime_needs_only_the_library_path():
     assert_conforms("Experts", inputs, {}, {"out": session.run(None, inputs)[0]})
 
 
-def test_a_model_may_be_a_path_or_bytes_and_options_may_be_reused(tmp_path):
+def test_a_model_may_be_a_path_or_bytes_and_options_may_be_reused(tmp_path, capfd):
     inputs = experts_call()
     model = moespec.make_model("Experts", inputs)
     onnx.save(model, tmp_path / "modèle.onnx")
@@ -39,6 +40,45 @@ def test_a_model_may_be_a_path_or_bytes_and_options_may_be_reused(tmp_path):
         session = moespec.session(source, options, threads=2)
         assert session.get_session_options().intra_op_num_threads == 2
         assert_conforms("Experts", inputs, {}, moespec.run(session, inputs))
+    assert options.get_session_config_entry("moespec.threads") == "2"
+    assert capfd.readouterr().err == ""
+
+
+def test_a_model_may_be_in_onnxruntimes_own_format(tmp_path):
+    inputs = experts_call()
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    moespec.session(moespec.make_model("Experts", inputs), options, providers="CPUExecutionProvider")
+    assert_conforms("Experts", inputs, {}, moespec.run(moespec.session(tmp_path / "model.ort"), inputs))
+
+
+@pytest.mark.parametrize("form", ["proto", "bytes", "file", "subgraph", "function"])
+def test_a_misspelt_attribute_is_refused_wherever_it_is(form, tmp_path):
+    logits = {"logits": np.ones((1, 2), np.float32)}
+    model = moespec.make_model("TopKRouter", logits, {"k": 1, "normalise": 1})
+    if form == "subgraph":
+        model = graph_model([helper.make_node("If", ["c"], ["ids"], then_branch=model.graph)], {}, ["ids"])
+    if form == "function":
+        model.functions.add(name="Route", domain="local").node.append(model.graph.node.pop())
+    onnx.save(model, tmp_path / "model.onnx")
+    source = {"bytes": model.SerializeToString(), "file": tmp_path / "model.onnx"}.get(form, model)
+    with pytest.raises(moespec.ConstraintError, match=r"TopKRouter\.C1: .*'normalise' is not an attribute"):
+        moespec.session(source)
+
+
+def test_a_later_opset_is_refused():
+    model = moespec.make_model("Experts", experts_call())
+    model.opset_import[1].version = 99
+    with pytest.raises(moespec.MoespecError, match=r"imports ai\.moespec 99"):
+        moespec.session(model)
+
+
+def test_another_build_of_the_library_can_be_chosen(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOESPEC_LIBRARY", str(tmp_path / "other.so"))
+    with pytest.raises(moespec.MoespecError, match=r"MOESPEC_LIBRARY is .*other\.so', which is not a file"):
+        moespec.library_path()
+    (tmp_path / "other.so").touch()
+    assert moespec.library_path() == str(tmp_path / "other.so")
 
 
 def test_bad_arguments_are_named(tmp_path):
@@ -46,6 +86,12 @@ def test_bad_arguments_are_named(tmp_path):
         moespec.session(tmp_path / "missing.onnx")
     with pytest.raises(moespec.MoespecError, match="threads must be at least 1"):
         moespec.session(moespec.make_model("Experts", experts_call()), threads=0)
+    with pytest.raises(moespec.MoespecError, match="its bytes or a path, got NoneType"):
+        moespec.session(None)
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(moespec.library_path())
+    with pytest.raises(moespec.MoespecError, match="had the library already"):
+        moespec.session(moespec.make_model("Experts", experts_call()), options)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16])

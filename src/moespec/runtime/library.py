@@ -13,7 +13,14 @@ _FILE_NAME = {"darwin": "libmoespec.dylib"}.get(sys.platform, "libmoespec.so")
 
 
 def library_path() -> str:
-    """The file to give to `SessionOptions.register_custom_ops_library`."""
+    """The file to give to `SessionOptions.register_custom_ops_library`.
+
+    It is the one installed with the package, unless the variable MOESPEC_LIBRARY names another build.
+    """
+    if chosen := os.environ.get("MOESPEC_LIBRARY"):
+        if not os.path.isfile(chosen):
+            raise MoespecError(f"MOESPEC_LIBRARY is {chosen!r}, which is not a file")
+        return os.path.abspath(chosen)
     # An editable install spreads the package over the checkout and site-packages.
     for folder in package_folders:
         path = Path(folder, "lib", _FILE_NAME)

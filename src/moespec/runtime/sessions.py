@@ -1,9 +1,9 @@
 """onnxruntime sessions with our kernels loaded."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
 from weakref import WeakSet
 
 import onnxruntime
@@ -13,12 +13,11 @@ from ..spec.errors import ConstraintError, MoespecError
 from ..spec.registry import operators
 from ..spec.tensors import BFLOAT16, Array, Tensors
 from .library import library_path
+from .sources import Source, checked_source
 from .values import BFLOAT16_TENSOR, dense, to_array, to_value
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
 _LOG_ONLY_FATAL = 4
+_THREADS_ENTRY = "moespec.threads"
 # How onnxruntime wraps a kernel's message. For a node in a subgraph it does so again; the innermost counts.
 _KERNEL_MESSAGE = re.compile(r".*while running (\w+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
 _REFUSAL = re.compile(r"(\w+\.C\d+): (.*)", re.DOTALL)
@@ -27,7 +26,7 @@ _registered: WeakSet[onnxruntime.SessionOptions] = WeakSet()
 
 
 def session(
-    model_or_path: "ModelProto | bytes | str | os.PathLike[str]",
+    model_or_path: Source,
     options: onnxruntime.SessionOptions | None = None,
     *,
     threads: int | None = None,
@@ -38,16 +37,7 @@ def session(
     `threads` is the number that one operator may use; by default onnxruntime takes one a core. It is set on
     `options`, where the library is registered too.
     """
-    source: str | bytes
-    if isinstance(model_or_path, str | os.PathLike):
-        source = os.fspath(model_or_path)
-        if not os.path.isfile(source):
-            raise MoespecError(f"{source} is not a file: expected an ONNX model")
-    elif isinstance(model_or_path, bytes):
-        source = model_or_path
-    else:
-        _refuse_unknown_attributes(model_or_path)
-        source = model_or_path.SerializeToString()
+    source = checked_source(model_or_path)
     if options is None:
         options = onnxruntime.SessionOptions()
     if threads is not None:
@@ -58,24 +48,23 @@ def session(
     if options not in _registered:
         options.register_custom_ops_library(library_path())
         _registered.add(options)
-    return onnxruntime.InferenceSession(source, options, providers=list(providers))
-
-
-def _refuse_unknown_attributes(model: "ModelProto") -> None:
-    """onnxruntime gives a kernel no way to notice them, so a misspelt one would silently keep its default."""
-    known = {(op.domain, op.name): op for op in operators()}
-    for node in model.graph.node:
-        op = known.get((node.domain, node.op_type))
-        for attribute in node.attribute:
-            if op and attribute.name not in op.attributes:
-                names = op.constraints[0]
-                raise ConstraintError(names.id, f"{names.text}; {attribute.name!r} is not an attribute")
+    try:
+        names = [providers] if isinstance(providers, str) else list(providers)
+        return onnxruntime.InferenceSession(source, options, providers=names)
+    except Fail as error:
+        if "Domain already set" in str(error):
+            raise MoespecError("these options had the library already; session registers it itself") from None
+        raise
 
 
 def _state_threads(options: onnxruntime.SessionOptions) -> None:
-    """Nor can a kernel ask for the size of the pool, by which it cuts its work."""
-    if options.intra_op_num_threads > 0 or options in _registered:
-        options.add_session_config_entry("moespec.threads", str(options.intra_op_num_threads))
+    """A kernel cannot ask for the size of the pool, by which it cuts its work."""
+    threads, stated = str(options.intra_op_num_threads), "0"
+    with suppress(RuntimeError):
+        stated = options.get_session_config_entry(_THREADS_ENTRY)
+    # onnxruntime warns of every entry that is written twice.
+    if threads not in ("0", stated):
+        options.add_session_config_entry(_THREADS_ENTRY, threads)
 
 
 def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Tensors:

@@ -1,0 +1,62 @@
+"""What a session is made from, and the faults in it that onnxruntime hides from a kernel."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from google.protobuf.message import DecodeError, EncodeError
+from onnx import ModelProto
+
+from ..spec.errors import ConstraintError, MoespecError
+from ..spec.onnx.graphs import nodes
+from ..spec.registry import OPSET_VERSION, operators
+
+Source: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
+
+_MAX_MODEL_BYTES = 2**31 - 1
+_TOO_LARGE = "an ONNX model holds less than 2 GiB, with any further weights as external data beside its file"
+
+
+def checked_source(source: Source) -> str | bytes:
+    """The path or the bytes to give to onnxruntime."""
+    if isinstance(source, ModelProto):
+        _refuse_hidden_faults(source)
+        try:
+            return source.SerializeToString()
+        except (EncodeError, ValueError):
+            raise MoespecError(f"the model is too large: {_TOO_LARGE}") from None
+    if isinstance(source, bytes):
+        _check_serialized(source)
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise MoespecError(f"expected a ModelProto, its bytes or a path, got {type(source).__name__}")
+    path = Path(source)
+    if not path.is_file():
+        raise MoespecError(f"{path} is not a file: expected an ONNX model")
+    if path.stat().st_size > _MAX_MODEL_BYTES:
+        raise MoespecError(f"{path} is too large: {_TOO_LARGE}")
+    _check_serialized(path.read_bytes())
+    return str(path)
+
+
+def _check_serialized(data: bytes) -> None:
+    # It may be in onnxruntime's own format. If it is not, onnxruntime says so.
+    with suppress(DecodeError):
+        _refuse_hidden_faults(ModelProto.FromString(data))
+
+
+def _refuse_hidden_faults(model: ModelProto) -> None:
+    """A kernel would ignore a misspelt attribute, and run a later opset's node as if it were of this one."""
+    known = {(op.domain, op.name): op for op in operators()}
+    for entry in model.opset_import:
+        if entry.version > OPSET_VERSION and any(entry.domain == domain for domain, _ in known):
+            raise MoespecError(
+                f"the model imports {entry.domain} {entry.version}; this moespec knows {OPSET_VERSION}"
+            )
+    for node in nodes(model.graph, *model.functions):
+        op = known.get((node.domain, node.op_type))
+        for attribute in node.attribute:
+            if op and attribute.name not in op.attributes:
+                names = op.constraints[0]
+                raise ConstraintError(names.id, f"{names.text}; {attribute.name!r} is not an attribute")
