@@ -4,7 +4,7 @@ import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,9 @@ class Scope(Protocol):
     def data(self, tensor: str) -> Array | None: ...
 
 
-_COMPARISONS: dict[type[ast.AST] | str, Callable[..., Any]] = {
+_Operations: TypeAlias = dict[type[ast.AST] | str, Callable[..., Any]]
+
+_COMPARISONS: _Operations = {
     ast.Not: lambda value: value == 0,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -31,7 +33,8 @@ _COMPARISONS: dict[type[ast.AST] | str, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_OPERATIONS = _COMPARISONS | {
+_OPERATIONS: _Operations = {
+    **_COMPARISONS,
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,

@@ -16,6 +16,7 @@ from ..registry import OPSET_VERSION, Operator, operator
 from .graphs import inline_callers_of
 from .model import DOMAINS, dtype_name, input_names, node_attrs, tensor_info
 from .schemas import infer_past_errors
+from .soundness import require_sound
 
 _UNKNOWN = TensorInfo(None, None)
 # Larger constants are weights, whose values no constraint reads.
@@ -37,6 +38,7 @@ def check_model(model: onnx.ModelProto) -> list[CheckedNode]:
     Unknown sizes skip the constraints that need them. Data constraints are checked on constant inputs.
     The argument is used up.
     """
+    require_sound(model)
     imports = [*(entry for each in model.functions for entry in each.opset_import), *model.opset_import]
     versions = {entry.domain: entry.version for entry in imports}
     return list(_check_graph(_with_inferred_types(model).graph, {}, "", versions))

@@ -1,6 +1,7 @@
 """Rewrites a model on disk without reading its external data into memory."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from rich.progress import Progress
 
 from ..errors import MoespecError
 from .graphs import scopes
+from .soundness import require_sound
 
 # Runtimes map external data into memory, so each file that is appended keeps its alignment to pages.
 _ALIGNMENT = 2**16
@@ -24,6 +26,7 @@ def rewrite(
 ) -> list[Path]:
     """Save ``transform`` of a model, whole or not at all, and return the files written."""
     model = load_model(source)
+    require_sound(model)
     files = dict.fromkeys(_data_file(source, tensor) for tensor in _external_tensors(model))
     target_data = target.with_name(f"{target.name}.data")
     copies_data = bool(files) and source.parent.resolve() != target.parent.resolve()
@@ -53,7 +56,14 @@ def rewrite(
     return written
 
 
+def model_file(path: Path) -> Path:
+    """The path itself, or the model of an exported folder."""
+    return path / "model.onnx" if path.is_dir() else path
+
+
 def load_model(path: Path) -> ModelProto:
+    if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF or not path.is_file():
+        raise MoespecError(f"{path} is not an ONNX model, which is a regular file of less than 2 GiB")
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
@@ -81,14 +91,20 @@ def _fields(tensor: TensorProto) -> dict[str, str]:
 
 def _data_file(model_path: Path, tensor: TensorProto) -> Path:
     fields = _fields(tensor)
-    file = (model_path.parent / fields.get("location", "")).resolve()
+    location = fields.get("location", "")
+    if "\0" in location:
+        raise MoespecError(f"tensor {tensor.name!r} is stored in {location!r}, which is no file name")
+    file = Path(os.path.realpath(model_path.parent / location))
     # The second folder is where a download cache keeps the files that its links point to.
     if not any(file.is_relative_to(f) for f in (model_path.parent.resolve(), model_path.resolve().parent)):
         raise MoespecError(f"tensor {tensor.name!r} names {file}, which is outside the model's folder")
     if not file.is_file():
         raise MoespecError(f"tensor {tensor.name!r} is stored in {file}, which is missing")
     extent = [fields.get(key, "0") for key in ("offset", "length")]
-    if not all(map(str.isdecimal, extent)) or sum(map(int, extent)) > file.stat().st_size:
+    if (
+        not all(re.fullmatch("[0-9]{1,20}", each) for each in extent)
+        or sum(map(int, extent)) > file.stat().st_size
+    ):
         raise MoespecError(f"tensor {tensor.name!r} does not lie within {file}, which may be cut short")
     return file
 

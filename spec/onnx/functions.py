@@ -16,6 +16,7 @@ from .bodies import OLDEST_OPSET, body, has_body
 from .bodies.builder import Builder, Value
 from .graphs import inline_callers_of, nodes, remove, scopes
 from .model import DOMAINS, STANDARD_OPSET, element_type, node_attrs
+from .soundness import require_sound
 
 _IR_WITH_OVERLOADS = 10
 
@@ -143,6 +144,7 @@ def _prepared(model: ModelProto) -> ModelProto:
     """
     if not isinstance(model, ModelProto):
         raise TypeError(f"expected an onnx.ModelProto, not {type(model).__name__}")
+    require_sound(model)
     for entry in chain(*_opset_imports(model)):
         if entry.domain in DOMAINS and entry.version > OPSET_VERSION:
             raise NoBodyError(f"the model uses version {entry.version} of {entry.domain}: upgrade moespec")

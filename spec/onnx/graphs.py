@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, inliner
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, checker, inliner
 
 from ..errors import MoespecError
 
@@ -76,4 +76,7 @@ def _inline(model: ModelProto, names: list[tuple[str, str]]) -> ModelProto:
         else:
             # In a valid model both versions give the function's nodes the same meaning.
             entry.version = known.version
-    return inliner.inline_selected_functions(model, names)
+    try:
+        return inliner.inline_selected_functions(model, names)
+    except (RuntimeError, ValueError, checker.ValidationError) as error:
+        raise MoespecError(f"the model's local functions cannot be inlined: {error}") from None

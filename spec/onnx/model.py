@@ -105,7 +105,8 @@ def node_attrs(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
+    """None for a reference to a function's attribute, which has a value only where it is inlined."""
+    value = None if attribute.ref_attr_name else helper.get_attribute_value(attribute)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import numpy as np
@@ -129,3 +130,26 @@ def test_check_on_a_file_that_is_no_model(command, tmp_path, content):
     code, text = command("check", path)
     assert (code, len(text.splitlines())) == (2, 1)
     assert str(path) in text
+
+
+def test_check_takes_an_exported_folder(command, tmp_path):
+    onnx.save(moespec.make_model("Combine", *example("Combine")), tmp_path / "model.onnx")
+    assert command("check", tmp_path) == (0, "moespec nodes: 1, problems: 0\n")
+
+
+def imported_by(program):
+    script = f"import atexit, sys\natexit.register(lambda: print('\\n', *sys.modules))\n{program}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    return set(done.stdout.splitlines()[-1].split())
+
+
+def test_help_waits_for_no_heavy_package():
+    modules = imported_by("from moespec.cli.main import main; sys.argv[1:] = ['--help']; main()")
+    assert "moespec.cli.commands.certify" in modules
+    assert not modules & {"jinja2", "jsonschema", "ml_dtypes", "numpy", "onnx", "onnxruntime", "torch"}
+
+
+def test_only_export_imports_torch():
+    modules = imported_by("import moespec; [getattr(moespec, n) for n in moespec.__all__ if n != 'export']")
+    assert "onnxruntime" in modules
+    assert "torch" not in modules

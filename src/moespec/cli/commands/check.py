@@ -8,12 +8,17 @@ import typer
 from ...spec.text import plain_text
 
 
-def command(model: Annotated[Path, typer.Argument(help="An ONNX model. External data is not read.")]) -> None:
-    """List each constraint that a model's moespec nodes break. Exits 1 if there is any."""
-    from ...spec.onnx.check import check_model
-    from ...spec.onnx.files import load_model
+def command(
+    model: Annotated[Path, typer.Argument(help="An ONNX file, or a folder that holds model.onnx.")],
+) -> None:
+    """List each constraint that a model's moespec nodes break. Exits 1 if there is any.
 
-    nodes = check_model(load_model(model))
+    External data is not read.
+    """
+    from ...spec.onnx.check import check_model
+    from ...spec.onnx.files import load_model, model_file
+
+    nodes = check_model(load_model(model_file(model)))
     problems = [f"node {node.where} ({node.op}): {error}" for node in nodes for error in node.errors]
     for problem in problems:
         print(plain_text(problem))

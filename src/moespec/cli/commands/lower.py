@@ -17,8 +17,8 @@ def command(
 
     External data is shared when OUT is in the model's folder, and is otherwise copied to OUT.data.
     """
-    from ...spec.onnx.files import rewrite
+    from ...spec.onnx.files import model_file, rewrite
     from ...spec.onnx.functions import lower
 
-    for path in rewrite(model / "model.onnx" if model.is_dir() else model, out, lower, replace=force):
+    for path in rewrite(model_file(model), out, lower, replace=force):
         print(f"wrote {plain_text(str(path))}")
