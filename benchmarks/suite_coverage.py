@@ -73,7 +73,7 @@ def operator_coverage(scratch: Path) -> dict[str, Reached]:
 
     files: dict[str, Reached] = defaultdict(Reached)
     notes = [path for path in build.rglob("*.gcno") if "operators" in path.relative_to(build).parts]
-    gcov = ["gcov", "--branch-probabilities", "--json-format", "--stdout", *notes]
+    gcov = ["gcov", "--branch-probabilities", "--json-format", "--stdout", *map(str, notes)]
     for unit in subprocess.run(gcov, check=True, capture_output=True, text=True).stdout.splitlines():
         for file in json.loads(unit)["files"]:
             path = Path(file["file"]).resolve()

@@ -45,7 +45,8 @@ class CapacityLimitedMoE(nn.Module):
         )
         rows = ops.ragged_matmul(ops.ragged_matmul(rows, self.up, counts).relu(), self.down, counts)
         # A dropped slot has weight 0, so Combine does not read it.
-        return x + ops.combine(rows, kept_weights, index.T)
+        update: torch.Tensor = ops.combine(rows, kept_weights, index.T)
+        return x + update
 
 
 def main(path: str = "capacity_limited_layer.onnx") -> None:
@@ -59,6 +60,7 @@ def main(path: str = "capacity_limited_layer.onnx") -> None:
         dynamic_shapes=({0: "tokens"}, {0: torch.export.Dim.DYNAMIC}),
         verbose=False,
     )
+    assert program is not None
     onnx.save(moespec.attach_functions(program.model_proto), path)
     print("wrote", path, "with", ", ".join(node.op_type for node in program.model.graph if node.domain))
 

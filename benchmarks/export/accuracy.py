@@ -38,14 +38,14 @@ def greedy_tokens_match(model_id: str, export: TextModel) -> bool:
         # An end token stops neither side, so that every prompt tests all its tokens.
         output = model.generate(**inputs, max_new_tokens=GREEDY_TOKENS, do_sample=False, eos_token_id=None)
         expected = output[0, inputs.input_ids.shape[1] :].tolist()
-        decoder, pending, got = export.decoder(), export.vocabulary.encode(prompt, chat=False), []
+        decoder, pending = export.decoder(), export.vocabulary.encode(prompt, chat=False)
+        got: list[int] = []
         while len(got) < GREEDY_TOKENS:
             pending = [int(decoder.step([pending]).argmax())]
             got += pending
         matches.append(got == expected)
-        print(
-            f"{'same' if matches[-1] else 'DIFFERENT'} {len(got)} tokens: {prompt + tokenizer.decode(got)!r}"
-        )
+        text = f"{prompt}{tokenizer.decode(got)}"
+        print(f"{'same' if matches[-1] else 'DIFFERENT'} {len(got)} tokens: {text!r}")
     return all(matches)
 
 
