@@ -27,7 +27,11 @@ def calls(tokens: int) -> list[tuple[str, Tensors, dict[str, Any]]]:
     dispatched = moespec.reference("Dispatch", {"x": x, "ids": ids}, {"num_experts": EXPERTS})
     shard = {"num_experts": EXPERTS, "expert_start_index": 0, "expert_end_index": EXPERTS}
     cut = {"k": SLOTS, "capacity": tokens * SLOTS // EXPERTS, "use_pad": 1, "reverse_token_drop": 0}
-    draws: dict[str, Any] = {"prob": weights[:, 0].copy(), "topk_value": weights, "topk_idx": ids.astype(np.int64)}
+    draws: dict[str, Any] = {
+        "prob": weights[:, 0].copy(),
+        "topk_value": weights,
+        "topk_idx": ids.astype(np.int64),
+    }
     return [
         ("TopKRouter", {"logits": logits}, {"k": SLOTS, "normalize": 1}),
         ("RandomRouting", draws, {}),
