@@ -47,10 +47,6 @@ class Expression:
         """The name, if the expression is nothing but a name."""
         return self.tree.id if isinstance(self.tree, ast.Name) else None
 
-    @property
-    def reads_data(self) -> bool:
-        return any(function_name(node) in ("all", "sum") for node in ast.walk(self.tree))
-
 
 def function_name(node: ast.AST) -> str | None:
     return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -61,7 +62,7 @@ def test_every_part_of_the_signature_has_one_constraint(op):
 @each_operator
 def test_constraints_are_of_the_kind_that_they_say(op):
     for each in op.constraints:
-        assert (each.check == "data") == bool(each.expression and each.expression.reads_data), each.id
+        assert (each.check == "data") == bool(re.search(r"\b(all|sum)\(", str(each.expression))), each.id
 
 
 @each_operator

@@ -40,7 +40,9 @@ def inferred(op, types, attrs):
         return None
 
 
-@pytest.mark.parametrize("path", sorted(VECTORS.glob("paddle/*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [pytest.param(path, id=path.stem) for path in sorted(VECTORS.glob("paddle/*.json"))]
+)
 def test_paddle(path):
     vector = json.loads(path.read_text())
     inputs = {name.lower(): read_tensor(entry) for name, entry in vector["inputs"].items()}
