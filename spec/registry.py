@@ -14,7 +14,6 @@ from typing import Any, Literal
 from .errors import UnknownOperatorError
 from .expressions import Expression, Kind, parse
 
-OPSET_VERSION = 1
 DOMAIN = "ai.moespec"
 DISTRIBUTED_DOMAIN = "ai.moespec.dist"
 
@@ -239,3 +238,6 @@ def _to_float32(value: float) -> float:
         return float(struct.unpack("f", struct.pack("f", value))[0])
     except (OverflowError, struct.error):
         return math.inf if value > 0 else -math.inf
+
+
+OPSET_VERSION = max(op.since_version for op in operators())

@@ -106,6 +106,8 @@ def _check_node(
         return
     if op.domain != node.domain:
         yield MoespecError(f"{op.name} belongs to the domain {op.domain}, not {node.domain}")
+    elif version is not None and version < op.since_version:
+        yield MoespecError(f"{op.name} needs {op.domain} {op.since_version}; the model imports {version}")
 
     names = input_names(op, len(node.input))
     inputs = {

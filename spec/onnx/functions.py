@@ -59,7 +59,8 @@ def lower(model: ModelProto) -> ModelProto:
             return [node]
         call = _Call.of(node)
         if not has_body(node.op_type, call.attrs):
-            raise NoBodyError(f"{_describe(node)} communicates between ranks, which standard ONNX cannot do")
+            why = "communicates between ranks, which standard ONNX cannot do"
+            raise NoBodyError(f"{_describe(node)} {why if call.op.is_distributed else 'has no body'}")
         _ensure_standard_opset(result)
         return body(node.op_type, call.attrs, call.inputs, list(node.output), next(prefixes))
 

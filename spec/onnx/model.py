@@ -90,7 +90,11 @@ def make_model(
         [_value_info(name, info) for name, info in results.items()],
         [numpy_helper.from_array(np.asarray(inputs[name]), name) for name in given if name in constants],
     )
-    opsets = [each for each in OPSET_IMPORTS if each.domain in ("", schema.domain)]
+    # The oldest opset that has the operator, so that a later release writes the same model.
+    opsets = [
+        helper.make_opsetid("", STANDARD_OPSET),
+        helper.make_opsetid(schema.domain, schema.since_version),
+    ]
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="moespec")
 
 
