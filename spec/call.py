@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from jsonschema import Draft202012Validator
 
+from .errors import ConstraintError
 from .evaluation import evaluate
 from .expressions import Expression
 from .registry import Layout, Operator, Tensor
@@ -121,12 +122,21 @@ class Call:
 
 def call_with_arrays(op: Operator, inputs: Mapping[str, Any], attrs: Attrs | None) -> Call:
     """An input that is None counts as left out."""
+    require_dicts(op, inputs, attrs)
     known = {
         name: TensorInfo.of(value) if isinstance(value, np.ndarray) else value
         for name, value in inputs.items()
         if value is not None
     }
     return Call(op, known, attrs)
+
+
+def require_dicts(op: Operator, inputs: object, attrs: object) -> None:
+    for what, given in (("inputs", inputs), ("attributes", {} if attrs is None else attrs)):
+        if not isinstance(given, Mapping):
+            raise ConstraintError(
+                op.constraints[0].id, f"{what} are a dict by name; got {type(given).__name__}"
+            )
 
 
 def _attribute_is_valid(op: Operator, name: str, value: object) -> bool:

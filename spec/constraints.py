@@ -68,14 +68,12 @@ def broken_constraints(call: Call) -> Iterator[ConstraintError]:
 
 def _violations(op: Operator, inputs: Inputs, attrs: Attrs | None) -> Iterator[ConstraintError]:
     names = op.constraints[0]
-    ranks = [inputs] if isinstance(inputs, Mapping) else inputs
-    if not isinstance(ranks, Sequence) or not all(isinstance(rank, Mapping) for rank in ranks):
-        yield ConstraintError(names.id, f"inputs are a dict of arrays by name; got {type(inputs).__name__}")
+    ranks = inputs if isinstance(inputs, Sequence) else [inputs]
+    try:
+        calls = [call_with_arrays(op, rank, attrs) for rank in ranks]
+    except ConstraintError as error:
+        yield error
         return
-    if not isinstance(attrs, Mapping | None):
-        yield ConstraintError(names.id, f"attributes are a dict by name; got {type(attrs).__name__}")
-        return
-    calls = [call_with_arrays(op, rank, attrs) for rank in ranks]
     valid = True
     for rank, call in enumerate(calls):
         for error in broken_constraints(call):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from .call import Call, Dim, TensorInfo
+from .call import Call, Dim, TensorInfo, require_dicts
 from .constraints import broken_constraints
 from .errors import ConstraintError
 from .registry import Operator, operator
@@ -22,6 +22,7 @@ def infer(
     Raises ``ConstraintError`` for the first constraint that is known to be broken.
     """
     schema = operator(op)
+    require_dicts(schema, inputs, attrs)
     known = {name: _read(schema, name, entry) for name, entry in inputs.items() if entry is not None}
     call = Call(schema, known, attrs)
     for error in broken_constraints(call):

@@ -65,6 +65,8 @@ def make_model(
     for name in call.given:
         if name not in schema.inputs or name not in call.inputs:
             raise ConstraintError(names.id, f"{names.text}; {name!r} is not an input, or not a NumPy array")
+        if not _onnx_can_hold(inputs[name].dtype):
+            raise ConstraintError(names.id, f"{name} has the dtype {inputs[name].dtype}, which ONNX lacks")
     for name in constants:
         if name not in schema.inputs:
             raise ConstraintError(names.id, f"{names.text}; the constant {name!r} is not an input")
@@ -133,6 +135,13 @@ def dtype_name(code: int) -> str | None:
         return str(helper.tensor_dtype_to_np_dtype(code).name)
     except KeyError:
         return f"type {code}"
+
+
+def _onnx_can_hold(dtype: np.dtype[Any]) -> bool:
+    try:
+        return dtype.isnative and bool(element_type(dtype.name))
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def _declared_type(op: Operator, given: Mapping[str, TensorInfo], output: str) -> str:

@@ -1,14 +1,15 @@
 """The open standard for Mixture-of-Experts operators, and the kit that proves a kernel right."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from .spec.errors import ConstraintError, MoespecError
 
 if TYPE_CHECKING:
-    from . import conformance
+    from . import conformance, distributed, generation
     from .exporter import export
     from .runtime import library_path, run, session
     from .spec.constraints import validate
-    from .spec.errors import ConstraintError, MoespecError
     from .spec.inference import infer
     from .spec.onnx.evaluator import reference_ops
     from .spec.onnx.functions import attach_functions, lower
@@ -16,12 +17,16 @@ if TYPE_CHECKING:
     from .spec.onnx.schemas import register
     from .spec.reference import reference
 
+    __version__: str
+
 __all__ = [
     "ConstraintError",
     "MoespecError",
     "attach_functions",
     "conformance",
+    "distributed",
     "export",
+    "generation",
     "infer",
     "library_path",
     "lower",
@@ -36,8 +41,6 @@ __all__ = [
 
 # Names load on first use, so that `moespec --help` waits for neither NumPy nor onnx.
 _HOMES = {
-    "ConstraintError": ".spec.errors",
-    "MoespecError": ".spec.errors",
     "attach_functions": ".spec.onnx.functions",
     "export": ".exporter",
     "infer": ".spec.inference",
@@ -53,16 +56,34 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    if name == "conformance":
-        return import_module(".conformance", __name__)
+    if name in ("conformance", "distributed", "generation"):
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    try:
+        value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    except MoespecError as error:
+        return _unavailable(str(error))
     return value
+
+
+def _unavailable(reason: str) -> Any:
+    """Stands for a function whose extra is missing, so that `help(moespec)` and `import *` still work."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise MoespecError(reason)
+
+    refuse.__doc__ = reason
+    return refuse
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+# A type checker that saw this would accept any misspelt name.
+if not TYPE_CHECKING:
+    __getattr__ = _load

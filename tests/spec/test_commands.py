@@ -1,3 +1,5 @@
+import io
+import pkgutil
 import subprocess
 import sys
 
@@ -7,7 +9,8 @@ import pytest
 from onnx import helper
 
 import moespec
-from moespec.cli.main import main
+from moespec.cli import commands
+from moespec.cli.main import COMMANDS, main
 from moespec.spec.counterexamples import counterexamples, example
 from moespec.spec.onnx.check import check_model
 from moespec.spec.onnx.model import OPSET_IMPORTS, make_node
@@ -153,3 +156,27 @@ def test_only_export_imports_torch():
     modules = imported_by("import moespec; [getattr(moespec, n) for n in moespec.__all__ if n != 'export']")
     assert "onnxruntime" in modules
     assert "torch" not in modules
+
+
+def test_without_its_extra_export_refuses_only_when_called():
+    program = """
+import sys, pydoc, pytest
+sys.modules["onnxscript"] = None
+from moespec import *
+assert "make_model" in pydoc.plain(pydoc.render_doc("moespec"))
+with pytest.raises(MoespecError, match="exporting needs"):
+    export("model", "out")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_every_command_is_listed():
+    listed = [name for names in COMMANDS.values() for name in names]
+    assert sorted(listed) == sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+
+def test_a_name_that_the_terminal_cannot_show(command, monkeypatch, tmp_path):
+    onnx.save(router_model([make_node("TopKRouter", ["logits"], ["a", "b"], {"k": 5}, "门")]), tmp_path / "m")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii", write_through=True))
+    assert command("check", tmp_path / "m")[0] == 1
+    assert shown.getvalue().startswith(rb"node \u95e8 (TopKRouter)")

@@ -115,3 +115,10 @@ def test_ranks_may_differ_in_tokens_and_mask_only():
 def test_an_unknown_operator_gets_a_suggestion():
     with pytest.raises(moespec.MoespecError, match="did you mean TopKRouter"):
         moespec.validate("topk_router", {}, {})
+
+
+@pytest.mark.parametrize("function", [moespec.validate, moespec.reference, moespec.infer, moespec.make_model])
+@pytest.mark.parametrize(("inputs", "attrs"), [([1], {}), (None, {}), ({}, [2])])
+def test_inputs_and_attributes_are_dicts(function, inputs, attrs):
+    with pytest.raises(moespec.ConstraintError, match=r"Combine\.C1: \w+ are a dict by name"):
+        function("Combine", inputs, attrs)

@@ -143,3 +143,9 @@ def test_dispatch_ragged_matmul_and_a_gather_are_grouped_matmul(case, engine):
 def test_importing_moespec_and_using_the_spec_needs_no_torch():
     program = "import sys, moespec; moespec.register(); moespec.conformance; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("dtype", ["U3", ">f4", "datetime64[s]"])
+def test_a_dtype_that_onnx_lacks(dtype):
+    with pytest.raises(moespec.ConstraintError, match="which ONNX lacks"):
+        moespec.make_model("TopKRouter", {"logits": np.zeros((1, 2), dtype)}, {"k": 1})

@@ -1,21 +1,29 @@
-"""The `moespec` program: finds the commands, and turns a user's error into one line."""
+"""The `moespec` program: gathers the commands, and turns a user's error into one line."""
 
-import pkgutil
+import io
 import sys
 from importlib import import_module
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from ..spec.errors import MoespecError
 from ..spec.text import plain_text
-from . import commands
+
+# The modules of commands/, under their headings in --help.
+COMMANDS = {
+    "The specification": ("ops", "check", "lower"),
+    "Models": ("export", "generate", "bench"),
+    "Certifying a kernel": ("certify", "replay", "backends", "worker", "cases", "judge"),
+    "Certificates and the suite": ("verify", "merge", "compare", "faults"),
+}
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"moespec {version('moespec')}")
+        from .. import __version__
+
+        print(f"moespec {__version__}")
         raise typer.Exit
 
 
@@ -35,14 +43,20 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(import_module(f"{commands.__name__}.{module.name}").command)
+    for heading, names in COMMANDS.items():
+        for name in names:
+            app.command(name, rich_help_panel=heading)(
+                import_module(f".commands.{name}", __package__).command
+            )
     return app
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not end a command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app()(prog_name="moespec")
-    except (MoespecError, OSError) as error:
-        print(f"moespec: {plain_text(str(error))}", file=sys.stderr)
+    except (MoespecError, OSError, MemoryError) as error:
+        print(f"moespec: {plain_text(str(error) or type(error).__name__)}", file=sys.stderr)
         sys.exit(2)
