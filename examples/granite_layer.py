@@ -10,6 +10,7 @@ import argparse
 import statistics
 import sys
 import time
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,7 +21,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers import logging as transformers_logging
 
 import moespec
-from moespec.spec.tensors import Array, Tensors
+
+Array = np.ndarray[Any, Any]
+Tensors = dict[str, Array]
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = (

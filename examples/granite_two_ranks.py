@@ -18,7 +18,9 @@ from tokenizers import Tokenizer
 
 import moespec
 from moespec.distributed import register_group, split_layer
-from moespec.spec.tensors import Array, Tensors
+
+Array = np.ndarray[Any, Any]
+Tensors = dict[str, Array]
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LAYER = "model.layers.0."
