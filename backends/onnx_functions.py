@@ -6,7 +6,7 @@ from types import MappingProxyType
 import onnx
 import onnxruntime
 
-from ..conformance.backend import Backend
+from ..conformance import Backend
 from ..runtime import run
 from ..spec.onnx.bodies import BODIES
 from ..spec.onnx.functions import attach_functions

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from ..conformance.backend import Backend
+from ..conformance import Backend
 from ..spec.tensors import FLOAT_TYPES, Array, Attrs, Tensors
 
 _INPUTS = {

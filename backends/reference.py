@@ -16,9 +16,6 @@ class ReferenceBackend(Backend):
     supports = MappingProxyType({op.name: op.dtypes for op in operators()})
     refuses_invalid = True
 
-    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
-        return reference(op, inputs, attrs)
-
     def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
         return reference(op, inputs, attrs)
 

@@ -1,6 +1,5 @@
 """What a vendor writes: the adapter between the suite and a kernel."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal
@@ -17,7 +16,7 @@ class Unavailable(MoespecError):
     """Raised by a backend's constructor when it cannot run here. Say why, and what to install."""
 
 
-class Backend(ABC):
+class Backend:
     """An adapter. `name`, `supports` and `run` are all that it needs.
 
     It is constructed without arguments in a worker process, once on every rank. Keep the claims at
@@ -53,12 +52,12 @@ class Backend(ABC):
     They are `mpi4py.MPI.Comm` or `torch.distributed.ProcessGroup` objects, as `launcher` says.
     """
 
-    @abstractmethod
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
         """Compute this rank's outputs from this rank's inputs. `attrs` has its defaults filled in."""
+        return self.run_ranks(op, [inputs], attrs)[0]
 
     def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
-        """Override to compute all ranks of a case in one process. No launcher is used then."""
+        """Override to compute all ranks of a case in one process. It then needs no `run` and no launcher."""
         raise NotImplementedError
 
     def describe(self) -> Mapping[str, str]:

@@ -1,6 +1,6 @@
 """The road by files: cases in ONNX's test-data layout, and judging the outputs that a vendor wrote."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ..spec.onnx.model import make_model
 from ..spec.reference import reference
 from ..spec.registry import operators
 from ..spec.tensors import Array, Tensors
-from .cases import Case
+from .cases import Case, Track
 from .certificate.folder import CertificateWriter
 from .certificate.report import Report
 from .certificate.waivers import Waiver, waive
@@ -41,8 +41,6 @@ _DATA = "test_data_set_0"
 _NOT_WRITTEN = Result(
     "not_run", "unavailable", f"{INDEX} does not list this case's inputs; write the cases again"
 )
-
-Track = Callable[[Sequence[Case]], Iterable[Case]]
 
 
 def read_claims(path: Path | None) -> Claims:

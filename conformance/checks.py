@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -17,11 +17,9 @@ from ..spec.registry import operator
 from ..spec.tensors import Attrs, Tensors
 from .backend import Backend
 from .cases import Case, digest
-from .claims import Claims
-from .discovery import declared_by
 from .execution import Call, Executor, Outcome, Trouble, execute, shorten
 from .judge import Expectation, expect
-from .results import CaseResult, Result, storable_ratio
+from .results import Result, storable_ratio
 
 LOSSES = ("crash", "timeout", "memory")
 
@@ -165,10 +163,6 @@ def repeated(cases: Iterable[Case]) -> set[str]:
     return sampled | set(firsts.values())
 
 
-def claims_of(backend: Backend) -> Claims:
-    return Claims.from_json(declared_by(backend), f"the claims of {backend.name}")
-
-
 def in_process(backend: Backend) -> Executor:
     """Run calls with no worker. Several ranks need a backend that overrides `run_ranks`."""
 
@@ -177,19 +171,6 @@ def in_process(backend: Backend) -> Executor:
         return execute(backend, replace(call, inputs=copies))
 
     return run
-
-
-def check_backend(backend: Backend, cases: Sequence[Case]) -> Iterator[CaseResult]:
-    """Check a trusted backend in this process, one case at a time."""
-    claims, twice = claims_of(backend), repeated(cases)
-    for case in cases:
-        if exclusion := claims.excludes(case):
-            result = Result("outside", message=exclusion)
-        else:
-            result = check(
-                Problem.of(case), in_process(backend), claims.options, repeat=case.id in twice
-            ).result
-        yield CaseResult.of(case, result)
 
 
 def _after_decoy(problem: Problem, decoy: Call | None, run: Executor) -> tuple[Outcome, float | None]:

@@ -37,7 +37,7 @@ def find_backend(spec: str) -> type[Backend]:
     if not _is_backend(found):
         raise Unavailable(f"{spec} is not a subclass of moespec.conformance.Backend")
     backend: type[Backend] = found
-    if "run" in backend.__abstractmethods__:
+    if backend.run is Backend.run and backend.run_ranks is Backend.run_ranks:
         raise Unavailable(f"{backend.__name__} needs a method `run(self, op, inputs, attrs)`")
     return backend
 

@@ -52,7 +52,7 @@ class Selection:
         cases = suite(self.tier, self.seed, sorted(set(self.ops)) or None, version=self.suite_version)
         for pattern in self.patterns:
             if not any(matches(case.id, (pattern,)) for case in cases):
-                raise MoespecError(f"no selected case of the {self.tier} tier matches '{pattern}'")
+                raise MoespecError(f"no selected case of the {self.tier} tier matches {pattern!r}")
         cases = [case for case in cases if not self.patterns or matches(case.id, self.patterns)]
         index, count = self.shard or (1, 1)
         return cases[index - 1 :: count]

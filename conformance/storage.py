@@ -26,6 +26,10 @@ MAX_TYPED_BYTES = 1 << 20
 class FormatError(MoespecError):
     """A file is missing, too large, or not what it should be."""
 
+    def __init__(self, message: str) -> None:
+        # It quotes the file's own keys and values, which must not pass for further lines of ours.
+        super().__init__(shorten(message.replace("\n", "\\n")))
+
 
 def inside(folder: Path, name: str) -> Path:
     """The path of a folder's file. No name or link may lead out of the folder."""
@@ -71,6 +75,8 @@ def write_bytes(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         with draft.open("xb") as file:
             file.writelines(pieces)
         draft.replace(path)
+    except OSError as error:
+        raise FormatError(f"{path} cannot be written: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
 

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 from ...spec.tensors import Attrs
-from ..torch import TorchDeviceBackend, require
+from ..torch.base import TorchDeviceBackend, require
 from .claims import LIMITS, SUPPORTS
 
 if TYPE_CHECKING:

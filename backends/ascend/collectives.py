@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch_npu
 from torch import Tensor
 
-from ...conformance.backend import Unsupported
+from ...conformance import Unsupported
 from ...spec.tensors import Attrs
 from ..torch.exchange import Groups, process_group
 from ..torch.tensors import TorchTensors
@@ -85,7 +85,7 @@ def scale_words(scales: Tensor) -> Tensor:
 
 def all_gather_bmm(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> TorchTensors:
     outputs = _library("mindspeed.ops.npu_all_to_all_all_gather_bmm", "MindSpeed").npu_alltoall_allgather_bmm(
-        *_on_grid(tensors, attrs, groups),
+        **_on_grid(tensors, attrs, groups),
         bias=tensors.get("bias"),
         shard_type=attrs["x_shard_type"],
         act_type=_ACTIVATIONS[attrs["act_type"]],
@@ -98,7 +98,7 @@ def all_gather_bmm(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> Torch
 def bmm_reduce_scatter(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> TorchTensors:
     module = _library("mindspeed.ops.npu_bmm_reduce_scatter_all_to_all", "MindSpeed")
     y = module.npu_bmm_reducescatter_alltoall(
-        *_on_grid(tensors, attrs, groups), bias=tensors.get("bias"), shard_type=attrs["y_shard_type"]
+        **_on_grid(tensors, attrs, groups), bias=tensors.get("bias"), shard_type=attrs["y_shard_type"]
     )
     return {"y": y}
 
@@ -113,13 +113,15 @@ def _later_arguments(kernel: Any, mask: Tensor | None, limit: float) -> dict[str
     return {}
 
 
-def _on_grid(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> list[Any]:
-    """The leading arguments of both MindSpeed operators, which read a transposition from the strides."""
+def _on_grid(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> dict[str, Any]:
+    """The arguments of both MindSpeed operators, by keyword: an earlier release takes the groups only so."""
     x, weight = tensors["x"], tensors["weight"]
-    arguments: list[Any] = [x, weight.mT if attrs["transpose_weight"] else weight]
+    # They read a transposition from the strides.
+    arguments: dict[str, Any] = {"x": x, "weight": weight.mT if attrs["transpose_weight"] else weight}
     for axis in ("ep", "tp"):
         size = attrs[f"{axis}_world_size"]
-        arguments += [_communicator(process_group(groups, attrs[f"group_{axis}"], size), x.device), size]
+        name = _communicator(process_group(groups, attrs[f"group_{axis}"], size), x.device)
+        arguments |= {f"group_{axis}": name, f"group_{axis}_worldsize": size}
     return arguments
 
 

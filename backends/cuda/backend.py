@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from ...conformance.backend import Unavailable
+from ...conformance import Unavailable
 from ...spec.tensors import Attrs
 from ..torch.base import EVERY_OPERATOR, TorchDeviceBackend, require
 

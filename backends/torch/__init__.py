@@ -4,6 +4,6 @@ Importing this package does not import torch, so that claims can be listed where
 """
 
 from .backend import TorchBackend
-from .base import TorchDeviceBackend, require
+from .base import TorchDeviceBackend
 
-__all__ = ["TorchBackend", "TorchDeviceBackend", "require"]
+__all__ = ["TorchBackend", "TorchDeviceBackend"]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING
 
-from ...conformance.backend import Backend, Unavailable
+from ...conformance import Backend, Unavailable
 from ...spec.tensors import FLOAT_TYPES, Attrs, Tensors
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-class TorchDeviceBackend(Backend):
+class TorchDeviceBackend(Backend, ABC):
     """An adapter whose kernels take and return torch tensors on one device. Subclasses write `compute`."""
 
     launcher = "torch"

@@ -8,12 +8,12 @@ from importlib import import_module
 from ...spec import registry
 from ...spec.errors import MoespecError
 from . import operators
-from .case import KINDS, TIERS, Case, digest
+from .case import KINDS, TIERS, Case, Track, digest
 from .generator import Generator
 from .negative import negative_cases
 from .patterns import matches
 
-__all__ = ["KINDS", "SUITE_VERSION", "TIERS", "Case", "digest", "matches", "suite"]
+__all__ = ["KINDS", "SUITE_VERSION", "TIERS", "Case", "Track", "digest", "matches", "suite"]
 
 # Suite version -> patterns of the ids that it added. An earlier suite is today's without them.
 ADDED: dict[int, tuple[str, ...]] = {}

@@ -1,7 +1,7 @@
 """A conformance case, and the digest of its inputs."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -45,6 +45,10 @@ class Case:
     def group(self) -> str:
         """The first word of the id's last part, which cases of one purpose share."""
         return self.id.rpartition("/")[2].partition("-")[0]
+
+
+# Hands cases on one by one, and may show progress meanwhile.
+Track: TypeAlias = Callable[[Sequence[Case]], Iterable[Case]]
 
 
 def digest(tensors: Tensors | list[Tensors]) -> str:

@@ -117,9 +117,10 @@ class CertificateWriter:
     def _remove_earlier_run(self) -> None:
         """Remove what an earlier run wrote here and nobody has changed since. Every other file stays."""
         replaced = [inside(self.folder, name) for name in (REPORT, *RENDERINGS, MANIFEST)]
-        for name in ("outputs", "failures"):
-            if inside(self.folder, name).is_file():
-                raise FormatError(f"{self.folder / name} is in the way; choose another folder")
+        folders = [inside(self.folder, name) for name in ("outputs", "failures")]
+        for path in (*replaced, *folders):
+            if path.exists() and path.is_dir() != (path in folders):
+                raise FormatError(f"{path} is in the way; choose another folder")
         listed: dict[str, str] = {}
         with contextlib.suppress(FormatError):
             listed = read_json(self.folder / MANIFEST, "manifest")["files"]

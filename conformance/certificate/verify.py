@@ -10,14 +10,14 @@ release, so that later ones are free to change them.
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from ..cases import Case, digest
+from ..cases import Case, Track, digest
 from ..checks import Problem, judged
 from ..results import CaseResult, Result, identity
 from ..storage import FormatError
@@ -47,7 +47,7 @@ class _Flaw(Exception):
     """A case's entry is false."""
 
 
-def verify(folder: Path, track: Callable[[Sequence[Case]], Iterable[Case]] = iter) -> Verification:
+def verify(folder: Path, track: Track = iter) -> Verification:
     """Raises `FormatError` if the folder cannot be read as a certificate at all."""
     certificate = Certificate(folder)
     stated = certificate.report
@@ -67,7 +67,8 @@ def verify(folder: Path, track: Callable[[Sequence[Case]], Iterable[Case]] = ite
     flaws += _document_flaws(certificate)
     differences += _document_differences(certificate)
     report = stated if flaws else replace(stated, cases=results)
-    if _FIRST_RELEASE <= (writer := _release(stated)) < (reader := Version(version("moespec"))):
+    writer, reader = _release(stated), Version(version("moespec"))
+    if _FIRST_RELEASE <= writer < reader:
         return Verification(report, certificate.fingerprint, flaws, bool(differences))
     if writer > reader and differences and not flaws:
         raise FormatError(
@@ -81,7 +82,9 @@ def _release(report: Report) -> Version:
     try:
         return Version(report.moespec_version)
     except InvalidVersion:
-        raise FormatError(f"the report's moespec_version, {report.moespec_version!r}, is none") from None
+        raise FormatError(
+            f"the report's moespec_version is not a version: {report.moespec_version!r}"
+        ) from None
 
 
 def _case_list_flaws(report: Report, cases: list[Case]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Runs faulty backends through the suite, in this process and with the checks of `moespec certify`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -9,7 +9,7 @@ from itertools import count
 from ...spec.call import TensorInfo
 from ...spec.reference import reference
 from ...spec.tensors import Tensors
-from ..cases import Case
+from ..cases import Case, Track
 from ..checks import Problem, check, in_process, repeated
 from ..results import Result
 from .baseline import all_close, is_usual_test
@@ -38,7 +38,7 @@ def hunt(
     cases: Sequence[Case],
     *,
     baseline: bool = True,
-    track: Callable[[Sequence[Case]], Iterable[Case]] = iter,
+    track: Track = iter,
 ) -> list[Finding]:
     """Each fault runs until its first failure. All of them share a case's data and the judge's work."""
     findings = [Finding(fault) for fault in faults]

@@ -13,12 +13,12 @@ import moespec
 from moespec.backends.onnx_functions import OnnxFunctionsBackend
 from moespec.conformance import assert_conforms
 from moespec.conformance.cases import suite
-from moespec.conformance.checks import check_backend
 from moespec.runtime import run
 from moespec.spec.onnx.bodies import BODIES
 from moespec.spec.registry import operator
 from moespec.spec.tensors import dtype_of
 from support.bodies import random_call, run_stock
+from support.in_process import check_backend
 
 # The calls here are small or empty on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::moespec.conformance.judge.ConformanceWarning")

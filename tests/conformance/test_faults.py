@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 from moespec.cli.main import build_app
 from moespec.conformance import calibration, faults
 from moespec.conformance.cases import suite
-from moespec.conformance.checks import check_backend
 from moespec.conformance.faults import Fault, KernelBackend, catalogue, hunt
 from moespec.conformance.faults.defects import crash, truncated
 from moespec.conformance.faults.fault import after, instead
@@ -18,6 +17,7 @@ from moespec.spec.constraints import check_expression
 from moespec.spec.errors import MoespecError
 from moespec.spec.registry import operators
 from moespec.spec.tensors import BFLOAT16
+from support.in_process import check_backend
 
 
 @cache

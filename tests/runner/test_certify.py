@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 from xml.etree import ElementTree
@@ -37,9 +38,13 @@ def test_a_certificate_claims_no_operator_that_did_not_run(tmp_path, small_tiers
     assert "for Combine. No result of Experts passed, so that is not certified." in ran.out
 
 
-@pytest.mark.parametrize(("name", "op"), [("Declines", "Combine"), ("Right", "Dispatch")])
-def test_a_run_that_checked_nothing_is_no_pass(tmp_path, name, op):
-    assert certify(name, tmp_path, "--tier", "quick", "--op", op).status == 3
+@pytest.mark.parametrize(
+    ("name", "op", "reason"),
+    [("Declines", "Combine", "not today"), ("Right", "Dispatch", "Dispatch is not claimed")],
+)
+def test_a_run_that_checked_nothing_is_no_pass(tmp_path, name, op, reason):
+    ran = certify(name, tmp_path, "--tier", "quick", "--op", op)
+    assert (ran.status, reason in ran.out) == (3, True)
     assert int(ElementTree.parse(tmp_path / "junit.xml").getroot().get("errors")) > 0
     assert moespec("verify", tmp_path).status == 3
 
@@ -52,6 +57,9 @@ def test_a_run_that_checked_nothing_is_no_pass(tmp_path, name, op):
         (["--backend", "nonesuch:Mine"], "No module named 'nonesuch'"),
         (["--backend", adapter("Nonesuch")], "has no class 'Nonesuch'; its backends: Right"),
         (["--backend", adapter("Path")], "is not a subclass"),
+        (["--backend", ADAPTERS], "adapters.py:CLASS; its backends: Right"),
+        (["--backend", adapter("Idle")], "Idle needs a method `run(self, op, inputs, attrs)`"),
+        (["--case", "*" * 201], "patterns of 200 characters"),
         (["--backend", adapter("NoDevice")], "pip install foo-driver"),
         (["--backend", adapter("CrashesOnStart")], "SIGABRT"),
         (["--op", "Expert"], "did you mean Experts?"),
@@ -116,6 +124,17 @@ def test_a_second_run_replaces_its_own_files_and_no_others(failing):
     assert list((failing / "failures").iterdir()) == [others[1]]
 
 
+@pytest.mark.parametrize(
+    ("out", "words"),
+    [("file", "is a file"), ("file/below", "cannot be made"), (".", "report.html is in the way")],
+)
+def test_a_folder_that_cannot_be_written_is_named(tmp_path, out, words):
+    (tmp_path / "file").touch()
+    (tmp_path / "report.html").mkdir()
+    ran = certify("Right", tmp_path / out)
+    assert (ran.status, words in ran.err) == (2, True)
+
+
 def test_a_failure_is_shrunk_and_replays(failing):
     case = next(case for case in with_status(report_of(failing), "failed") if case.get("shrunk"))
     saved = failing / "failures" / case["id"]
@@ -168,6 +187,10 @@ def test_shards_merge_into_the_whole_run(tmp_path, failing):
         case.get("outputs") for case in whole["cases"]
     ]
     assert "intact" in moespec("verify", tmp_path / "all").out
+
+    evidence = next(shards[0].glob("outputs/**/*.safetensors"))
+    os.truncate(evidence, 1 << 32)
+    assert "more than its limit" in moespec("merge", *shards, "--out", tmp_path / "huge").err
 
     certify("Right", tmp_path / "c", *QUICK_COMBINE, "--shard", "2/2")
     for folders, message in [

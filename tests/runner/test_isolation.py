@@ -9,9 +9,10 @@ from dataclasses import replace
 import pytest
 
 from moespec.conformance.cases import suite
-from moespec.conformance.checks import Problem, check_backend
+from moespec.conformance.checks import Problem
 from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
 from support import adapters
+from support.in_process import check_backend
 from support.runner import adapter, assert_all_ended, certify, moespec, report_of, wait_until, with_status
 
 CASES = [case for case in suite("quick", ops=["Combine"]) if case.dtype == "float32"]

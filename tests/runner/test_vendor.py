@@ -75,8 +75,6 @@ def test_the_guides_adapter_passes_as_it_is_printed(tmp_path):
     guide = (ROOT / "docs/certify-your-kernel.md").read_text("utf-8")
     (tmp_path / "mine.py").write_text(guide.split("```python\n")[1].split("```")[0])
     assert (
-        moespec(
-            "certify", "--backend", f"{tmp_path}/mine.py:Mine", "--op", "Combine", "--out", tmp_path
-        ).status
+        moespec("certify", "--backend", tmp_path / "mine.py", "--op", "Combine", "--out", tmp_path).status
         == 0
     )

@@ -2,13 +2,17 @@
 
 import json
 import os
+from dataclasses import replace
 from datetime import date
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 
 from moespec.conformance.cases import digest
+from moespec.conformance.certificate.junit import render_junit
+from moespec.conformance.certificate.report import read_report
 from moespec.conformance.certificate.waivers import read_waivers
 from moespec.conformance.tensorfile import TensorFileError, decode, encode
 from moespec.spec.registry import SCHEMAS
@@ -81,6 +85,29 @@ def test_a_forged_report_is_found(failing, edit, words):
     refused(failing, words)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda r: r["backend"]["device"].update({"x\nThe certificate is fine": []}),
+        lambda r: r["selection"].update(cases=["x\nThe certificate is fine"]),
+        lambda r: r["cases"][0].update(seconds=10**400),
+        lambda r: r.update(moespec_version="latest"),
+    ],
+)
+def test_a_report_that_cannot_be_read_gets_one_line(passing, edit):
+    edit(report := report_of(passing))
+    (passing / "report.json").write_text(json.dumps(report))
+    ran = moespec("verify", passing)
+    assert (ran.status, ran.err.count("\n")) == (2, 1)
+
+
+def test_the_total_time_is_the_same_on_every_python(passing):
+    """The built-in sum of these shows as 0.002 on Python 3.11, and as 0.001 from 3.12 on."""
+    report, _ = read_report(passing / "report.json")
+    cases = [replace(report.cases[0], seconds=seconds) for seconds in (0.0001, 0.0002, 0.0012)]
+    assert ElementTree.fromstring(render_junit(replace(report, cases=cases))).get("time") == "0.001"
+
+
 def test_flattering_error_figures_are_found(passing):
     forge(passing, lambda report: first(report, "passed").update(error_ratio=0.0))
     refused(passing, "error figures")
@@ -133,7 +160,9 @@ def test_a_strangers_folder_is_not_followed_or_waited_for(passing, tmp_path):
         ("", "line 1"),
         ("[]", "not of type 'object'"),
         ("[" * 100_000, "nested too deeply"),
-        ('{"version": 2}', "upgrade moespec"),
+        ('{"version": 99}', "format version 99, and this release knows none above"),
+        ('{"opset_version": 99, "novelty": 1}', "opset version 99"),
+        ('{"selection": {"suite_version": 99}}', "upgrade moespec"),
         ('{"seconds": NaN}', "not a finite number"),
         ('{"cases": [], "cases": []}', "appears twice"),
     ],
@@ -200,6 +229,15 @@ def test_a_waiver_is_shown_and_holds_until_it_expires(tmp_path, small_tiers, mon
     write_waivers(tmp_path / "waivers.json", "2020-01-01")
     ran = certify("WrongOnRandomData", out, *words)
     assert (ran.status, "Waiver expired on 2020-01-01" in ran.out) == (1, True)
+
+
+def test_a_waiver_that_names_no_case_is_pointed_out(tmp_path):
+    path = write_waivers(tmp_path / "waivers.json", "2999-01-01")
+    text, words = path.read_text("utf-8"), (*QUICK_COMBINE, "--waivers", path)
+    path.write_text(text.replace("Combine/*", "Combin/*"), "utf-8")
+    assert "It names no case of this run" in certify("Right", tmp_path, *words).out
+    path.write_text(text.replace("Combine/*", " "), "utf-8")
+    assert "at waivers[0].cases[0]" in certify("Right", tmp_path, *words).err
 
 
 def test_waiving_everything_is_no_pass(tmp_path):

@@ -190,6 +190,10 @@ class Simulated(Right):
     simulated = True
 
 
+class Idle(Backend):
+    name = "idle"
+
+
 class NoDevice(Right):
     def __init__(self):
         raise Unavailable("no Foo device was found; pip install foo-driver")

@@ -17,7 +17,7 @@ import yaml
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from moespec.backends.ascend import AscendBackend
-from moespec.conformance.backend import Unavailable
+from moespec.conformance import Unavailable
 
 HERE = Path(__file__).parent
 WHEEL = Path(os.environ.get("MOESPEC_TORCH_NPU_WHEEL") or HERE.parents[1] / "build" / "torch_npu_wheel")

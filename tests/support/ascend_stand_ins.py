@@ -236,7 +236,7 @@ def with_bias(product, bias):
 
 
 def npu_alltoall_allgather_bmm(
-    x, weight, group_ep, group_ep_worldsize, group_tp, group_tp_worldsize, *, bias=None, shard_type=0,
+    x, weight, *, group_ep, group_ep_worldsize, group_tp, group_tp_worldsize, bias=None, shard_type=0,
     act_type="None", need_allgather_out=False, need_activation_feature=False,
 ):  # fmt: skip
     parts, _ = gather(group_tp, all_to_all(group_ep, group_ep_worldsize, x).transpose(0, 1))
@@ -258,7 +258,7 @@ def npu_alltoall_allgather_bmm(
 
 
 def npu_bmm_reducescatter_alltoall(
-    x, weight, group_ep, group_ep_worldsize, group_tp, group_tp_worldsize, *, bias=None, shard_type=0
+    x, weight, *, group_ep, group_ep_worldsize, group_tp, group_tp_worldsize, bias=None, shard_type=0
 ):
     products, me = gather(group_tp, (x.float() @ weight.float()).to(x.dtype))
     assert len(products) == group_tp_worldsize

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....conformance.backend import Unsupported
+from ....conformance import Unsupported
 from ....spec.tensors import Attrs
 from ..backend import MOST_ROUTED_EXPERTS
 from .tiles import cdiv

@@ -60,6 +60,20 @@ def test_the_cases_folder_is_not_taken_for_outputs(cases, tmp_path):
     assert (ran.status, "golden" in ran.err) == (2, True)
 
 
+def test_outputs_for_other_inputs_are_not_judged(cases, outputs):
+    index = json.loads((cases / "cases.json").read_text())
+    (edited := outputs.parent / "cases").mkdir()
+    index["selection"]["seed"] = 1
+    (edited / "cases.json").write_text(json.dumps(index))
+    status, report = judge(edited, outputs)
+    assert (status, report["summary"]["failed"]) == (3, 0)
+    assert "write the cases again" in with_status(report, "not_run")[0]["message"]
+
+    index["selection"]["tier"] = "large"
+    (edited / "cases.json").write_text(json.dumps(index))
+    assert "needs an adapter" in moespec("judge", edited, outputs, "--out", outputs.parent / "report").err
+
+
 def scaled(path):
     onnx.save_tensor(numpy_helper.from_array(numpy_helper.to_array(onnx.load_tensor(path)) * 1.01), path)
 

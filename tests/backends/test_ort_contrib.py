@@ -6,10 +6,10 @@ import pytest
 
 from moespec.backends.ort_contrib import MoERouterBackend, OrtContribBackend
 from moespec.conformance.cases import suite
-from moespec.conformance.checks import check_backend
 from moespec.conformance.judge import judge
 from moespec.spec.registry import operator
 from support.calls import make_call
+from support.in_process import check_backend
 
 pytestmark = pytest.mark.skipif(
     not onnxruntime.__version__.startswith("1.32."), reason="another release of onnxruntime has other faults"
