@@ -1,7 +1,6 @@
 """`--backend onnx-functions`: the operators' bodies in standard ONNX, run by stock onnxruntime."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 
 import onnx
 import onnxruntime
@@ -19,8 +18,8 @@ class OnnxFunctionsBackend(Backend):
     """Its sessions never load our library, so every node runs as its local function."""
 
     name = "onnx-functions"
-    supports = MappingProxyType({op: operator(op).dtypes for op in BODIES})
-    limits = MappingProxyType({"DispatchFFNCombine": ("world_size == 1",)})
+    supports = {op: operator(op).dtypes for op in BODIES}
+    limits = {"DispatchFFNCombine": ("world_size == 1",)}
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
         model = attach_functions(make_model(op, inputs, attrs))

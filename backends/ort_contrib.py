@@ -4,7 +4,6 @@ The adapter changes layouts and names, and never corrects a result. See `docs/or
 """
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -35,21 +34,17 @@ class OrtContribBackend(Backend):
     """Experts on MoE, QuantizedExperts on QMoE, and TopKRouter on the router inside QMoE."""
 
     name = "ort-contrib"
-    supports: Mapping[str, tuple[str, ...]] = MappingProxyType(
-        {
-            "TopKRouter": FLOAT_TYPES,
-            "Experts": ("float32", "float16"),
-            "QuantizedExperts": ("float32", "float16"),
-        }
-    )
+    supports: Mapping[str, tuple[str, ...]] = {
+        "TopKRouter": FLOAT_TYPES,
+        "Experts": ("float32", "float16"),
+        "QuantizedExperts": ("float32", "float16"),
+    }
     # The limits on size keep the constants inside one protobuf message.
-    limits: Mapping[str, tuple[str, ...]] = MappingProxyType(
-        {
-            "TopKRouter": _ROUTER_LIMITS,
-            "Experts": (*_EXPERT_LIMITS, "dtype(w1) == dtype(x)", "L * N * H <= 2**27"),
-            "QuantizedExperts": (*_EXPERT_LIMITS, "L * N * H <= 2**29"),
-        }
-    )
+    limits: Mapping[str, tuple[str, ...]] = {
+        "TopKRouter": _ROUTER_LIMITS,
+        "Experts": (*_EXPERT_LIMITS, "dtype(w1) == dtype(x)", "L * N * H <= 2**27"),
+        "QuantizedExperts": (*_EXPERT_LIMITS, "L * N * H <= 2**29"),
+    }
     router = "QMoE"
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
@@ -65,8 +60,8 @@ class MoERouterBackend(OrtContribBackend):
     """TopKRouter on the router inside MoE, which is not the one inside QMoE."""
 
     name = "ort-contrib-moe-router"
-    supports = MappingProxyType({"TopKRouter": FLOAT_TYPES})
-    limits = MappingProxyType({"TopKRouter": _ROUTER_LIMITS})
+    supports = {"TopKRouter": FLOAT_TYPES}
+    limits = {"TopKRouter": _ROUTER_LIMITS}
     router = "MoE"
 
 

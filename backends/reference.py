@@ -1,7 +1,6 @@
 """The NumPy reference as a backend: the smallest complete adapter, and a check of the suite itself."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ..spec.tensors import Attrs, Tensors
 
 class ReferenceBackend(Backend):
     name = "reference"
-    supports = MappingProxyType({op.name: op.dtypes for op in operators()})
+    supports = {op.name: op.dtypes for op in operators()}
     refuses_invalid = True
 
     def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:

@@ -20,7 +20,7 @@ from .certificate.report import Report
 from .certificate.waivers import Waiver, waive
 from .checks import Problem, check
 from .claims import Claims
-from .execution import MAX_MESSAGE, Call, Outcome, combine, shorten
+from .execution import MAX_MESSAGE, BackendCall, Outcome, combine, shorten
 from .results import CaseResult, Result
 from .selection import Selection
 from .storage import (
@@ -140,11 +140,11 @@ class _StoredRun:
         self._root = root
         self._case = case
 
-    def __call__(self, call: Call) -> Outcome:
+    def __call__(self, call: BackendCall) -> Outcome:
         ranks = len(call.inputs)
         return combine({rank: self._rank_outcome(call, rank) for rank in range(ranks)}, ranks)
 
-    def _rank_outcome(self, call: Call, rank: int) -> Outcome:
+    def _rank_outcome(self, call: BackendCall, rank: int) -> Outcome:
         folder = f"{_rank_folder(self._case, rank)}/{_DATA}"
         try:
             if (refusal := inside(self._root, f"{folder}/{REFUSED}")).exists():
@@ -168,7 +168,7 @@ class _StoredRun:
         return Outcome([outputs])
 
 
-def _output_names(call: Call, inputs: Tensors) -> list[str]:
+def _output_names(call: BackendCall, inputs: Tensors) -> list[str]:
     return list(
         infer(call.op, {name: (array.dtype.name, array.shape) for name, array in inputs.items()}, call.attrs)
     )

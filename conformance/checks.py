@@ -17,7 +17,7 @@ from ..spec.registry import operator
 from ..spec.tensors import Attrs, Tensors
 from .backend import Backend
 from .cases import Case, digest
-from .execution import Call, Executor, Outcome, Trouble, execute, shorten
+from .execution import BackendCall, Executor, Outcome, Trouble, execute, shorten
 from .judge import Expectation, expect
 from .results import Result, storable_ratio
 
@@ -77,12 +77,12 @@ class Problem:
         return _SLACK_BYTES + 8 * elements
 
     @cached_property
-    def call(self) -> Call:
+    def call(self) -> BackendCall:
         attrs = operator(self.op).with_defaults(self.attrs)
-        return Call(self.op, self.inputs, attrs, self.max_output_bytes, must_refuse=bool(self.breaks))
+        return BackendCall(self.op, self.inputs, attrs, self.max_output_bytes, must_refuse=bool(self.breaks))
 
     @cached_property
-    def decoy(self) -> Call | None:
+    def decoy(self) -> BackendCall | None:
         """The same shapes with other values: what a cache or a reused buffer would mistake for this call."""
         if self.breaks or self.is_large:
             return None
@@ -166,14 +166,14 @@ def repeated(cases: Iterable[Case]) -> set[str]:
 def in_process(backend: Backend) -> Executor:
     """Run calls with no worker. Several ranks need a backend that overrides `run_ranks`."""
 
-    def run(call: Call) -> Outcome:
+    def run(call: BackendCall) -> Outcome:
         copies = [{name: array.copy() for name, array in tensors.items()} for tensors in call.inputs]
         return execute(backend, replace(call, inputs=copies))
 
     return run
 
 
-def _after_decoy(problem: Problem, decoy: Call | None, run: Executor) -> tuple[Outcome, float | None]:
+def _after_decoy(problem: Problem, decoy: BackendCall | None, run: Executor) -> tuple[Outcome, float | None]:
     if decoy and (lost := run(decoy)).trouble in LOSSES:
         return replace(
             lost, message=f"{lost.message}, on this case with its values rotated by one place"

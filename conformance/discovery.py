@@ -82,8 +82,20 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        if "relative import" not in str(error):
+            raise
+        return _import_from_package(path)
     return module
+
+
+def _import_from_package(path: Path) -> ModuleType:
+    root = next(folder for folder in path.parents[1:] if not (folder / "__init__.py").exists())
+    # First, so that an installed copy of the package cannot take the place of the file that was named.
+    sys.path.insert(0, str(root))
+    return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
 
 
 def declared_by(backend: Backend | type[Backend]) -> dict[str, Any]:

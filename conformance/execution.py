@@ -22,7 +22,7 @@ Trouble: TypeAlias = Literal[
 
 
 @dataclass(frozen=True)
-class Call:
+class BackendCall:
     op: str
     inputs: list[Tensors]
     """One dict a rank."""
@@ -44,7 +44,7 @@ class Outcome:
     """Every rank had the same kind of trouble."""
 
 
-Executor: TypeAlias = Callable[[Call], Outcome]
+Executor: TypeAlias = Callable[[BackendCall], Outcome]
 
 
 def describe_error(error: BaseException) -> str:
@@ -55,7 +55,7 @@ def shorten(text: str, limit: int = MAX_MESSAGE) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def execute(backend: Backend, call: Call) -> Outcome:
+def execute(backend: Backend, call: BackendCall) -> Outcome:
     """Hand the call's own arrays to the backend, and check that they come back as they went."""
     lent = [dict(tensors) for tensors in call.inputs]
     before = [(name, array, _checksum(array)) for tensors in lent for name, array in tensors.items()]
@@ -89,7 +89,7 @@ def combine(outcomes: Mapping[int, Outcome], ranks: int) -> Outcome:
     return replace(first, message=f"rank {rank}: {first.message}", unanimous=unanimous)
 
 
-def _collect(returned: object, call: Call) -> Outcome:
+def _collect(returned: object, call: BackendCall) -> Outcome:
     if not isinstance(returned, Sequence) or len(returned) != len(call.inputs):
         return Outcome(trouble="malformed", message="run_ranks must return a list with one dict a rank")
     for tensors in returned:

@@ -109,10 +109,10 @@ def check_format(document: object, kind: str, source: str) -> None:
     if error is not None:
         error = best_match([error])
         place = "" if error.json_path == "$" else f", at {error.json_path.removeprefix('$.')}"
-        # The message quotes the offending value first, and that may be most of the file.
-        message = (
-            error.message if len(error.message) < 300 else f"{error.message[:100]} ... {error.message[-150:]}"
-        )
+        message = "it is empty" if error.validator_value == r"\S" else error.message
+        if len(message) >= 300:
+            # It quotes the offending value first, and that may be most of the file.
+            message = f"{message[:100]} ... {message[-150:]}"
         raise FormatError(f"{source}{shorten(place, 200)}: {message}")
 
 

@@ -35,6 +35,7 @@ _WORDS = [
     *("0001-01-01T00:00:00Z", "2026-01-01T00:00:00Z\n", "0.0.1", "0.1.0", "9", "1!0", "9" * 50),
     *("quick", "full", "large", "passed", "failed", "not_run", "waived", "outside", "wrong", "interrupted"),
     *("Experts", "Combine", "DispatchFFNCombine", "negative", "float16", "float64", "tf32", "BF16", "I64"),
+    *("0/\ud800", "0/x\ny", "0/", "-1/out", "1/out", "0/out/x"),
     *("H == 1", "H // 0 == 1", "all(index >= 0)", "2**2**H > 1", "dtype(rows) == 'x'", "H", "(" * 400),
 ]
 

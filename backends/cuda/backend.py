@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from ...conformance import Unavailable
@@ -21,7 +20,7 @@ MOST_ROUTED_EXPERTS = 16384
 
 class _TritonBackend(TorchDeviceBackend):
     supports = EVERY_OPERATOR
-    limits = MappingProxyType({"TopKRouter": (f"E <= {MOST_ROUTED_EXPERTS}",)})
+    limits = {"TopKRouter": (f"E <= {MOST_ROUTED_EXPERTS}",)}
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
         from .operators import run

@@ -6,7 +6,7 @@ import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ...conformance import Backend, Unavailable
@@ -17,22 +17,20 @@ if TYPE_CHECKING:
 
     from .tensors import TorchTensors
 
-EVERY_OPERATOR: Mapping[str, Sequence[str]] = MappingProxyType(
-    {
-        "TopKRouter": FLOAT_TYPES,
-        "RandomRouting": ("float16", "float32", "float64"),
-        "GateDispatchPartial": (*FLOAT_TYPES, "float64"),
-        "Dispatch": FLOAT_TYPES,
-        "RaggedMatMul": FLOAT_TYPES,
-        "Combine": FLOAT_TYPES,
-        "Experts": FLOAT_TYPES,
-        "QuantizedExperts": FLOAT_TYPES,
-        "ExpertChoiceMoE": FLOAT_TYPES,
-        "DispatchFFNCombine": FLOAT_TYPES,
-        "AlltoAllAllGatherBatchMatMul": ("float16", "bfloat16"),
-        "BatchMatMulReduceScatterAlltoAll": ("float16", "bfloat16"),
-    }
-)
+EVERY_OPERATOR: Mapping[str, Sequence[str]] = {
+    "TopKRouter": FLOAT_TYPES,
+    "RandomRouting": ("float16", "float32", "float64"),
+    "GateDispatchPartial": (*FLOAT_TYPES, "float64"),
+    "Dispatch": FLOAT_TYPES,
+    "RaggedMatMul": FLOAT_TYPES,
+    "Combine": FLOAT_TYPES,
+    "Experts": FLOAT_TYPES,
+    "QuantizedExperts": FLOAT_TYPES,
+    "ExpertChoiceMoE": FLOAT_TYPES,
+    "DispatchFFNCombine": FLOAT_TYPES,
+    "AlltoAllAllGatherBatchMatMul": ("float16", "bfloat16"),
+    "BatchMatMulReduceScatterAlltoAll": ("float16", "bfloat16"),
+}
 
 
 def require(module: str, extra: str) -> ModuleType:

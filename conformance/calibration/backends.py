@@ -26,9 +26,6 @@ class CorrectBackend(Backend):
             )
         self.options = ("tf32",) if style.tf32 else ()
 
-    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
-        return self.run_ranks(op, [inputs], attrs)[0]
-
     def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
         with np.errstate(all="ignore"):
             if op in COLLECTIVE_KERNELS:

@@ -56,7 +56,9 @@ def digest(tensors: Tensors | list[Tensors]) -> str:
     total = hashlib.sha256()
     for rank, named in enumerate(tensors if isinstance(tensors, list) else [tensors]):
         for name, array in sorted(named.items()):
-            total.update(f"{rank} {name} {array.dtype.name} {list(array.shape)}\n".encode())
+            total.update(
+                f"{rank} {name} {array.dtype.name} {list(array.shape)}\n".encode(errors="surrogatepass")
+            )
             words = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
             total.update(words.astype(f"<u{array.itemsize}", copy=False).data)
     return total.hexdigest()

@@ -56,9 +56,6 @@ class KernelBackend(Backend):
         self._faulty = fault and fault.change(fault.kernel)
         self._memory: dict[Any, Any] = {}
 
-    def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
-        return self.run_ranks(op, [inputs], attrs)[0]
-
     def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
         kind = KERNELS[op]
         if (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...spec.tensors import Array, Attrs, Tensors
 from .arithmetic import Arithmetic
-from .checks import Bounded, blocks
+from .comparisons import Bounded, blocks
 from .estimate import Estimate
 from .formats import format_of
 

@@ -10,7 +10,7 @@ from ...spec.inference import infer
 from ...spec.registry import operator
 from ...spec.tensors import Attrs, Tensors
 from .call import Call
-from .checks import Exact
+from .comparisons import Exact
 from .operators import CHECKS
 from .verdict import Failure, Verdict, merge
 

@@ -15,7 +15,7 @@ from ..cases import Case
 from ..checks import Attempt, Checked, Problem, assess, attempt
 from ..claims import Claims
 from ..discovery import IN_PROCESS
-from ..execution import Call, Outcome, shorten
+from ..execution import BackendCall, Outcome, shorten
 from .launch import missing_launcher
 from .workers import Limits, StartError, Workers
 
@@ -100,7 +100,7 @@ class IsolatedBackend:
         """By size, so that one launch serves all the cases of a world size."""
         return sorted(cases, key=lambda case: self.processes_for(case.ranks))
 
-    def run(self, call: Call) -> Outcome:
+    def run(self, call: BackendCall) -> Outcome:
         try:
             workers = self._workers_for(self.processes_for(len(call.inputs)))
         except Unavailable as error:

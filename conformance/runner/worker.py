@@ -16,7 +16,7 @@ from ...spec.tensors import Tensors
 from ...spec.text import plain_text
 from ..backend import Backend
 from ..discovery import declared_by, find_backend
-from ..execution import Call, Outcome, describe_error, execute, shorten
+from ..execution import BackendCall, Outcome, describe_error, execute, shorten
 from . import wire
 from .groups import World, join_world
 
@@ -80,7 +80,7 @@ def _answer(
     faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True, file=_STDERR)
     if world:
         backend.groups = world.groups(request["attrs"], request["ranks"])
-    call = Call(request["op"], inputs, request["attrs"], request["max_output_bytes"])
+    call = BackendCall(request["op"], inputs, request["attrs"], request["max_output_bytes"])
     outcome = execute(backend, call) if inputs else Outcome()
     faulthandler.cancel_dump_traceback_later()
     _flush()

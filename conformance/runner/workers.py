@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from ...spec.tensors import Tensors
 from ..backend import Unavailable
-from ..execution import MAX_LOG, Call, Outcome, Trouble, combine, shorten
+from ..execution import MAX_LOG, BackendCall, Outcome, Trouble, combine, shorten
 from . import wire
 from .launch import Launch
 
@@ -102,7 +102,7 @@ class Workers:
         """The addresses from which ranks joined."""
         return sorted({peer.getpeername()[0] for peer in self._sockets})
 
-    def run(self, call: Call) -> Outcome:
+    def run(self, call: BackendCall) -> Outcome:
         self._busy = True
         try:
             outcome = self._exchange(call)
@@ -177,7 +177,7 @@ class Workers:
                 return
         peer.close()
 
-    def _exchange(self, call: Call) -> Outcome:
+    def _exchange(self, call: BackendCall) -> Outcome:
         ranks = min(len(call.inputs), self.size)
         request = {
             "op": call.op,

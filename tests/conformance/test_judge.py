@@ -8,7 +8,7 @@ import pytest
 from moespec.conformance.calibration import CorrectBackend, calibrate, correct_backends
 from moespec.conformance.calibration.styles import ALL_ROUNDINGS, Style
 from moespec.conformance.cases import suite
-from moespec.conformance.judge import checks, expect, judge
+from moespec.conformance.judge import comparisons, expect, judge
 from moespec.conformance.judge.formats import format_of
 from moespec.spec.reference import reference
 from moespec.spec.registry import operator, operators
@@ -218,8 +218,8 @@ def test_blocks_change_no_verdict(op, monkeypatch):
     good = run(op, call, EVERY_ROUNDING)
     bad = changed(good, times(-3, np.s_[..., -1, :]))
     whole = [judge(op, *call, outputs) for outputs in (good, bad)]
-    monkeypatch.setattr(checks, "BLOCK_ELEMENTS", (1, 1))
-    monkeypatch.setattr(checks, "KEPT_ELEMENTS", 0)
+    monkeypatch.setattr(comparisons, "BLOCK_ELEMENTS", (1, 1))
+    monkeypatch.setattr(comparisons, "KEPT_ELEMENTS", 0)
     passed, failed = (judge(op, *call, outputs) for outputs in (good, bad))
     assert passed.variance_ratio == pytest.approx(whole[0].variance_ratio, rel=0.1)
     assert (failed.failures[0].rank, failed.failures[0].index) == (len(good) - 1, whole[1].failures[0].index)

@@ -39,6 +39,10 @@ def test_the_installed_package_earns_a_certificate(site, tmp_path, monkeypatch):
     assert moespec("verify", tmp_path).status == 0
 
 
+def test_a_file_of_a_package_may_import_its_neighbours():
+    assert "ready" in moespec("backends", ROOT / "examples/vendor/acme_moe/adapter.py").out
+
+
 def test_its_own_tests_run_the_suite(site):
     ran = run_pytest(site.parent / "source", "-k", "dense and bfloat16", path=site)
     assert ran.returncode == 0, ran.stdout

@@ -139,6 +139,13 @@ def test_a_forged_output_is_judged_again(passing):
     refused(passing, "but its outputs failed")
 
 
+def test_an_output_of_any_name_gets_a_verdict(passing):
+    path = next(passing.rglob("*.safetensors"))
+    path.write_bytes(b"".join(encode([{"\ud800": np.zeros(1)}])))
+    reseal(passing)
+    refused(passing, "not those that the report names")
+
+
 def test_a_strangers_folder_is_not_followed_or_waited_for(passing, tmp_path):
     path = next(passing.rglob("*.safetensors"))
     moved = path.rename(tmp_path / "elsewhere")
@@ -237,7 +244,7 @@ def test_a_waiver_that_names_no_case_is_pointed_out(tmp_path):
     path.write_text(text.replace("Combine/*", "Combin/*"), "utf-8")
     assert "It names no case of this run" in certify("Right", tmp_path, *words).out
     path.write_text(text.replace("Combine/*", " "), "utf-8")
-    assert "at waivers[0].cases[0]" in certify("Right", tmp_path, *words).err
+    assert "at waivers[0].cases[0]: it is empty" in certify("Right", tmp_path, *words).err
 
 
 def test_waiving_everything_is_no_pass(tmp_path):

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import MappingProxyType
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class Right(Backend):
     """The least that an adapter can be."""
 
     name = "right"
-    supports = MappingProxyType({"Combine": ["float32"]})
+    supports = {"Combine": ["float32"]}
 
     def run(self, op, inputs, attrs):
         rows, weights, index = inputs["rows"], inputs["weights"], inputs["index"]
@@ -182,8 +181,8 @@ class Hostile(Right):
 
 
 class ClaimsMore(Right):
-    supports = MappingProxyType({"Combine": ["float32"], "Experts": ["float32"]})
-    limits = MappingProxyType({"Experts": ["H == 12345"]})
+    supports = {"Combine": ["float32"], "Experts": ["float32"]}
+    limits = {"Experts": ["H == 12345"]}
 
 
 class Simulated(Right):
@@ -208,7 +207,7 @@ class OverRanks(Backend):
     """Operator 12 from collectives alone, so it is right only if `groups` holds the right communicators."""
 
     name = "over-ranks"
-    supports = MappingProxyType({"BatchMatMulReduceScatterAlltoAll": ["float16"]})
+    supports = {"BatchMatMulReduceScatterAlltoAll": ["float16"]}
 
     def gather(self, group, value):
         return group.allgather(value)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ..call import Call
-from ..checks import Check
+from ..comparisons import Check
 from . import expert_choice, experts, int8_ffn, linear, movement, router
 
 CHECKS: dict[str, Callable[[Call], Sequence[Check]]] = {

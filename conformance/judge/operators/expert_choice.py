@@ -9,8 +9,8 @@ import numpy as np
 from ....spec.tensors import Array, Tensors
 from ..arithmetic import Arithmetic, common_factor
 from ..call import Call
-from ..checks import Bounded, Check, blocks, error_over_bound
 from ..choice import Ranking, exact_ties
+from ..comparisons import Bounded, Check, blocks, error_over_bound
 from ..estimate import Estimate, side_by_side
 from ..functions import activation, softmax_scores
 from ..verdict import Failure, Verdict

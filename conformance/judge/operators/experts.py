@@ -5,7 +5,7 @@ import numpy as np
 from ....spec.tensors import Array, Attrs
 from ..arithmetic import Arithmetic, common_factor
 from ..call import Call
-from ..checks import Check
+from ..comparisons import Check
 from ..estimate import Estimate
 from ..functions import activation
 from ..matrices import Matrices

@@ -8,7 +8,7 @@ import numpy as np
 from ....spec.tensors import Array
 from ..arithmetic import INT8_PEAK, Arithmetic, common_factor
 from ..call import Call
-from ..checks import Check, Exact
+from ..comparisons import Check, Exact
 from ..estimate import Estimate
 from ..formats import FLOAT16, FLOAT32, TF32, round_half_away
 from ..functions import DIVISION_RELATIVE, activation

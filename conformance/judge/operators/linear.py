@@ -7,7 +7,7 @@ import numpy as np
 from ....spec.tensors import Array
 from ..arithmetic import Arithmetic, common_factor
 from ..call import Call
-from ..checks import Check, Exact
+from ..comparisons import Check, Exact
 from ..estimate import Estimate, side_by_side
 from ..functions import Activation, activation, gelu_argument, in_float16
 from ..matrices import Matrices

@@ -9,7 +9,7 @@ import numpy as np
 from ....spec.reference import reference
 from ....spec.tensors import Array, Tensors
 from ..call import Call
-from ..checks import Exact
+from ..comparisons import Exact
 
 
 def random_routing(call: Call) -> list[Exact]:

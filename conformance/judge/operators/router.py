@@ -7,8 +7,8 @@ import numpy as np
 
 from ....spec.tensors import Array, Tensors
 from ..call import Call
-from ..checks import Check, blocks, error_over_bound
 from ..choice import Ranking, exact_ties
+from ..comparisons import Check, blocks, error_over_bound
 from ..estimate import Estimate, quotient
 from ..formats import FLOAT32, format_of
 from ..functions import DIVISION_RELATIVE, sigmoid_scores, softmax_scores
