@@ -145,7 +145,7 @@ def outcome(command: str, folder: Path) -> str:
             if command == "check":
                 check.command(folder / "model.onnx")
             else:
-                lower.command(folder / "model.onnx", folder / "out" / "model.onnx", force=True)
+                lower.command(folder / "model.onnx", folder / "out" / "model.onnx", overwrite=True)
     except typer.Exit as ended:
         return "found problems" if ended.exit_code else "done"
     except (moespec.MoespecError, OSError):

@@ -22,7 +22,7 @@ _ALIGNMENT = 2**16
 
 
 def rewrite(
-    source: Path, target: Path, transform: Callable[[ModelProto], ModelProto], *, replace: bool = False
+    source: Path, target: Path, transform: Callable[[ModelProto], ModelProto], *, overwrite: bool = False
 ) -> list[Path]:
     """Save ``transform`` of a model, whole or not at all, and return the files written."""
     model = load_model(source)
@@ -36,8 +36,8 @@ def rewrite(
             raise MoespecError(f"{path} holds weights of {source}: choose another name")
         if path.is_dir():
             raise MoespecError(f"{path} is a folder: name the file to write")
-        if os.path.lexists(path) and not replace:
-            raise MoespecError(f"{path} exists: pass --force to replace it")
+        if os.path.lexists(path) and not overwrite:
+            raise MoespecError(f"{path} exists: pass --overwrite to replace it")
     model = transform(model)
 
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -66,21 +66,21 @@ def test_only_force_replaces_a_file(lower, tmp_path, existing):
     (tmp_path / existing).write_text("mine")
     code, message = lower(model, tmp_path / "plain.onnx")
     assert (code, (tmp_path / existing).read_text()) == (2, "mine")
-    assert "--force" in message
-    assert lower(model, tmp_path / "plain.onnx", "--force") == (0, "")
+    assert "--overwrite" in message
+    assert lower(model, tmp_path / "plain.onnx", "--overwrite") == (0, "")
     assert_runs(tmp_path / "plain.onnx")
 
 
 def test_in_place(lower, tmp_path):
     model = save(tmp_path)
-    assert lower(model, model, "--force") == (0, "")
+    assert lower(model, model, "--overwrite") == (0, "")
     assert_runs(model)
 
 
 def test_even_force_spares_the_weights_of_the_model(lower, tmp_path):
     model = save(tmp_path)
     before = contents(tmp_path)
-    code, message = lower(model, tmp_path / "weights", "--force")
+    code, message = lower(model, tmp_path / "weights", "--overwrite")
     assert (code, contents(tmp_path)) == (2, before)
     assert "holds weights" in message
 
@@ -95,7 +95,7 @@ def test_a_full_disk_leaves_the_old_result(lower, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(shutil, "copyfileobj", fill_the_disk)
-    code, message = lower(model, tmp_path / "plain.onnx", "--force")
+    code, message = lower(model, tmp_path / "plain.onnx", "--overwrite")
     assert (code, contents(tmp_path)) == (2, before)
     assert "No space left" in message
 

@@ -11,7 +11,7 @@ from ...spec.text import plain_text
 def command(
     model: Annotated[Path, typer.Argument(help="An ONNX file, or a folder that holds model.onnx.")],
     out: Annotated[Path, typer.Argument(help="The file to write.")],
-    force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Replace a model's moespec nodes by their bodies in standard ONNX.
 
@@ -20,5 +20,5 @@ def command(
     from ...spec.onnx.files import model_file, rewrite
     from ...spec.onnx.functions import lower
 
-    for path in rewrite(model_file(model), out, lower, replace=force):
+    for path in rewrite(model_file(model), out, lower, overwrite=overwrite):
         print(f"wrote {plain_text(str(path))}")
