@@ -1,5 +1,6 @@
 """ONNX operator schemas, so that its checker and shape inference know our domains."""
 
+import atexit
 from contextvars import ContextVar
 from functools import partial
 
@@ -28,6 +29,13 @@ def register() -> None:
     for op in operators():
         if not defs.has(op.name, op.since_version, op.domain):
             defs.register_schema(_schema(op))
+            atexit.register(_deregister, op)
+
+
+def _deregister(op: Operator) -> None:
+    """onnx 1.20 would free a schema's Python function after the interpreter has ended, and crash."""
+    if defs.has(op.name, op.since_version, op.domain):
+        defs.deregister_schema(op.name, op.since_version, op.domain)
 
 
 def infer_past_errors(model: onnx.ModelProto) -> onnx.ModelProto:
