@@ -61,7 +61,7 @@ def test_elsewhere_the_result_stands_alone(lower, tmp_path, options):
 
 
 @pytest.mark.parametrize("existing", ["plain.onnx", "plain.onnx.data"])
-def test_only_force_replaces_a_file(lower, tmp_path, existing):
+def test_only_overwrite_replaces_a_file(lower, tmp_path, existing):
     model = save(tmp_path / "in")
     (tmp_path / existing).write_text("mine")
     code, message = lower(model, tmp_path / "plain.onnx")
@@ -77,7 +77,7 @@ def test_in_place(lower, tmp_path):
     assert_runs(model)
 
 
-def test_even_force_spares_the_weights_of_the_model(lower, tmp_path):
+def test_even_overwrite_spares_the_weights_of_the_model(lower, tmp_path):
     model = save(tmp_path)
     before = contents(tmp_path)
     code, message = lower(model, tmp_path / "weights", "--overwrite")

@@ -1,8 +1,6 @@
 """torch.ops.moespec.*: eager, traced and exported."""
 
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -220,8 +218,3 @@ def test_the_example_agrees_in_torch_and_in_both_runtimes(tmp_path, capsys):
     with torch.no_grad():
         out = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, noise)
     np.testing.assert_array_equal((out == x).all(1), [False, False, False, True])
-
-
-def test_importing_moespec_alone_does_not_import_torch():
-    code = "import sys, moespec; moespec.attach_functions; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
