@@ -1,0 +1,39 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  checks:
+    # The image has make, g++, git and sudo.
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: ${{ runner.temp }}/micromamba/micromamba
+          init-shell: none
+          post-cleanup: none
+      # torch's default build brings gigabytes of CUDA. .ci/run keeps the one that it finds in .venv.
+      - name: Install the CPU build of the torch that .ci/run pins
+        run: |
+          python3 -m venv .venv
+          .venv/bin/pip install --quiet --index-url https://download.pytorch.org/whl/cpu --no-deps \
+            "$(grep -om1 'torch==[0-9.]*' .ci/run)"
+      - name: Run every check
+        run: PATH="$RUNNER_TEMP/micromamba:$PATH" .ci/run
