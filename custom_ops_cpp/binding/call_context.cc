@@ -6,23 +6,19 @@
 #include <atomic>
 #include <cfenv>
 #include <cstdlib>
+#include <cstring>
 #include <exception>
 #include <fstream>
 #include <thread>
+#include <utility>
 
 #include "binding/ort_api.h"
+#include "binding/sanitizers.h"
 
 namespace moespec::ort {
 namespace {
 
 constexpr size_t kScratchAlignment = 64;
-
-// An arena would hide an overrun from the sanitizers.
-#ifdef MOESPEC_SANITIZE
-constexpr bool kSanitized = true;
-#else
-constexpr bool kSanitized = false;
-#endif
 
 // The machine's memory, or a container's limit if that is lower.
 double memory_limit() {
@@ -65,6 +61,7 @@ SessionResources::SessionResources(const OrtKernelInfo* info) : thread_count(thr
 }
 
 CallContext::~CallContext() {
+  for (const StandIn& output : stand_ins_) std::memcpy(output.real, output.watched, output.bytes);
   for (void* block : scratch_) {
     if (kSanitized) {
       operator delete(block, std::align_val_t{kScratchAlignment});
@@ -120,6 +117,10 @@ OutputTensor CallContext::allocate_output(size_t index, DType dtype, const Shape
     fail("the graph declares output ", index, " as ", name_of(tensor.dtype), ", but it is ", name_of(dtype));
   }
   require(api.GetTensorMutableData(value, &tensor.memory));
+  if (kSanitized) {
+    void* real = std::exchange(tensor.memory, allocate_block(tensor.bytes()));
+    if (tensor.bytes() > 0) stand_ins_.push_back({real, tensor.memory, tensor.bytes()});
+  }
   return tensor;
 }
 
@@ -160,16 +161,21 @@ void CallContext::run_tasks(int64_t tasks, const void* closure, Task task) {
     // The pool's threads take the caller's mode, such as flushing subnormals. Otherwise results would depend
     // on the thread, and a weight that the checks saw as zero could be read as not zero.
     std::fenv_t arithmetic{};
+    Handover started{}, finished{};
+
+    // Relaxed, so that ThreadSanitizer sees no order between one task and the next.
+    int64_t take() { return next.fetch_add(1, std::memory_order_relaxed); }
   } queue{tasks, closure, task};
   std::fegetenv(&queue.arithmetic);
 
   const auto drain = [](void* state, size_t worker) {
     Queue& shared = *static_cast<Queue*>(state);
+    shared.started.receive();
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&shared.arithmetic);
     try {
-      for (int64_t index = shared.next++; index < shared.tasks; index = shared.next++) {
+      for (int64_t index = shared.take(); index < shared.tasks; index = shared.take()) {
         shared.task(shared.closure, index, static_cast<int>(worker));
       }
     } catch (...) {
@@ -177,8 +183,11 @@ void CallContext::run_tasks(int64_t tasks, const void* closure, Task task) {
       if (!shared.failed.exchange(true)) shared.error = std::current_exception();
     }
     std::fesetenv(&own);
+    shared.finished.send();
   };
+  queue.started.send();
   require(api.KernelContext_ParallelFor(call_, drain, static_cast<size_t>(workers), 0, &queue));
+  queue.finished.receive();
   if (queue.error) std::rethrow_exception(queue.error);
 }
 

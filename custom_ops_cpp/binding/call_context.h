@@ -33,6 +33,13 @@ class CallContext final : public Context {
   OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) override;
 
  private:
+  // In a sanitized build, a kernel writes to `watched` in place of an output.
+  struct StandIn {
+    void* real;
+    const void* watched;
+    size_t bytes;
+  };
+
   void run_tasks(int64_t tasks, const void* closure, Task task) override;
   void* allocate_scratch(size_t bytes) override;
   void* allocate_block(size_t bytes);
@@ -41,6 +48,7 @@ class CallContext final : public Context {
   OrtKernelContext* call_;
   const SessionResources& session_;
   std::vector<void*> scratch_;
+  std::vector<StandIn> stand_ins_;
   double bytes_taken_ = 0;
 };
 

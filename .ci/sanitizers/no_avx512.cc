@@ -1,0 +1,10 @@
+// In place of the AVX-512 files. A processor that would choose them keeps the AVX2 kernels.
+#include "microkernels/microkernels.h"
+
+namespace moespec {
+
+void install_avx512(Microkernels&) {}
+void install_avx512_vnni(Microkernels&) {}
+void install_avx512_bf16(Microkernels&) {}
+
+}  // namespace moespec
