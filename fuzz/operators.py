@@ -1,0 +1,136 @@
+"""Fuzzes the C++ operators' shapes, attributes and index data, with the specification as the oracle.
+
+    .ci/with-sanitizer address python fuzz/operators.py --seconds 600
+
+A call that `moespec.validate` refuses must be refused on every rank, quickly, under the same constraint's id.
+Any other must pass `assert_conforms`. Each round depends on its number alone, so `--round N` repeats one.
+"""
+
+import argparse
+import signal
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import moespec
+from moespec.conformance import ConformanceWarning, assert_conforms
+from moespec.spec.call import call_with_arrays
+from moespec.spec.constraints import violations, world_size
+from moespec.spec.registry import operator, operators
+from moespec.spec.tensors import Attrs, Tensors
+from support.random_calls import damage, output_elements, pick, valid_calls
+from support.ranks import run_on_ranks
+
+VALID_CALLS_A_ROUND = 12
+MOST_ELEMENTS = 2_000_000
+MOST_FINDINGS = 20
+# Both in processor time, which a busy machine does not stretch.
+REFUSAL_SECONDS = 2
+ROUND_SECONDS = 120
+
+
+def draw(number: int) -> Iterator[tuple[str, list[Tensors], Attrs, int]]:
+    """A round's calls: the operator, each rank's inputs, the attributes and the number of threads."""
+    random = np.random.default_rng(number)
+    op = operators()[number % len(operators())].name
+    most_elements = pick(random, (10_000, 100_000, 100_000, MOST_ELEMENTS))
+    for inputs, valid in islice(valid_calls(random, op, most_elements=most_elements), VALID_CALLS_A_ROUND):
+        threads = pick(random, (1, 2, 3, 7))
+        yield op, inputs, valid, threads
+        attrs, victim = dict(valid), pick(random, inputs)
+        for _ in range(pick(random, (1, 1, 2, 3))):
+            damage(random, op, victim, attrs)
+        # Damaged attributes may ask for any grid, so the rank runs alone.
+        yield op, inputs if repr(attrs) == repr(valid) else [victim], attrs, threads
+
+
+def check(op: str, inputs: list[Tensors], attrs: Attrs, threads: int) -> str:
+    """The constraint that refused the call, or "accepted", or "skipped"."""
+    broken = violations(op, inputs if len(inputs) > 1 else inputs[0], attrs)
+    if not broken and output_elements(call_with_arrays(operator(op), inputs[0], attrs)) > 10 * MOST_ELEMENTS:
+        return "skipped"
+    started = time.process_time()
+    results = run_on_ranks(op, inputs, attrs, threads=threads)
+    seconds = time.process_time() - started
+    if broken:
+        found = [each.constraint if isinstance(each, moespec.ConstraintError) else each for each in results]
+        assert found == [broken[0].constraint] * len(inputs), f"expected {broken[0]}, got {results}"
+        assert seconds < REFUSAL_SECONDS, f"refusing took {seconds:.1f} s"
+        return broken[0].constraint
+    if world_size(op, attrs) != len(inputs):
+        assert "no group named" in str(results[0]), f"expected a missing group, got {results[0]}"
+        return "skipped"
+    assert all(isinstance(each, dict) for each in results), f"a valid call gave {results}"
+    with warnings.catch_warnings(action="ignore", category=ConformanceWarning):
+        assert_conforms(op, inputs, attrs, results)
+    return "accepted"
+
+
+def play(number: int, *, verbose: bool = False) -> Counter[str]:
+    """Counts the round's outcomes, and its milliseconds of processor time. A hang ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, ROUND_SECONDS)
+    started = time.process_time()
+    outcomes: Counter[str] = Counter()
+    for op, inputs, attrs, threads in draw(number):
+        if verbose:
+            ranks = (
+                ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in each.items()) for each in inputs
+            )
+            print(op, attrs, f"on {threads} threads", *ranks, sep="\n  ", flush=True)
+        outcomes[check(op, inputs, attrs, threads)] += 1
+    return outcomes + Counter(milliseconds=round(1000 * (time.process_time() - started)))
+
+
+def campaign(first: int, seconds: float) -> bool:
+    """Plays rounds in a child process, which a sanitizer's report ends. True if it found nothing."""
+    totals: Counter[str] = Counter()
+    child = ProcessPoolExecutor(1)
+    for number in count(first):
+        try:
+            totals += child.submit(play, number).result()
+        except Exception as error:
+            totals["found"] += 1
+            print(f"FOUND in round {number}: {type(error).__name__}: {str(error)[:600]}", flush=True)
+            if isinstance(error, BrokenProcessPool):
+                child = ProcessPoolExecutor(1)
+        is_over = totals["milliseconds"] >= 1000 * seconds or totals["found"] >= MOST_FINDINGS
+        if is_over or number % 48 == 47:
+            refusals = [times for outcome, times in totals.items() if "." in outcome]
+            print(
+                f"Rounds {first} to {number}, {totals['milliseconds'] // 1000} s: {totals['accepted']} calls "
+                f"accepted, {sum(refusals)} refused under {len(refusals)} constraints, "
+                f"{totals['skipped']} skipped, {totals['found']} found.",
+                flush=True,
+            )
+        if is_over:
+            child.shutdown()
+            break
+    return not totals["found"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--seconds", type=float, default=600, help="of processor time")
+    parser.add_argument("--first", type=int, default=0, help="the first round's number")
+    parser.add_argument("--round", type=int, help="play this round alone, and show its calls")
+    arguments = parser.parse_args()
+    if arguments.round is not None:
+        play(arguments.round, verbose=True)
+    elif not campaign(arguments.first, arguments.seconds):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
