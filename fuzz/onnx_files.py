@@ -78,6 +78,13 @@ def sound_model(rng: random.Random, folder: Path) -> ModelProto:
     model = moespec.make_model(op.name, inputs, attrs, [name for name in inputs if rng.random() < 0.4])
     if rng.random() < 0.2:
         model = moespec.attach_functions(model)
+    elif rng.random() < 0.5 and not op.is_distributed:
+        # Many standard nodes, for onnx's own shape inference.
+        ours = model.graph.node[0]
+        imports, model = model.opset_import, moespec.lower(model)
+        model.graph.node.append(ours)
+        model.graph.node[-1].output[0] = "again"
+        model.opset_import.extend(imports[1:])
     if rng.random() < 0.3:
         in_branches(model)
     if rng.random() < 0.4:
