@@ -71,8 +71,8 @@ def _violations(op: Operator, inputs: Inputs, attrs: Attrs | None) -> Iterator[C
     ranks = inputs if isinstance(inputs, Sequence) else [inputs]
     try:
         calls = [call_with_arrays(op, rank, attrs) for rank in ranks]
-    except ConstraintError as error:
-        yield error
+    except ConstraintError as refusal:
+        yield refusal
         return
     valid = True
     for rank, call in enumerate(calls):
