@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from typing import Any
 
 import onnx
 from damage import damage_file, fuzz, run
@@ -14,7 +15,7 @@ from moespec.conformance.cases import suite
 from moespec.conformance.judge import judge
 from support.runner import moespec, report_of, with_status
 
-_CLAIMS = {
+_CLAIMS: dict[str, Any] = {
     "name": "acme",
     "supports": {
         "Combine": ["bfloat16"],
@@ -69,7 +70,7 @@ def _damage_tensor(path: Path, rng: random.Random) -> None:
             case 5:
                 tensor.segment.end = 1
             case 6:
-                tensor.data_location = rng.randrange(2)
+                tensor.data_location = rng.choice([tensor.DEFAULT, tensor.EXTERNAL])
                 tensor.external_data.add(key="location", value="../outside-the-folder")
             case _:
                 at = rng.randint(0, max(0, len(tensor.raw_data) - 2))

@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -58,7 +59,7 @@ def damage_json(document: Any, rng: random.Random) -> None:
     parent, key = rng.choice([place for place in places if place[1] == name])
     old, odds = parent[key], rng.random()
     alike = [owner[each] for owner, each in places if each == name]
-    anything = rng.choice([*_NUMBERS, *_WORDS, None, True, [], {}, [[]], [1, 2], [2, 99999]])
+    anything: Any = rng.choice([*_NUMBERS, *_WORDS, None, True, [], {}, [[]], [1, 2], [2, 99999]])
     if odds < 0.1:
         del parent[key]
     elif odds < 0.2:
@@ -183,8 +184,9 @@ def fuzz(
         sys.addaudithook(_watch)
         signal.signal(signal.SIGPROF, _too_long)
         signal.signal(signal.SIGALRM, _too_long)
-        end = time.process_time() + arguments.seconds
-        while time.process_time() < end:
+        stopped, started = threading.Event(), time.process_time()
+        signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+        while (spent := time.process_time() - started) < arguments.seconds and not stopped.is_set():
             seed = arguments.seed + outcomes.total()
             try:
                 outcome = trial(sound, work, random.Random(seed))
@@ -196,5 +198,5 @@ def fuzz(
                     print(f"--seed {seed}\n{place}{error!r:.600}\n", flush=True)
             outcomes[outcome] += 1
             shutil.rmtree(work, ignore_errors=True)
-    print(f"{outcomes.total()} trials: {dict(sorted(outcomes.items()))}")
+    print(f"{outcomes.total()} trials in {spent:.0f} s: {dict(sorted(outcomes.items()))}")
     sys.exit(bool(findings))
