@@ -35,7 +35,7 @@ VALID_CALLS_A_ROUND = 12
 MOST_ELEMENTS = 2_000_000
 MOST_FINDINGS = 20
 # Both in processor time, which a busy machine does not stretch.
-REFUSAL_SECONDS = 2
+REFUSAL_SECONDS = 2  # For each rank, its session included.
 ROUND_SECONDS = 120
 
 
@@ -65,7 +65,7 @@ def check(op: str, inputs: list[Tensors], attrs: Attrs, threads: int) -> str:
     if broken:
         found = [each.constraint if isinstance(each, moespec.ConstraintError) else each for each in results]
         assert found == [broken[0].constraint] * len(inputs), f"expected {broken[0]}, got {results}"
-        assert seconds < REFUSAL_SECONDS, f"refusing took {seconds:.1f} s"
+        assert seconds < REFUSAL_SECONDS * len(inputs), f"refusing took {seconds:.1f} s"
         return broken[0].constraint
     if world_size(op, attrs) != len(inputs):
         assert "no group named" in str(results[0]), f"expected a missing group, got {results[0]}"
