@@ -24,9 +24,7 @@ class GuardedContext final : public Context {
  public:
   std::vector<OutputTensor> outputs;
 
-  ~GuardedContext() {
-    for (const auto& [start, length] : mappings_) munmap(start, length);
-  }
+  ~GuardedContext() { release_scratch(0); }
 
   void* guarded(size_t bytes) {
     const size_t page = static_cast<size_t>(getpagesize()), usable = (bytes + page - 1) / page * page;
@@ -39,6 +37,11 @@ class GuardedContext final : public Context {
   }
 
   int thread_count() const override { return 5; }
+  size_t scratch_mark() const override { return mappings_.size(); }
+  void release_scratch(size_t mark) override {
+    for (; mappings_.size() > mark; mappings_.pop_back())
+      munmap(mappings_.back().first, mappings_.back().second);
+  }
   void abandon_scratch() override { mappings_.clear(); }
 
   OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) override {

@@ -62,11 +62,17 @@ SessionResources::SessionResources(const OrtKernelInfo* info) : thread_count(thr
 
 CallContext::~CallContext() {
   for (const StandIn& output : stand_ins_) std::memcpy(output.real, output.watched, output.bytes);
-  for (void* block : scratch_) {
+  release_scratch(0);
+}
+
+void CallContext::release_scratch(size_t mark) {
+  for (; scratch_.size() > mark; scratch_.pop_back()) {
+    const Block& block = scratch_.back();
+    bytes_taken_ -= static_cast<double>(block.bytes);
     if (kSanitized) {
-      operator delete(block, std::align_val_t{kScratchAlignment});
+      operator delete(block.memory, std::align_val_t{kScratchAlignment});
     } else {
-      succeeded(api.AllocatorFree(session_.allocator.get(), block));
+      succeeded(api.AllocatorFree(session_.allocator.get(), block.memory));
     }
   }
 }
@@ -130,7 +136,7 @@ void* CallContext::allocate_scratch(size_t bytes) {
 }
 
 void* CallContext::allocate_block(size_t bytes) {
-  void*& block = scratch_.emplace_back();
+  void*& block = scratch_.emplace_back(Block{nullptr, bytes}).memory;
   if (kSanitized) return block = operator new(bytes, std::align_val_t{kScratchAlignment});
   size_t room = bytes + kScratchAlignment;
   require(api.AllocatorAlloc(session_.allocator.get(), room, &block));

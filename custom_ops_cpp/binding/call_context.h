@@ -29,10 +29,17 @@ class CallContext final : public Context {
   Tensor input(size_t index) const;
 
   int thread_count() const override { return session_.thread_count; }
+  size_t scratch_mark() const override { return scratch_.size(); }
+  void release_scratch(size_t mark) override;
   void abandon_scratch() override;
   OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) override;
 
  private:
+  struct Block {
+    void* memory;
+    size_t bytes;
+  };
+
   // In a sanitized build, a kernel writes to `watched` in place of an output.
   struct StandIn {
     void* real;
@@ -47,7 +54,7 @@ class CallContext final : public Context {
 
   OrtKernelContext* call_;
   const SessionResources& session_;
-  std::vector<void*> scratch_;
+  std::vector<Block> scratch_;
   std::vector<StandIn> stand_ins_;
   double bytes_taken_ = 0;
 };

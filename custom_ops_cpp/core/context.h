@@ -39,6 +39,11 @@ class Context {
     return static_cast<T*>(allocate_scratch(bytes));
   }
 
+  // Frees, ahead of time, the scratch memory that was taken since the mark. No output may be allocated
+  // between the two.
+  virtual size_t scratch_mark() const = 0;
+  virtual void release_scratch(size_t mark) = 0;
+
   // Never frees this call's scratch memory. For when a transfer was given up and may still be using it.
   virtual void abandon_scratch() = 0;
 

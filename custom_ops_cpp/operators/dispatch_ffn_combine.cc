@@ -1,8 +1,9 @@
 // A token travels once to each rank that holds one of its experts, as int8 codes and a scale. Every slot's
 // result comes back by itself and the slots are summed at home in order, so the bits do not depend on the
-// number of ranks.
+// number of ranks. A large call does this in rounds, each with a share of every rank's tokens.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -54,6 +55,17 @@ struct Mail {
   }
 };
 
+struct Range {
+  int64_t first, end;
+};
+
+// What this rank sends in a round. A parcel's slots are sorted by expert, so that the receiver, which takes
+// them in chunks, reads an expert's weights once for many.
+struct Shipment {
+  Mail mail;
+  std::vector<Range> places;  // In its parcel, those that are still free for each expert.
+};
+
 class Layer {
  public:
   Layer(const DispatchFFNCombine& call, Context& context)
@@ -63,24 +75,39 @@ class Layer {
         width_(call.sizes.H),
         k_(call.sizes.k),
         local_experts_(call.sizes.L),
-        result_of_slot_(context.scratch<int32_t>(call.sizes.T, k_)) {}
+        experts_(call.sizes.E) {}
 
   void run() {
-    plan(group_.all_gather(count_demand(), demand_size()));
-    const std::byte* received = group_.all_to_all(pack(), outgoing_.bytes, incoming_.bytes);
-    const std::byte* results =
-        group_.all_to_all(apply_experts(received), incoming_.result_bytes, outgoing_.result_bytes);
-    combine_rows(results, call_.probs.data<float>(), result_of_slot_, k_, call_.out, context_);
+    const int32_t* demand = count_demand({0, call_.sizes.T});
+    const int32_t* demands = group_.all_gather(demand, demand_size());
+    const int64_t rounds = count_rounds(demands);
+    const std::vector<int64_t> slots_from = cut(demands);
+    if (rounds == 1) {
+      Mail incoming;
+      for (int rank = 0; rank < group_.size(); ++rank) {
+        incoming.append(slots_from[rank], demands[rank * demand_size() + experts_ + group_.rank()], width_,
+                        call_.x.dtype);
+      }
+      return exchange({0, call_.sizes.T}, take(demand), incoming);
+    }
+    for (int64_t round = 0; round < rounds; ++round) {
+      const size_t mark = context_.scratch_mark();
+      const Range range{call_.sizes.T * round / rounds, call_.sizes.T * (round + 1) / rounds};
+      Shipment shipment = take(count_demand(range));
+      const Mail incoming = announce(shipment.mail);
+      exchange(range, std::move(shipment), incoming);
+      context_.release_scratch(mark);
+    }
   }
 
  private:
   // Calls `visit(token, slot, expert, rank, is_first)` for each slot that names an expert, in order.
   // `is_first` marks a token's first slot for that rank.
   template <class Visitor>
-  void for_each_slot(const Visitor& visit) const {
+  void for_each_slot(Range range, const Visitor& visit) const {
     const int32_t* ids = call_.expert_idx.data<int32_t>();
     std::vector<int64_t> last_token(group_.size(), -1);
-    for (int64_t token = 0; token < call_.sizes.T; ++token) {
+    for (int64_t token = range.first; token < range.end; ++token) {
       if (call_.x_active_mask.present() && !call_.x_active_mask.data<uint8_t>()[token]) continue;
       for (int64_t slot = token * k_; slot < (token + 1) * k_; ++slot) {
         if (ids[slot] < 0) continue;
@@ -90,87 +117,142 @@ class Layer {
     }
   }
 
-  // A rank's demand: its slots for each expert, then its tokens for each rank.
-  int64_t demand_size() const { return call_.sizes.E + group_.size(); }
+  // A rank's demand: its slots for each expert, its tokens for each rank, and its tokens in all.
+  int64_t demand_size() const { return experts_ + group_.size() + 1; }
 
-  const int32_t* count_demand() {
+  const int32_t* count_demand(Range range) {
     int32_t* demand = context_.scratch<int32_t>(demand_size());
     std::fill_n(demand, demand_size(), 0);
-    for_each_slot([&](int64_t, int64_t, int64_t expert, int64_t rank, bool is_first) {
+    for_each_slot(range, [&](int64_t, int64_t, int64_t expert, int64_t rank, bool is_first) {
       ++demand[expert];
-      demand[call_.sizes.E + rank] += is_first;
+      demand[experts_ + rank] += is_first;
     });
+    demand[demand_size() - 1] = static_cast<int32_t>(range.end - range.first);
     return demand;
   }
 
+  int64_t count_rounds(const int32_t* demands) const {
+    constexpr int64_t kRoundBytes = 128 << 20;  // of the codes and the results of a rank's own slots
+    const int64_t slot_bytes = width_ * (1 + static_cast<int64_t>(size_of(call_.x.dtype))) + 24;
+    const int64_t round_tokens = std::max<int64_t>(1, kRoundBytes / slot_bytes / k_);
+    int64_t most_tokens = 1;
+    for (int rank = 1; rank <= group_.size(); ++rank) {
+      most_tokens = std::max<int64_t>(most_tokens, demands[rank * demand_size() - 1]);
+    }
+    return (most_tokens + round_tokens - 1) / round_tokens;
+  }
+
   // Every rank works out the same cut from all the demands: a rank takes slots in the order (expert, source,
-  // slot) until it has max_output_size of them.
-  void plan(const int32_t* demands) {
+  // slot) until it has max_output_size of them. Returns how many this rank takes from each.
+  std::vector<int64_t> cut(const int32_t* demands) {
     const int ranks = group_.size(), own = group_.rank();
-    const auto demand = [&](int source, int64_t entry) { return demands[source * demand_size() + entry]; };
-    std::vector<int64_t> slots_to(ranks), slots_from(ranks);
-    quota_.resize(call_.sizes.E);
+    std::vector<int64_t> slots_from(ranks);
+    quota_.resize(experts_);
     for (int rank = 0; rank < ranks; ++rank) {
       int64_t room = call_.attrs.max_output_size;
       for (int64_t local = 0; local < local_experts_; ++local) {
         const int64_t expert = rank * local_experts_ + local;
         int32_t wanted = 0;
         for (int source = 0; source < ranks; ++source) {
-          const int64_t taken = std::min<int64_t>(room, demand(source, expert));
+          const int32_t demand = demands[source * demand_size() + expert];
+          const int64_t taken = std::min<int64_t>(room, demand);
           room -= taken;
-          wanted += demand(source, expert);
-          if (source == own) slots_to[rank] += quota_[expert] = taken;
+          wanted += demand;
+          if (source == own) quota_[expert] = taken;
           if (rank == own) slots_from[source] += taken;
         }
         if (rank == own) call_.expert_token_nums.data<int32_t>()[local] = wanted;
       }
     }
-    for (int rank = 0; rank < ranks; ++rank) {
-      outgoing_.append(slots_to[rank], demand(own, call_.sizes.E + rank), width_, call_.x.dtype);
-      incoming_.append(slots_from[rank], demand(rank, call_.sizes.E + own), width_, call_.x.dtype);
-    }
+    return slots_from;
   }
 
-  const std::byte* pack() {
-    const int64_t tokens = call_.sizes.T;
+  // Meets as much of this rank's demand as its quotas still allow.
+  Shipment take(const int32_t* demand) {
+    Shipment shipment;
+    for (int64_t rank = 0, expert = 0; rank < group_.size(); ++rank) {
+      int64_t slots = 0;
+      for (; expert < (rank + 1) * local_experts_; ++expert) {
+        const int64_t taken = std::min<int64_t>(quota_[expert], demand[expert]);
+        quota_[expert] -= taken;
+        shipment.places.push_back({slots, slots + taken});
+        slots += taken;
+      }
+      shipment.mail.append(slots, demand[experts_ + rank], width_, call_.x.dtype);
+    }
+    return shipment;
+  }
+
+  // Tells each rank the size of its parcel, and returns what they will send here.
+  Mail announce(const Mail& outgoing) {
+    int64_t* sizes = context_.scratch<int64_t>(group_.size(), 2);
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      sizes[2 * rank] = outgoing.parcels[rank].slots;
+      sizes[2 * rank + 1] = outgoing.parcels[rank].tokens;
+    }
+    const int64_t* told = group_.all_to_all(sizes, 2);
+    Mail incoming;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      incoming.append(told[2 * rank], told[2 * rank + 1], width_, call_.x.dtype);
+    }
+    return incoming;
+  }
+
+  void exchange(Range range, Shipment shipment, const Mail& incoming) {
+    // Each slot's row among the results that come back, or -1.
+    int32_t* result_of_slot = context_.scratch<int32_t>(range.end - range.first, k_);
+    const Mail& outgoing = shipment.mail;
+    const std::byte* received =
+        group_.all_to_all(pack(range, shipment, result_of_slot), outgoing.bytes, incoming.bytes);
+    const std::byte* results =
+        group_.all_to_all(apply_experts(received, incoming), incoming.result_bytes, outgoing.result_bytes);
+    OutputTensor out = call_.out;
+    out.shape[0] = range.end - range.first;
+    out.memory = element_at(out.memory, out.dtype, range.first * width_);
+    combine_rows(results, call_.probs.data<float>() + range.first * k_, result_of_slot, k_, out, context_);
+  }
+
+  const std::byte* pack(Range range, Shipment& shipment, int32_t* result_of_slot) {
+    const int64_t tokens = range.end - range.first;
     const DType dtype = call_.x.dtype;
     int8_t* codes = context_.scratch<int8_t>(tokens, width_);
     float* scales = context_.scratch<float>(tokens);
-    for_each_row(context_, tokens, width_ * int64_t{sizeof(float)}, [&](int64_t token, int) {
-      const void* row = element_at(call_.x.memory, dtype, token * width_);
-      scales[token] = quantize_row(dtype, row, codes + token * width_, width_);
+    for_each_row(context_, tokens, width_ * int64_t{sizeof(float)}, [&](int64_t index, int) {
+      const void* row = element_at(call_.x.memory, dtype, (range.first + index) * width_);
+      scales[index] = quantize_row(dtype, row, codes + index * width_, width_);
     });
 
-    std::byte* buffer = context_.scratch<std::byte>(outgoing_.total_bytes);
-    for (const Parcel& parcel : outgoing_.parcels) {
+    std::byte* buffer = context_.scratch<std::byte>(shipment.mail.total_bytes);
+    for (const Parcel& parcel : shipment.mail.parcels) {
       std::fill(buffer + parcel.codes_offset(parcel.tokens, width_), buffer + parcel.end(width_),
                 std::byte{});
     }
-    std::fill_n(result_of_slot_, tokens * k_, -1);
-    std::vector<int32_t> tokens_packed(group_.size()), slots_packed(group_.size());
-    for_each_slot([&](int64_t token, int64_t slot, int64_t expert, int64_t rank, bool is_first) {
-      const Parcel& parcel = outgoing_.parcels[rank];
+    std::fill_n(result_of_slot, tokens * k_, -1);
+    std::vector<int32_t> tokens_packed(group_.size());
+    for_each_slot(range, [&](int64_t token, int64_t slot, int64_t expert, int64_t rank, bool is_first) {
+      const Parcel& parcel = shipment.mail.parcels[rank];
       if (is_first) {
-        const int32_t place = tokens_packed[rank]++;
-        std::memcpy(buffer + parcel.scale_offset(place), scales + token, sizeof(float));
-        std::memcpy(buffer + parcel.codes_offset(place, width_), codes + token * width_, width_);
+        const int64_t place = tokens_packed[rank]++, index = token - range.first;
+        std::memcpy(buffer + parcel.scale_offset(place), scales + index, sizeof(float));
+        std::memcpy(buffer + parcel.codes_offset(place, width_), codes + index * width_, width_);
       }
-      if (quota_[expert]-- <= 0) return;
-      const int32_t place = slots_packed[rank]++;
+      Range& places = shipment.places[expert];
+      if (places.first == places.end) return;
+      const int64_t place = places.first++;
       const Slot entry{tokens_packed[rank] - 1, static_cast<int32_t>(expert - rank * local_experts_)};
       std::memcpy(buffer + parcel.offset + place * sizeof entry, &entry, sizeof entry);
-      result_of_slot_[slot] = static_cast<int32_t>(parcel.first_slot + place);
+      result_of_slot[slot - range.first * k_] = static_cast<int32_t>(parcel.first_slot + place);
     });
     return buffer;
   }
 
   // One row for each slot received, in their order.
-  const std::byte* apply_experts(const std::byte* received) {
-    const int64_t rows = incoming_.total_slots;
+  const std::byte* apply_experts(const std::byte* received, const Mail& incoming) {
+    const int64_t rows = incoming.total_slots;
     int8_t* codes = context_.scratch<int8_t>(rows, width_);
     float* scales = context_.scratch<float>(rows);
     int32_t* experts = context_.scratch<int32_t>(rows);
-    for (const Parcel& parcel : incoming_.parcels) {
+    for (const Parcel& parcel : incoming.parcels) {
       for_each_row(context_, parcel.slots, width_, [&](int64_t place, int) {
         const int64_t row = parcel.first_slot + place;
         Slot entry;
@@ -194,10 +276,8 @@ class Layer {
   const int64_t width_;
   const int64_t k_;
   const int64_t local_experts_;
-  int32_t* const result_of_slot_;  // Its row among the results that come back, or -1.
-  std::vector<int64_t> quota_;     // How many more of this rank's slots each expert takes.
-  Mail outgoing_;
-  Mail incoming_;
+  const int64_t experts_;
+  std::vector<int64_t> quota_;  // How many more of this rank's slots each expert takes.
 };
 
 }  // namespace

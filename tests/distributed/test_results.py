@@ -34,6 +34,35 @@ def test_ranks_may_be_idle_uneven_or_full(max_output_size):
         assert_conforms(FFN, inputs, grid.attrs(FFN) | attrs, grid.run(FFN, inputs, attrs))
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_call_of_several_rounds_is_cut_as_one_and_gives_what_its_parts_give(ranks):
+    tokens, room = 1000, 2500  # A round takes 818 such tokens from a rank.
+    layer = int8_layer(tokens=tokens, width=4096, inner=2, k=8, dtype=np.float32)
+    with Grid(ranks) as grid:
+        outputs = grid.run(FFN, spread(layer, ranks, [990][: ranks - 1]), {"max_output_size": room})
+    ids = np.where(layer.pop("x_active_mask")[:, np.newaxis], layer["expert_idx"], -1).ravel()
+    counts = np.bincount(ids[ids >= 0])
+    by_expert = np.argsort(ids, kind="stable")
+    for local in np.split(np.arange(8), ranks):
+        cut = by_expert[np.isin(ids[by_expert], local)][room:]
+        assert len(cut) > 0
+        ids[cut] = -1
+    layer["expert_idx"] = ids.reshape(tokens, -1)
+    with Grid(1) as grid:
+        parts = [
+            grid.run(
+                FFN,
+                [layer | {name: layer[name][rows] for name in ("x", "expert_idx", "probs")}],
+                {"max_output_size": 8 * tokens},
+            )
+            for rows in (slice(300), slice(300, None))
+        ]
+    assert b"".join(each["out"].tobytes() for each in outputs) == b"".join(
+        part[0]["out"].tobytes() for part in parts
+    )
+    assert np.array_equal(np.concatenate([each["expert_token_nums"] for each in outputs]), counts)
+
+
 def test_a_token_travels_once_and_only_where_it_is_needed():
     width, tokens = 1024, 10
     layer = int8_layer(tokens=4 * tokens, width=width, inner=2, k=2)
@@ -42,7 +71,7 @@ def test_a_token_travels_once_and_only_where_it_is_needed():
     with Grid(4) as grid:
         grid.run(FFN, spread(layer, 4), {"max_output_size": 1000})
         sent = [group.bytes_sent for group in grid.ep_groups]
-    greetings = 3 * (8 + 4 * (8 + 4))
+    greetings = 3 * (8 + 4 * (8 + 4 + 1))
     assert sent[1:] == [greetings + tokens * (width + 4 + 2 * 8)] * 3
     assert sent[0] == greetings + 3 * tokens * 2 * width * 2
 
