@@ -17,7 +17,7 @@ check_cxx_symbol_exists(__aarch64__ "" MOESPEC_TARGETS_ARM)
 
 if(MOESPEC_TARGETS_X86)
   target_compile_definitions(moespec_microkernels PRIVATE MOESPEC_X86)
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(vnni -mavx512vnni)
   set(bf16 -mavx512bf16)

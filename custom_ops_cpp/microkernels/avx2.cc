@@ -9,9 +9,19 @@ namespace {
 
 constexpr int kTileVectors = 2;
 
-// Left to choose among the instruction's three forms, GCC moves sums between registers and spills some.
+// Left to itself, GCC moves sums between registers and spills some. Clang does not, and would spill an
+// operand that may be in memory.
+#if defined(__clang__)
+MOESPEC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+#else
 MOESPEC_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "xm"(b));
+  return sum;
+}
+#endif
+
+MOESPEC_INLINE UnsignedShorts add_shorts(UnsignedShorts sum, UnsignedShorts values) {
+  asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(values));
   return sum;
 }
 
@@ -67,23 +77,26 @@ MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&
   }
 }
 
-MOESPEC_INLINE void sum_lanes_of_four(const Floats (&v)[4], float (&sums)[4]) {
-  const __m256 ab = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
-  const __m256 cd = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
-  const __m256 halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
-  _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {
+  low = as<Ints>(_mm256_unpacklo_epi32(as<__m256i>(a), as<__m256i>(b)));
+  high = as<Ints>(_mm256_unpackhi_epi32(as<__m256i>(a), as<__m256i>(b)));
+}
+
+MOESPEC_INLINE void interleave_pairs(Ints a, Ints b, Ints& low, Ints& high) {
+  low = as<Ints>(_mm256_unpacklo_epi64(as<__m256i>(a), as<__m256i>(b)));
+  high = as<Ints>(_mm256_unpackhi_epi64(as<__m256i>(a), as<__m256i>(b)));
+}
+
+MOESPEC_INLINE void sum_quads(Floats values, float (&sums)[4]) {
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1));
+}
+
+MOESPEC_INLINE UnsignedShorts dot_byte_pairs(Ints codes, Ints row) {
+  return as<UnsignedShorts>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(row)));
 }
 
 MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(codes), as<__m256i>(row)));
-}
-
-MOESPEC_INLINE Shorts dot_byte_pairs(Ints codes, Ints row) {
-  return as<Shorts>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(row)));
-}
-
-MOESPEC_INLINE Ints sum_short_pairs(Shorts values) {
-  return dot_short_pairs(as<Ints>(values), splat(0x10001));
 }
 
 }  // namespace
@@ -94,5 +107,5 @@ MOESPEC_INLINE Ints sum_short_pairs(Shorts values) {
 
 void moespec::install_avx2(Microkernels& table) {
   install_float_kernels(table);
-  install_integer_kernels<ShortPairs, NibbleQuads>(table);
+  install_integer_kernels<CrossedShortPairs, NibbleQuads>(table);
 }

@@ -8,12 +8,10 @@ MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {
   return as<Ints>(_mm512_madd_epi16(as<__m512i>(codes), as<__m512i>(row)));
 }
 
-MOESPEC_INLINE Shorts dot_byte_pairs(Ints codes, Ints row) {
-  return as<Shorts>(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(row)));
-}
+MOESPEC_INLINE UnsignedShorts add_shorts(UnsignedShorts sum, UnsignedShorts values) { return sum + values; }
 
-MOESPEC_INLINE Ints sum_short_pairs(Shorts values) {
-  return dot_short_pairs(as<Ints>(values), splat(0x10001));
+MOESPEC_INLINE UnsignedShorts dot_byte_pairs(Ints codes, Ints row) {
+  return as<UnsignedShorts>(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(row)));
 }
 
 }  // namespace

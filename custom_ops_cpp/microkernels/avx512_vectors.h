@@ -57,13 +57,19 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(sorted, 1));
 }
 
-MOESPEC_INLINE void sum_lanes_of_four(const Floats (&v)[4], float (&sums)[4]) {
-  const __m512i ab = as<__m512i>(_mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]));
-  const __m512i cd = as<__m512i>(_mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]));
-  const Floats quarters =
-      as<Floats>(_mm512_unpacklo_epi64(ab, cd)) + as<Floats>(_mm512_unpackhi_epi64(ab, cd));
+MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {
+  low = as<Ints>(_mm512_unpacklo_epi32(as<__m512i>(a), as<__m512i>(b)));
+  high = as<Ints>(_mm512_unpackhi_epi32(as<__m512i>(a), as<__m512i>(b)));
+}
+
+MOESPEC_INLINE void interleave_pairs(Ints a, Ints b, Ints& low, Ints& high) {
+  low = as<Ints>(_mm512_unpacklo_epi64(as<__m512i>(a), as<__m512i>(b)));
+  high = as<Ints>(_mm512_unpackhi_epi64(as<__m512i>(a), as<__m512i>(b)));
+}
+
+MOESPEC_INLINE void sum_quads(Floats values, float (&sums)[4]) {
   const __m256 halves =
-      _mm512_castps512_ps256(quarters) + as<__m256>(_mm512_extracti64x4_epi64(as<__m512i>(quarters), 1));
+      _mm512_castps512_ps256(values) + as<__m256>(_mm512_extracti64x4_epi64(as<__m512i>(values), 1));
   _mm_storeu_ps(sums, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
 }
 

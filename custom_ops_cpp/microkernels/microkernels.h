@@ -21,6 +21,7 @@ enum Scheme {
   kCodes4ByFloats,
   kCodes8ByCodes,  // Rows are quantised to int8 in the weights' blocks.
   kCodes4ByCodes,
+  kInt8ByCodes,  // As kCodes8ByCodes, from int8 rather than uint8 less 128.
   kSchemes,
 };
 
@@ -29,8 +30,7 @@ struct Matrix {
   const uint8_t* data;
   int64_t depth;        // K
   int64_t stride;       // Bytes from one stored row to the next.
-  bool transposed;      // [N,K] rather than [K,N]. Only float weights and kCodes8ByCodes may be [K,N].
-  bool signed_codes;    // int8 rather than uint8 less 128. Only for kCodes8ByCodes.
+  bool transposed;      // [N,K] rather than [K,N]. Only float weights and kInt8ByCodes may be [K,N].
   const float* scales;  // [N, blocks], for codes.
   int64_t block;        // 32, 64, 128 or 256 weights a scale, or 0 for one scale a column.
 };
@@ -43,7 +43,7 @@ struct Product {
   int64_t columns;
   const uint8_t* const* rows;  // As `prepare` wrote them.
   int64_t row_count;
-  bool few_rows;  // Picks the kernel that does not repack the weights, which must be [N,K].
+  bool few_rows;  // Picks the kernel that does not repack the weights.
   float* out;     // Written up to the next multiple of kColumnPadding columns.
   int64_t out_stride;
 };
@@ -58,7 +58,7 @@ struct ProductKernels {
   // `previous` and `next`, which may be null, are this thread's neighbouring products. They steer
   // prefetching.
   void (*multiply)(const Product& product, const Product* previous, const Product* next);
-  int64_t most_few_rows;  // Up to this many rows, the few-row kernel is the faster.
+  int64_t (*most_few_rows)(const Matrix& weights);  // Up to this many rows, the few-row kernel is the faster.
   int64_t panel_columns;  // The many-row kernel works on so many columns at once. It divides kColumnPadding.
 };
 
@@ -86,9 +86,22 @@ struct RowKernels {
   float (*quantize[kFloatFormats])(const void* row, int8_t* codes, int64_t count);
 };
 
+constexpr int kMostSelected = 16;
+constexpr int64_t kSelectionPadding = 16;
+
+struct RoutingKernels {
+  // `to` may be `from`.
+  void (*exponentials)(const float* from, float* to, int64_t count);
+  void (*sigmoids)(const float* from, float* to, int64_t count);
+  // Writes the indices of each row's k <= kMostSelected largest keys, best first. Ties go to the lower index,
+  // and NaN ranks last. `keys` is read up to the next multiple of kSelectionPadding rows and columns.
+  void (*select)(const float* keys, int64_t stride, int64_t rows, int64_t count, int64_t k, int32_t* chosen);
+};
+
 struct Microkernels {
   ProductKernels products[kSchemes];
   RowKernels rows;
+  RoutingKernels routing;
 };
 
 // Each needs a processor that has the instructions. The last two replace some entries of the AVX-512 table.

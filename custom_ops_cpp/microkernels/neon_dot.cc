@@ -37,9 +37,17 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   high = vcvt_f32_f16(vreinterpret_f16_u16(vshrn_n_u32(as<uint32x4_t>(pairs), 16)));
 }
 
-MOESPEC_INLINE void sum_lanes_of_four(const Floats (&v)[4], float (&sums)[4]) {
-  vst1q_f32(sums, vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3])));
+MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {
+  low = vzip1q_s32(a, b);
+  high = vzip2q_s32(a, b);
 }
+
+MOESPEC_INLINE void interleave_pairs(Ints a, Ints b, Ints& low, Ints& high) {
+  low = as<Ints>(vzip1q_s64(as<int64x2_t>(a), as<int64x2_t>(b)));
+  high = as<Ints>(vzip2q_s64(as<int64x2_t>(a), as<int64x2_t>(b)));
+}
+
+MOESPEC_INLINE void sum_quads(Floats values, float (&sums)[4]) { store(sums, values); }
 
 MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&columns)[kLanes]) {
   const Ints a = load<Ints>(from), b = load<Ints>(from + stride);

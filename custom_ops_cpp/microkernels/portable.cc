@@ -41,35 +41,37 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   high = from_float16(pairs >> 16);
 }
 
+MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {
+  low = Ints{a[0], b[0], a[1], b[1]};
+  high = Ints{a[2], b[2], a[3], b[3]};
+}
+
+MOESPEC_INLINE void interleave_pairs(Ints a, Ints b, Ints& low, Ints& high) {
+  low = Ints{a[0], a[1], b[0], b[1]};
+  high = Ints{a[2], a[3], b[2], b[3]};
+}
+
+MOESPEC_INLINE void sum_quads(Floats values, float (&sums)[4]) { store(sums, values); }
+
 MOESPEC_INLINE void load_transposed(const uint8_t* from, int64_t stride, Ints (&columns)[kLanes]) {
-  const Ints a = load<Ints>(from), b = load<Ints>(from + stride);
-  const Ints c = load<Ints>(from + 2 * stride), d = load<Ints>(from + 3 * stride);
-  const Ints ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-  const Ints cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-  columns[0] = Ints{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-  columns[1] = Ints{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-  columns[2] = Ints{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-  columns[3] = Ints{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+  Ints ab_low, ab_high, cd_low, cd_high;
+  interleave_words(load<Ints>(from), load<Ints>(from + stride), ab_low, ab_high);
+  interleave_words(load<Ints>(from + 2 * stride), load<Ints>(from + 3 * stride), cd_low, cd_high);
+  interleave_pairs(ab_low, cd_low, columns[0], columns[1]);
+  interleave_pairs(ab_high, cd_high, columns[2], columns[3]);
 }
 
-MOESPEC_INLINE void sum_lanes_of_four(const Floats (&vectors)[4], float (&sums)[4]) {
-  Ints lanes[kLanes];
-  load_transposed(reinterpret_cast<const uint8_t*>(vectors), kVectorBytes, lanes);
-  store(sums, (as<Floats>(lanes[0]) + as<Floats>(lanes[1])) + (as<Floats>(lanes[2]) + as<Floats>(lanes[3])));
-}
-
-MOESPEC_INLINE Ints sum_short_pairs(Shorts values) {
-  return (as<Ints>(as<Words>(values) << 16) >> 16) + (as<Ints>(values) >> 16);
-}
-
-// An 8-bit code times an activation fits 16 bits.
 MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {
-  return sum_short_pairs(as<Shorts>(codes) * as<Shorts>(row));
+  const Ints products = as<Ints>(as<Shorts>(codes) * as<Shorts>(row));  // A code times an activation fits.
+  return (as<Ints>(as<Words>(products) << 16) >> 16) + (products >> 16);
 }
 
-MOESPEC_INLINE Shorts dot_byte_pairs(Ints codes, Ints row) {
+MOESPEC_INLINE UnsignedShorts add_shorts(UnsignedShorts sum, UnsignedShorts values) { return sum + values; }
+
+MOESPEC_INLINE UnsignedShorts dot_byte_pairs(Ints codes, Ints row) {
   const Shorts even = as<Shorts>(as<UnsignedShorts>(row) << 8) >> 8;
-  return (as<Shorts>(codes) & 0xff) * even + (as<Shorts>(codes) >> 8) * (as<Shorts>(row) >> 8);
+  return as<UnsignedShorts>((as<Shorts>(codes) & 0xff) * even +
+                            (as<Shorts>(codes) >> 8) * (as<Shorts>(row) >> 8));
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
+// Tokens are routed a batch at a time, because the selection runs across tokens.
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <limits>
+#include <numeric>
 
 #include "generated/signatures.h"
 #include "operators/engine/rows.h"
@@ -10,154 +11,179 @@
 namespace moespec {
 namespace {
 
+constexpr int64_t kBatch = kSelectionPadding;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// A key and an index in one integer. Larger is better: the higher key, then the lower index. NaN ranks last.
-using Candidate = uint64_t;
+// Rows of keys, padded for the selection.
+struct Keys {
+  float* values;
+  int64_t stride;
 
-Candidate candidate(float key, int64_t index) {
-  const uint32_t bits = bit_cast<uint32_t>(key + 0.0f);  // -0 ties with 0.
-  const uint32_t ordered = (bits ^ (-(bits >> 31) | 0x80000000u)) & -uint32_t{!std::isnan(key)};
-  return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(index);
-}
+  float* operator[](int64_t row) const { return values + row * stride; }
+};
 
-int32_t index_of(Candidate chosen) { return static_cast<int32_t>(~static_cast<uint32_t>(chosen)); }
+// One worker's memory.
+struct Workspace {
+  Keys logits, scores, groups;
+  int32_t* order;  // [kBatch, top_groups], and then room for E
+};
 
-// Moves the best `k` to the front, best first.
-void select_best(Candidate* candidates, int64_t count, int64_t k) {
-  constexpr int64_t kFew = 16;
-  if (k > kFew) return std::partial_sort(candidates, candidates + k, candidates + count, std::greater<>());
-  // Branches on random scores are what a sort costs here, and this has none. Each of k lanes has a best, so
-  // the least of those is a floor under the k-th; the few that reach it are then ranked by counting.
-  Candidate best[kFew + 1] = {};
-  for (int64_t start = 0; start + k <= count; start += k) {
-    for (int64_t lane = 0; lane < k; ++lane) best[lane] = std::max(best[lane], candidates[start + lane]);
-  }
-  const Candidate floor = *std::min_element(best, best + k);
-  int64_t kept = 0;
-  for (int64_t index = 0; index < count; ++index) {
-    const Candidate each = candidates[index];
-    candidates[kept] = each;
-    kept += each >= floor;
-  }
-  if (kept > 4 * kFew)
-    return std::partial_sort(candidates, candidates + k, candidates + kept, std::greater<>());
-  for (int64_t index = 0; index < kept; ++index) {
-    int64_t place = 0;
-    for (int64_t other = 0; other < kept; ++other) place += candidates[other] > candidates[index];
-    best[std::min(place, k)] = candidates[index];
-  }
-  std::copy(best, best + k, candidates);
-}
+// Whether the selection's own kernel serves. It works on a whole batch, whatever the number of tokens.
+bool selects_in_batches(int64_t experts, int64_t k) { return k <= kMostSelected && experts <= 4096; }
 
 class Router {
  public:
   Router(const TopKRouter& call, Context& context)
       : call_(call),
+        kernels_(microkernels()),
         experts_(call.sizes.E),
+        k_(call.attrs.k),
         is_softmax_(call.attrs.score == "softmax"),
         sums_top_two_(call.attrs.group_score == "top2_sum"),
         ranks_by_logit_(!call.bias.present() && !sums_top_two_),
-        // Whole cache lines apart, so that workers do not contend.
-        stride_((experts_ + 15) / 16 * 16),
-        floats_(context.scratch<float>(context.thread_count(), 2, stride_)),
-        candidates_(context.scratch<Candidate>(context.thread_count(), 2, stride_)) {}
+        batch_(selects_in_batches(experts_, k_) ? kBatch : 1),
+        stride_((experts_ + kSelectionPadding - 1) / kSelectionPadding * kSelectionPadding),
+        floats_(context.scratch<float>(context.thread_count(), 3, batch_, stride_)),
+        orders_(context.scratch<int32_t>(context.thread_count(), batch_ + 1, stride_)) {}
 
-  void route(int64_t token, int worker) const {
-    float* logits = floats_ + worker * 2 * stride_;
-    float* selection = logits + stride_;
-    Candidate* candidates = candidates_ + worker * 2 * stride_;
-    const DType dtype = call_.logits.dtype;
-    widen_row(dtype, element_at(call_.logits.memory, dtype, token * experts_), logits, experts_);
+  int64_t batch() const { return batch_; }
 
+  void route(int64_t first, int64_t tokens, int worker) const {
+    float* floats = floats_ + worker * 3 * batch_ * stride_;
+    const Workspace space{{floats, stride_},
+                          {floats + batch_ * stride_, stride_},
+                          {floats + 2 * batch_ * stride_, stride_},
+                          orders_ + worker * (batch_ + 1) * stride_};
     // Scores rise with logits, so without a bias only the chosen experts need theirs.
-    const float peak = is_softmax_ ? largest(logits) : 0.0f;
-    const auto raw_score = [&](int64_t expert) {
-      return is_softmax_ ? std::exp(logits[expert] - peak) : sigmoid(logits[expert]);
-    };
-    double total = 1;
-    if (!ranks_by_logit_ || (is_softmax_ && !call_.attrs.normalize)) {
-      double sum = 0;
-      for (int64_t expert = 0; expert < experts_; ++expert) selection[expert] = raw_score(expert);
-      for (int64_t expert = 0; expert < experts_; ++expert) sum += selection[expert];
-      if (is_softmax_) total = sum;
+    const bool needs_all_scores = !ranks_by_logit_ || (is_softmax_ && !call_.attrs.normalize);
+    const DType dtype = call_.logits.dtype;
+    float peaks[kBatch] = {};
+    double totals[kBatch];
+    for (int64_t row = 0; row < tokens; ++row) {
+      widen_row(dtype, element_at(call_.logits.memory, dtype, (first + row) * experts_), space.logits[row],
+                experts_);
+      totals[row] = 1;
+      if (needs_all_scores) score_all(space.logits[row], space.scores[row], peaks[row], totals[row]);
     }
-    if (!ranks_by_logit_) add_bias(selection, static_cast<float>(1 / total));
+    const Keys keys = ranks_by_logit_ ? space.logits : space.scores;
+    if (call_.attrs.top_groups < call_.attrs.num_groups) strike_out_groups(keys, tokens, space);
 
-    const int64_t k = call_.attrs.k;
-    select_best(candidates, list_candidates(ranks_by_logit_ ? logits : selection, candidates), k);
-
-    int32_t* ids = call_.ids.data<int32_t>() + token * k;
-    float* weights = call_.weights.data<float>() + token * k;
-    double chosen = 0;
-    for (int64_t slot = 0; slot < k; ++slot) {
-      ids[slot] = index_of(candidates[slot]);
-      chosen += weights[slot] = raw_score(ids[slot]);
+    int32_t* ids = call_.ids.data<int32_t>() + first * k_;
+    float* weights = call_.weights.data<float>() + first * k_;
+    select(keys, tokens, experts_, k_, ids, space);
+    for (int64_t row = 0; row < tokens; ++row) {
+      const float* logits = space.logits[row];
+      if (is_softmax_ && !needs_all_scores) peaks[row] = logits[ids[row * k_]];
+      for (int64_t slot = row * k_; slot < (row + 1) * k_; ++slot)
+        weights[slot] = logits[ids[slot]] - peaks[row];
     }
-    const double divisor = call_.attrs.normalize ? chosen : total;
-    const double factor = divisor > 0 ? call_.attrs.scale / divisor : 0;
-    for (int64_t slot = 0; slot < k; ++slot) weights[slot] = static_cast<float>(weights[slot] * factor);
+    (is_softmax_ ? kernels_.routing.exponentials : kernels_.routing.sigmoids)(weights, weights, tokens * k_);
+    for (int64_t row = 0; row < tokens; ++row, weights += k_) {
+      const double divisor = call_.attrs.normalize ? sum(weights, k_) : totals[row];
+      const double factor = divisor > 0 ? call_.attrs.scale / divisor : 0;
+      for (int64_t slot = 0; slot < k_; ++slot) weights[slot] = static_cast<float>(weights[slot] * factor);
+    }
   }
 
  private:
-  static float sigmoid(float logit) { return 1.0f / (1.0f + std::exp(-logit)); }
-
-  float largest(const float* logits) const {
-    float peak = -kInfinity;
-    for (int64_t expert = 0; expert < experts_; ++expert) peak = std::max(peak, logits[expert]);
-    return peak;
+  // Folds a row in several chains, which do not wait for each other.
+  template <class T, class Fold>
+  static T fold_row(const float* row, int64_t count, T start, const Fold& fold) {
+    constexpr int64_t kChains = 8;
+    T chains[kChains] = {start, start, start, start, start, start, start, start};
+    int64_t index = 0;
+    for (; index + kChains <= count; index += kChains) {
+      for (int64_t chain = 0; chain < kChains; ++chain)
+        chains[chain] = fold(chains[chain], T{row[index + chain]});
+    }
+    for (; index < count; ++index) start = fold(start, T{row[index]});
+    return std::accumulate(chains, chains + kChains, start, fold);
   }
 
-  void add_bias(float* scores, float scale) const {
-    microkernels().rows.scale_and_shift(scores, scale, call_.bias.data<float>(), experts_);
+  static double sum(const float* row, int64_t count) {
+    return fold_row(row, count, 0.0, [](double a, double b) { return a + b; });
   }
 
-  // Writes the experts that may be chosen, and returns their number.
-  int64_t list_candidates(const float* keys, Candidate* candidates) const {
-    const int64_t group_count = call_.attrs.num_groups, kept_groups = call_.attrs.top_groups;
-    if (kept_groups == group_count) {
-      for (int64_t expert = 0; expert < experts_; ++expert)
-        candidates[expert] = candidate(keys[expert], expert);
-      return experts_;
+  // Writes the selection scores. A softmax also gives its largest logit and its denominator.
+  void score_all(const float* logits, float* scores, float& peak, double& total) const {
+    if (is_softmax_) {
+      const float largest =
+          fold_row(logits, experts_, -kInfinity, [](float a, float b) { return a > b ? a : b; });
+      for (int64_t expert = 0; expert < experts_; ++expert) scores[expert] = logits[expert] - largest;
+      kernels_.routing.exponentials(scores, scores, experts_);
+      peak = largest;
+      total = sum(scores, experts_);
+    } else {
+      kernels_.routing.sigmoids(logits, scores, experts_);
     }
-    const int64_t width = experts_ / group_count;
-    Candidate* groups = candidates + stride_;
-    for (int64_t group = 0; group < group_count; ++group) {
-      float first = -kInfinity, second = -kInfinity;
-      for (const float* key = keys + group * width; key < keys + (group + 1) * width; ++key) {
-        second = std::max(second, std::min(first, *key));
-        first = std::max(first, *key);
+    if (ranks_by_logit_) return;
+    kernels_.rows.scale_and_shift(scores, static_cast<float>(1 / total), call_.bias.data<float>(), experts_);
+  }
+
+  // Gives the experts of the groups that are not chosen NaN, which ranks last.
+  void strike_out_groups(Keys keys, int64_t tokens, const Workspace& space) const {
+    const int64_t groups = call_.attrs.num_groups, kept = call_.attrs.top_groups, width = experts_ / groups;
+    for (int64_t row = 0; row < tokens; ++row) {
+      for (int64_t group = 0; group < groups; ++group) {
+        float first = -kInfinity, second = -kInfinity;
+        for (const float* key = keys[row] + group * width; key < keys[row] + (group + 1) * width; ++key) {
+          second = std::max(second, std::min(first, *key));
+          first = std::max(first, *key);
+        }
+        space.groups[row][group] = sums_top_two_ ? first + second : first;
       }
-      groups[group] = candidate(sums_top_two_ ? first + second : first, group);
     }
-    select_best(groups, group_count, kept_groups);
-    int64_t count = 0;
-    for (int64_t place = 0; place < kept_groups; ++place) {
-      const int64_t start = index_of(groups[place]) * width;
-      for (int64_t expert = start; expert < start + width; ++expert) {
-        candidates[count++] = candidate(keys[expert], expert);
+    select(space.groups, tokens, groups, kept, space.order, space);
+    for (int64_t row = 0; row < tokens; ++row) {
+      float* is_kept = space.groups[row];
+      std::fill_n(is_kept, groups, 0.0f);
+      for (int64_t place = 0; place < kept; ++place) is_kept[space.order[row * kept + place]] = 1;
+      for (int64_t group = 0; group < groups; ++group) {
+        if (is_kept[group] == 0) std::fill_n(keys[row] + group * width, width, std::nanf(""));
       }
     }
-    return count;
+  }
+
+  // As RoutingKernels::select, for any k.
+  void select(Keys keys, int64_t tokens, int64_t count, int64_t k, int32_t* chosen,
+              const Workspace& space) const {
+    if (batch_ == kBatch && k <= kMostSelected) {
+      // The padding is never chosen, but it should not be left to chance what is read.
+      std::fill(keys[tokens], keys[kBatch], 0.0f);
+      return kernels_.routing.select(keys.values, keys.stride, tokens, count, k, chosen);
+    }
+    int32_t* order = space.order + batch_ * stride_;
+    for (int64_t row = 0; row < tokens; ++row) {
+      const float* values = keys[row];
+      std::iota(order, order + count, 0);
+      std::partial_sort(order, order + k, order + count, [&](int32_t a, int32_t b) {
+        if (values[a] > values[b]) return true;
+        if (values[a] < values[b]) return false;
+        return std::isnan(values[a]) == std::isnan(values[b]) ? a < b : std::isnan(values[b]);
+      });
+      std::copy_n(order, k, chosen + row * k);
+    }
   }
 
   const TopKRouter& call_;
-  int64_t experts_;
-  bool is_softmax_;
-  bool sums_top_two_;
-  bool ranks_by_logit_;
-  int64_t stride_;
-  float* floats_;
-  Candidate* candidates_;
+  const Microkernels& kernels_;
+  const int64_t experts_, k_;
+  const bool is_softmax_, sums_top_two_, ranks_by_logit_;
+  const int64_t batch_, stride_;
+  float* const floats_;
+  int32_t* const orders_;
 };
 
 }  // namespace
 
 void compute(const TopKRouter& call, Context& context) {
-  constexpr int64_t kCostOfAnExpert = 64;
+  constexpr int64_t kCostOfAnExpert = 16;
   const Router router(call, context);
-  for_each_row(context, call.sizes.T, call.sizes.E * kCostOfAnExpert,
-               [&](int64_t token, int worker) { router.route(token, worker); });
+  const int64_t tokens = call.sizes.T, batch = router.batch();
+  for_each_row(context, (tokens + batch - 1) / batch, batch * call.sizes.E * kCostOfAnExpert,
+               [&](int64_t index, int worker) {
+                 router.route(index * batch, std::min(batch, tokens - index * batch), worker);
+               });
 }
 
 }  // namespace moespec

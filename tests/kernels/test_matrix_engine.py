@@ -14,7 +14,7 @@ import moespec
 from moespec.conformance import assert_conforms
 from moespec.runtime import instruction_set
 from moespec.spec.tensors import dtype_of
-from support.layers import SCHEMES, experts_call, wide_call
+from support.layers import SCHEMES, corner_calls, experts_call, wide_call
 
 
 def run(op, inputs, attrs, threads=2):
@@ -33,6 +33,12 @@ def test_a_wide_layer_conforms_with_the_same_bits_on_any_threads(scheme):
     assert_conforms(*call, first)
     for threads in (3, 16):
         assert run(*call, threads=threads)["out"].tobytes() == first["out"].tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*the variance test")  # Some calls hold few distinct values.
+@pytest.mark.parametrize("call", [pytest.param(call, id=name) for name, call in corner_calls()])
+def test_each_kernel_conforms_at_each_height_and_limit(call):
+    assert_conforms(*call, run(*call))
 
 
 @pytest.mark.parametrize("scheme", ["float32", "int8", "int4-block64"])
@@ -55,7 +61,7 @@ def test_tokens_beyond_one_chunk_give_what_they_give_alone(dtype):
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_poisoned_token_shows_and_leaves_every_other_bit_alone(scheme, poison):
-    op, inputs, attrs = experts_call(scheme, [2, 30, 4], 128, 128)
+    op, inputs, attrs = experts_call(scheme, [2, 30, 4], 256, 256)
     clean = run(op, inputs, attrs)["out"]
     victims = [np.flatnonzero((inputs["ids"] == expert).any(axis=1))[0] for expert in (0, 1)]
     inputs["x"][victims, 5] = poison
@@ -141,7 +147,7 @@ def test_each_plainer_path_can_be_forced_and_conforms(isa):
     best = instruction_set()
     if isa not in (X86_PATHS[: X86_PATHS.index(best)] if best in X86_PATHS else ["portable"]):
         pytest.skip(f"{isa} is not below this processor's own path, {best}")
-    calls = [experts_call(scheme, [1, 4, 19], 384, 128) for scheme in SCHEMES]
+    calls = [experts_call(scheme, [1, 4, 23], 512, 256) for scheme in SCHEMES]
     result = python(RUN_CALLS, isa, pickle.dumps(calls))
     assert result.returncode == 0, result.stderr.decode()
     used, outputs = pickle.loads(result.stdout)

@@ -1,5 +1,7 @@
 """Random calls of the operators that multiply, at sizes that reach every corner of the matrix engine."""
 
+import itertools
+
 import numpy as np
 
 from moespec.spec.tensors import dtype_of
@@ -15,7 +17,9 @@ SCHEMES = {
     "int8-block32": (8, 32, 8),
     "int8-rows": (8, 0, 8),
     "int4": (4, 128, 8),
+    "int4-block32": (4, 32, 8),
     "int4-block64": (4, 64, 8),
+    "int4-block256": (4, 256, 8),
     "int4-rows": (4, 0, 8),
 }
 
@@ -50,3 +54,66 @@ def wide_call(scheme):
     block = 1 if isinstance(form, str) else form[1] or 2
     hidden, inner = (-(-size // block) * block for size in (1093, 531))
     return experts_call(scheme, [1, 3, 0, 7, 13, 41], hidden, inner)
+
+
+HEIGHTS = [*range(1, 15), 21, 22]
+
+
+def extreme_call(scheme, code, sign):
+    """Every code of x and of the first weights is at an end of its range, where a narrow sum would wrap."""
+    op, inputs, attrs = experts_call(scheme, [1, 6, 13], 256, 256)
+    inputs["x"][:] = sign
+    inputs["w1"][:] = code
+    # Each gate is then positive, and not lost in the activation.
+    inputs["s1"] *= np.float32(sign * (1 if code else -1) / 16)
+    return op, inputs, attrs
+
+
+def across_calls():
+    """[K,N] weights at every height, with a ragged end each way."""
+    random = np.random.default_rng(0)
+    counts, depth, width = np.array(HEIGHTS), 141, 75
+    for dtype in ("float32", "float16", "bfloat16"):
+        shapes = {"rows": (counts.sum(), depth), "weights": (len(counts), depth, width)}
+        inputs = {
+            name: random.standard_normal(shape).astype(dtype_of(dtype)) for name, shape in shapes.items()
+        }
+        yield f"across-{dtype}", ("RaggedMatMul", inputs | {"counts": counts}, {})
+    ids = random.permutation(np.repeat(np.arange(len(counts), dtype=np.int32), counts))[:, np.newaxis]
+    inputs = {
+        "x": random.standard_normal((len(ids), depth), np.float32),
+        "weight1": random.integers(-128, 128, (len(counts), depth, 2 * width), np.int8),
+        "weight2": random.integers(-128, 128, (len(counts), width, depth), np.int8),
+        "expert_idx": ids,
+        "scale1": random.uniform(1e-3, 2e-3, (len(counts), 2 * width)).astype(np.float32),
+        "scale2": random.uniform(1e-3, 2e-3, (len(counts), depth)).astype(np.float32),
+        "probs": random.uniform(0.2, 1, ids.shape).astype(np.float32),
+    }
+    yield "across-int8", ("DispatchFFNCombine", inputs, {"max_output_size": len(ids)})
+
+
+def router_calls():
+    """Each width of the selection's kernel and the sort beyond it, on logits that often tie."""
+    random = np.random.default_rng(0)
+    for experts, k in [(5, 2), (17, 3), (33, 7), (47, 16), (47, 17), (4100, 2)]:
+        logits = random.integers(-3, 4, (37, experts)).astype(np.float32)
+        yield f"router-{experts}-{k}", ("TopKRouter", {"logits": logits}, {"k": k})
+    logits = random.integers(-3, 4, (37, 80)).astype(np.float32)
+    for k, top_groups in [(5, 3), (5, 17), (17, 9)]:
+        attrs = {"k": k, "num_groups": 40, "top_groups": top_groups}
+        yield f"router-groups-{k}-{top_groups}", ("TopKRouter", {"logits": logits}, attrs)
+
+
+def corner_calls():
+    """Named calls that reach each kernel of a path at each height and limit."""
+    for scheme, form in SCHEMES.items():
+        block = 1 if isinstance(form, str) else form[1] or 2
+        width = -(-70 // block) * block
+        yield f"heights-{scheme}", experts_call(scheme, HEIGHTS, width, width)
+        if not isinstance(form, str) and form[2]:
+            # Past the 2,048 values that are quantised at a time, and ending in half a block where one may.
+            yield f"deep-{scheme}", experts_call(scheme, [2, 13], -(-2230 // block) * block, block)
+            for code, sign in itertools.product((0, 255), (1, -1)):
+                yield f"extreme-{scheme}-{code}-{sign}", extreme_call(scheme, code, sign)
+    yield from across_calls()
+    yield from router_calls()

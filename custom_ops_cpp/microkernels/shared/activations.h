@@ -62,16 +62,27 @@ MOESPEC_INLINE Floats nonlinearity(Floats g, [[maybe_unused]] float alpha) {
 template <Nonlinearity kFunction>
 void activate_with(const Activation activation, const float* gate, const float* up, float* out,
                    int64_t count) {
-  const float none = __builtin_inff();
-  const float limit = activation.limit > 0.0f ? activation.limit : none;
-  const float before = activation.limit_after_activation ? none : limit;
-  const float after = activation.limit_after_activation ? limit : none;
+  const bool is_limited = activation.limit > 0.0f;
+  const float limit = activation.limit;
+  const auto clamp = [&](const float* from) {
+    for_each_vector(
+        count, MOESPEC_VECTOR_BODY { write(out, i, lanes, at_most(read(from, i, lanes), limit)); });
+    return out;
+  };
+  // In separate loops, so that the processor overlaps more rounds of the long one.
+  if (is_limited && !activation.limit_after_activation) gate = clamp(gate);
   for_each_vector(
       count, MOESPEC_VECTOR_BODY {
-        Floats h =
-            at_most(nonlinearity<kFunction>(at_most(read(gate, i, lanes), before), activation.alpha), after);
-        if (up) h *= at_least(at_most(read(up, i, lanes), limit), -limit) + activation.up_offset;
-        write(out, i, lanes, h);
+        write(out, i, lanes, nonlinearity<kFunction>(read(gate, i, lanes), activation.alpha));
+      });
+  if (is_limited && activation.limit_after_activation) clamp(out);
+  if (!up) return;
+  for_each_vector(
+      count, MOESPEC_VECTOR_BODY {
+        const Floats values = read(up, i, lanes);
+        const Floats factor =
+            (is_limited ? at_least(at_most(values, limit), -limit) : values) + activation.up_offset;
+        write(out, i, lanes, read(out, i, lanes) * factor);
       });
 }
 

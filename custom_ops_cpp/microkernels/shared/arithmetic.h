@@ -1,7 +1,7 @@
 // An arithmetic says how one step of a product is done. A step takes 32 bits of weights for each lane, which
 // is a column, and the matching 32 bits of one row, repeated in every lane:
 //
-//   static Partial step(Partial sum, Ints weights, Ints row);
+//   static Sum step(Sum sum, Ints weights, Ints row);
 //
 // Those 32 bits hold one float, two bfloat16 values, two 16-bit codes or four 8-bit codes.
 #pragma once
@@ -11,20 +11,20 @@ namespace {
 
 struct FloatArithmetic {
   static constexpr bool kInteger = false;
+  static constexpr bool kCrossed = false;
   static constexpr bool kNarrow = false;
   using Sum = Floats;
-  using Partial = Floats;
-  static MOESPEC_INLINE Floats to_sum(Floats partial) { return partial; }
 };
 
 struct IntegerArithmetic {
   static constexpr bool kInteger = true;
-  static constexpr bool kNarrow = false;  // Whether a Partial holds only kTickSteps steps.
+  static constexpr bool kCrossed = false;  // See ShortPairs.
+  static constexpr bool kNarrow = false;   // Whether a Sum has 16-bit lanes.
   static constexpr bool kSignedCodes = false;
   static constexpr int kCodesPerStep = 4;
+  static constexpr int kMostSteps = 1 << 10;  // that a Sum holds
   using Sum = Ints;
-  using Partial = Ints;
-  static MOESPEC_INLINE Ints to_sum(Ints partial) { return partial; }
+  static MOESPEC_INLINE Ints widen(Ints sum) { return sum; }
 };
 
 struct SingleFloats : FloatArithmetic {
@@ -32,6 +32,22 @@ struct SingleFloats : FloatArithmetic {
     return multiply_add(as<Floats>(weights), as<Floats>(row), sum);
   }
 };
+
+// Two steps that add up the four lanes of each quad, for four vectors at once: lane c of each quad of
+// merge_pairs(merge_words(v0, v1), merge_words(v2, v3)) comes from vector c.
+template <class Sum>
+MOESPEC_INLINE Sum merge_words(Sum a, Sum b) {
+  Ints low, high;
+  interleave_words(as<Ints>(a), as<Ints>(b), low, high);
+  return as<Sum>(low) + as<Sum>(high);
+}
+
+template <class Sum>
+MOESPEC_INLINE Sum merge_pairs(Sum a, Sum b) {
+  Ints low, high;
+  interleave_pairs(as<Ints>(a), as<Ints>(b), low, high);
+  return as<Sum>(low) + as<Sum>(high);
+}
 
 // The many-row kernel advances by this many steps at a time. The smallest block of codes has no fewer.
 constexpr int kTickSteps = 8;

@@ -19,7 +19,8 @@ struct Decoder {
   static constexpr int kSteps = kStepsPerWord;
   static constexpr bool kCodes = kBits <= 8;
   static constexpr bool kInteger = Arithmetic::kInteger;
-  static constexpr int kPlanes = kSteps;  // See prepared_row.h.
+  static constexpr bool kEitherLayout = !kCodes;  // Whether the weights may be [K,N].
+  static constexpr int kPlanes = kSteps;          // See prepared_row.h.
   static MOESPEC_INLINE Ints load_step(const uint8_t* words, int) { return load<Ints>(words); }
   static void write_row(const float* row, int64_t count, uint8_t* to) {
     narrow<Float32Values>(row, to, count);
@@ -69,14 +70,16 @@ struct CodesAsFloats : Decoder<SingleFloats, kCodeBits, 32 / kCodeBits> {
 };
 
 // A word that takes two steps gives its even codes to the first and its odd codes to the second.
-template <class Integers, int kCodeBits>
+template <class Integers, int kCodeBits, bool kFromInt8 = false>
 struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers::kCodesPerStep> {
   static constexpr int kSteps = 32 / kCodeBits / Integers::kCodesPerStep;
+  static constexpr bool kEitherLayout = kFromInt8;
   static constexpr bool kSigned = kCodeBits == 8 && Integers::kSignedCodes;
   // Codes are multiplied with their offset on. The row's sum times the offset is taken off afterwards.
   static constexpr int32_t kOffset = kSigned ? 0 : 1 << (kCodeBits - 1);
 
   static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
+    if constexpr (kSigned != kFromInt8) word ^= ~0x7f7f7f7f;
     if constexpr (kSteps == 1) {
       steps[0] = word;
     } else if constexpr (kCodeBits == 8) {
@@ -93,19 +96,18 @@ struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers:
     return splat(static_cast<int32_t>(kOffset * (Integers::kCodesPerStep == 4 ? 0x01010101u : 0x00010001u)));
   }
 
-  // Writes 32 activation codes in the order of the steps.
-  static MOESPEC_INLINE void write_codes(const int8_t* codes, uint8_t* to) {
-    constexpr int kPerStep = Integers::kCodesPerStep, kPerWord = kSteps * kPerStep;
-    int8_t ordered[32];
-    for (int word = 0; word < 32; word += kPerWord) {
-      MOESPEC_UNROLL
-      for (int i = 0; i < kPerWord; ++i)
-        ordered[word + i] = codes[word + i % kPerStep * kSteps + i / kPerStep];
-    }
-    if constexpr (kPerStep == 4) {
-      __builtin_memcpy(to, ordered, sizeof ordered);
+  // Arranges the activation codes that go with one vector of weights as its steps.
+  static MOESPEC_INLINE void write_codes(const int8_t* __restrict codes, uint8_t* __restrict to) {
+    if constexpr (kSteps == 1) {
+      store(to, load<Ints>(codes));
+    } else if constexpr (kCodeBits == 8) {
+      store(to, as<Shorts>(load<UnsignedShorts>(codes) << 8) >> 8);
+      store(to + kVectorBytes, load<Shorts>(codes) >> 8);
     } else {
-      for (int i = 0; i < 32; ++i) store(to + 2 * i, int16_t{ordered[i]});
+      _Pragma("GCC unroll 1") for (int i = 0; i < kVectorBytes; ++i) {
+        to[i] = static_cast<uint8_t>(codes[2 * i]);
+        to[kVectorBytes + i] = static_cast<uint8_t>(codes[2 * i + 1]);
+      }
     }
   }
 };

@@ -12,31 +12,36 @@ namespace {
 
 // As many rows as the registers serve. More take several passes over the same columns.
 template <class D>
-constexpr int kPassRows = D::kCodes ? 4 : 3 * kTileVectors / 2;
+constexpr int kPassRows = D::kInteger ? 6
+                          : D::kCodes ? 4
+                                      : 3 * kTileVectors / 2;
 
-// Beyond this many rows, repacking the weights pays.
-template <class D>
-constexpr int most_few_rows() {
-  if (!D::kCodes) return 12;
-  return D::kInteger && D::kBits == 8 ? 8 : 4;
-}
+// A place in each stream. They are evenly spaced, so that few registers hold them all.
+struct Places {
+  uintptr_t first;
+  uintptr_t gap;
 
-// One column of each stream.
-struct Columns {
-  const uint8_t* weights[kStreams];
-  const float* scales[kStreams];
+  MOESPEC_INLINE const uint8_t* operator[](int stream) const {
+    return reinterpret_cast<const uint8_t*>(first + static_cast<uintptr_t>(stream) * gap);
+  }
+  MOESPEC_INLINE Places operator+(int64_t bytes) const {
+    return {first + static_cast<uintptr_t>(bytes), gap};
+  }
+  MOESPEC_INLINE void advance(int64_t bytes) { first = afresh(first + static_cast<uintptr_t>(bytes)); }
+  MOESPEC_INLINE void fetch() const {
+    MOESPEC_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) prefetch_near(address_of((*this)[stream]));
+  }
 };
 
 // What all passes of a product share.
 struct Streams {
-  int64_t starts[kStreams];  // Each stream's first column, counted from the product's.
-  Columns first;
-  int64_t bytes;       // of a column
-  int64_t scale_step;  // From one column's scales to the next's.
+  int64_t gap, length;  // In columns. The streams overlap by what is left over.
+  Places weights, scales;
+  int64_t bytes, scale_bytes;  // of a column
   int64_t last_block;
   int block_shift;  // From the index of 32 weights to that of their scale.
-  int64_t segments_at, lane_starts_at;
-  int32_t flip;
+  int64_t units_at;
   int64_t out_stride;
   int64_t fetch_step;  // How far the prefetching advances for each line that is read.
 };
@@ -49,136 +54,178 @@ struct Pass {
   int64_t fetch_from;  // In bytes from the start of a stream.
 };
 
-// The scale of each lane of a unit, whose first 32 weights are those numbered `first`.
-template <class Unit, int kPitch>
-MOESPEC_INLINE Floats lane_scales(const void* scales, int64_t first, int shift, int64_t last) {
-  const auto at = [&](int64_t index) {
-    return splat(load<float>(static_cast<const char*>(scales) + index * kPitch));
-  };
-  Floats values = at(first >> shift);
+MOESPEC_INLINE Ints lane_numbers() {
   Ints lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   MOESPEC_UNROLL
-  for (int part = 1; part < Unit::kParts; ++part) {
-    values = lanes >= part * kLanes / Unit::kParts ? at(smaller((first + part) >> shift, last)) : values;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// From a place in a prepared row.
+template <class D, class Unit>
+MOESPEC_INLINE int64_t unit_at(int64_t at) {
+  return static_cast<int64_t>(static_cast<uint64_t>(at) / (Unit::kVectors * kVectorBytes * D::kSteps));
+}
+
+// The scale of each lane of a unit.
+template <class Unit>
+MOESPEC_INLINE void read_scales(Places column, int64_t unit, const Streams& streams,
+                                Floats (&scales)[kStreams]) {
+  const int64_t first = unit * (Unit::kWeights / 32);
+  const Ints lanes = lane_numbers();
+  MOESPEC_UNROLL
+  for (int part = 0; part < Unit::kParts; ++part) {
+    const int64_t block = (first + part) >> streams.block_shift;
+    const Places at = column + 4 * (part ? smaller(block, streams.last_block) : block);
+    MOESPEC_UNROLL
+    for (int c = 0; c < kStreams; ++c) {
+      Floats scale = splat(load<float>(at[c]));
+      pin(scale);
+      scales[c] = part == 0 ? scale : lanes >= part * kLanes / Unit::kParts ? scale : scales[c];
+    }
   }
-  return values;
 }
 
 template <class D, int kRows>
-MOESPEC_INLINE void add_floats(Floats (&totals)[kRows][kStreams], const Columns& columns,
-                               const uint8_t* const* rows, int64_t at) {
+MOESPEC_INLINE void add_floats(Floats (&totals)[kRows][kStreams], Places weights, const uint8_t* const* rows,
+                               int64_t at) {
   MOESPEC_UNROLL
   for (int step = 0; step < kLineBytes / kVectorBytes * D::kSteps; ++step) {
     Ints values[kRows];
     MOESPEC_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      values[r] = load<Ints>(rows[r] + at * D::kSteps + step * kVectorBytes);
-    }
+    for (int r = 0; r < kRows; ++r) values[r] = load<Ints>(rows[r] + at + step * kVectorBytes);
     MOESPEC_UNROLL
     for (int c = 0; c < kStreams; ++c) {
-      const Ints weights =
-          D::load_step(columns.weights[c] + at + step / D::kSteps * kVectorBytes, step % D::kSteps);
-
+      const Ints decoded = D::load_step(weights[c] + step / D::kSteps * kVectorBytes, step % D::kSteps);
       MOESPEC_UNROLL
-      for (int r = 0; r < kRows; ++r) totals[r][c] = D::Arithmetic::step(totals[r][c], weights, values[r]);
+      for (int r = 0; r < kRows; ++r) totals[r][c] = D::Arithmetic::step(totals[r][c], decoded, values[r]);
     }
-    asm volatile("" ::: "memory");  // Loading a word again for its next step is cheaper than a spill.
+    forget_memory();  // Loading a word again for its next step is cheaper than a spill.
   }
 }
 
 template <class D, class Unit, int kRows>
-MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][kStreams], const Columns& columns,
-                              const uint8_t* const* rows, int64_t at, const Streams& streams) {
-  using Arithmetic = typename D::Arithmetic;
-  const auto unit = static_cast<int64_t>(static_cast<uint64_t>(at) / (Unit::kVectors * kVectorBytes));
-  const int64_t first = unit * (Unit::kWeights / 32);
-  const uint8_t* values[kRows];
-  typename Arithmetic::Partial starts[kRows] = {};
-  Floats row_scales[kRows] = {};
-  MOESPEC_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    values[r] = rows[r] + at * D::kSteps;
-    if constexpr (D::kInteger) {
-      starts[r] = load<typename Arithmetic::Partial>(rows[r] + streams.lane_starts_at + unit * kVectorBytes);
-      row_scales[r] = lane_scales<Unit, sizeof(Segment)>(rows[r] + streams.segments_at, first,
-                                                         streams.block_shift, streams.last_block);
-    }
-  }
+MOESPEC_INLINE void add_codes_as_floats(Floats (&totals)[kRows][kStreams], Places weights,
+                                        const Floats (&scales)[kStreams], const uint8_t* const* rows,
+                                        int64_t at) {
   MOESPEC_UNROLL
   for (int c = 0; c < kStreams; ++c) {
-    typename Arithmetic::Partial partials[kRows];
-    MOESPEC_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      partials[r] = starts[r];
-      if constexpr (kRows * Unit::kVectors * D::kSteps > kTileVectors + 2) values[r] = afresh(values[r]);
-    }
-    const uint8_t* codes = columns.weights[c] + at;
-    const Floats scales =
-        lane_scales<Unit, sizeof(float)>(columns.scales[c], first, streams.block_shift, streams.last_block);
-    const auto add_vector = [&](int v) __attribute__((always_inline)) {
-      Ints word = load<Ints>(codes + v * kVectorBytes), steps[D::kSteps];
-      if constexpr (D::kInteger && D::kBits == 8) word ^= streams.flip;
-      D::decode(word, scales, steps);
+    Floats sums[kRows] = {};
+    _Pragma("GCC unroll 1") for (int v = 0; v < Unit::kVectors; ++v) {
+      Ints steps[D::kSteps];
+      D::decode(load<Ints>(weights[c] + v * kVectorBytes), scales[c], steps);
       MOESPEC_UNROLL
       for (int step = 0; step < D::kSteps; ++step) {
         MOESPEC_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Ints row = load<Ints>(values[r] + (v * D::kSteps + step) * kVectorBytes);
-          partials[r] = Arithmetic::step(partials[r], steps[step], row);
-          if constexpr (D::kInteger) pin(partials[r]);
+          const Ints row = load<Ints>(rows[r] + at + (v * D::kSteps + step) * kVectorBytes);
+          sums[r] = D::Arithmetic::step(sums[r], steps[step], row);
         }
       }
-    };
-    if constexpr (D::kInteger) {
-      MOESPEC_UNROLL
-      for (int v = 0; v < Unit::kVectors; ++v) add_vector(v);
-    } else {
-      _Pragma("GCC unroll 1") for (int v = 0; v < Unit::kVectors; ++v) add_vector(v);
     }
     MOESPEC_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      totals[r][c] = fold<Arithmetic>(totals[r][c], Arithmetic::to_sum(partials[r]), scales, row_scales[r]);
-    }
+    for (int r = 0; r < kRows; ++r) totals[r][c] += sums[r];
   }
 }
 
-// Multiplies one column of each stream. Prefetching starts `ahead` bytes into each.
+// The sums of two neighbouring streams over a unit, merged.
+template <class D, class Unit, int kRows, class Sum>
+MOESPEC_INLINE void sum_two_streams(Sum (&merged)[kRows], Places weights, int first,
+                                    const uint8_t* const* rows, int64_t at) {
+  using Arithmetic = typename D::Arithmetic;
+  Sum sums[kRows][2];
+  MOESPEC_UNROLL
+  for (int v = 0; v < Unit::kVectors; ++v) {
+    MOESPEC_UNROLL
+    for (int c = 0; c < 2; ++c) {
+      Ints word = load<Ints>(weights[first + c] + v * kVectorBytes), steps[D::kSteps];
+      pin(word);
+      D::decode(word, Floats{}, steps);
+      MOESPEC_UNROLL
+      for (int step = 0; step < D::kSteps; ++step) {
+        MOESPEC_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Ints row = load<Ints>(rows[r] + at + (v * D::kSteps + step) * kVectorBytes);
+          if (v + step > 0) {
+            sums[r][c] = Arithmetic::step(sums[r][c], steps[step], row);
+          } else if constexpr (Arithmetic::kNarrow) {
+            sums[r][c] = Arithmetic::first_step(steps[step], row);
+          } else {
+            sums[r][c] = Arithmetic::step(Sum{}, steps[step], row);
+          }
+          pin(sums[r][c]);
+        }
+      }
+      // Otherwise the rows are kept for the next stream, in registers that there are not.
+      if constexpr (kRows * Unit::kVectors * D::kSteps > 2 * kTileVectors) forget_memory();
+    }
+  }
+  MOESPEC_UNROLL
+  for (int r = 0; r < kRows; ++r) pin(merged[r] = merge_words(sums[r][0], sums[r][1]));
+}
+
+// The streams are merged while they are integers, which leaves one vector to convert and scale.
 template <class D, class Unit, int kRows>
-MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], Columns columns,
-                                     const uint8_t* const* rows, const Streams& streams, int64_t ahead) {
+MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][1], Places weights, Places column_scales,
+                              const uint8_t* const* rows, int64_t at, const Streams& streams) {
+  using Sum = typename D::Arithmetic::Sum;
+  Sum left[kRows], right[kRows];
+  sum_two_streams<D, Unit>(left, weights, 0, rows, at);
+  if constexpr (kRows > 2 * kTileVectors) keep_in_memory(left);
+  sum_two_streams<D, Unit>(right, weights, 2, rows, at);
+  const int64_t unit = unit_at<D, Unit>(at),
+                lanes_at = afresh(streams.units_at + unit * int64_t{sizeof(UnitLanes)});
+  Floats each[kStreams];
+  read_scales<Unit>(column_scales, unit, streams, each);
+  const Ints stream = lane_numbers() & 3;
+  const Floats scales = stream < 2 ? (stream == 0 ? each[0] : each[1]) : (stream == 2 ? each[2] : each[3]);
+  MOESPEC_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const uint8_t* lanes = rows[r] + lanes_at;
+    const Sum sum = merge_pairs(left[r], right[r]) + load<Sum>(lanes + offsetof(UnitLanes, starts));
+    totals[r][0] = fold(totals[r][0], D::Arithmetic::widen(sum), scales,
+                        load<Floats>(lanes + offsetof(UnitLanes, scales)));
+  }
+}
+
+// Vectors of running totals for each row.
+template <class D>
+constexpr int kTotals = D::kInteger ? 1 : kStreams;
+
+// Multiplies one column of each stream, and moves the prefetching on from `ahead`.
+template <class D, class Unit, int kRows>
+MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kTotals<D>], Places weights, Places scales,
+                                     const uint8_t* const* rows, const Streams& streams, uintptr_t& ahead) {
   constexpr int64_t kBytes = Unit::kVectors * kVectorBytes;
   const int64_t whole_bytes = streams.bytes & -kBytes;
   // A last, short unit is read from a padded copy. It is made first, because a call would spill the totals.
   alignas(kLineBytes) uint8_t tails[kStreams][kBytes];
   if (__builtin_expect(whole_bytes < streams.bytes, 0)) {
-    MOESPEC_UNROLL
     for (int c = 0; c < kStreams; ++c) {
-      copy_padded(columns.weights[c] + whole_bytes, streams.bytes - whole_bytes, tails[c], kBytes);
+      copy_padded(weights[c] + whole_bytes, streams.bytes - whole_bytes, tails[c], kBytes);
     }
   }
   MOESPEC_UNROLL
-  for (int index = 0; index < kRows * kStreams; ++index)
-    totals[index / kStreams][index % kStreams] = Floats{};
-  for (int64_t at = 0, end = whole_bytes;; end += kBytes) {
-    for (; at < end; at += kBytes) {
-      const int lines = kBytes >= kLineBytes ? kBytes / kLineBytes : at % kLineBytes == 0;
-      for (int line = 0; line < lines; ++line, ahead += streams.fetch_step) {
-        MOESPEC_UNROLL
-        for (int c = 0; c < kStreams; ++c) prefetch_near(address_of(columns.weights[c]) + ahead);
+  for (int index = 0; index < kRows * kTotals<D>; ++index) totals[index % kRows][index / kRows] = Floats{};
+  for (int64_t at = 0, end = whole_bytes * D::kSteps;; end += kBytes * D::kSteps) {
+    for (; at < end; at = afresh(at + kBytes * D::kSteps), weights.advance(kBytes)) {
+      MOESPEC_UNROLL
+      for (int64_t line = 0; line < kBytes; line += kLineBytes) {
+        Places{ahead, weights.gap}.fetch();
+        ahead = afresh(ahead + static_cast<uintptr_t>(streams.fetch_step / divide_up(kLineBytes, kBytes)));
       }
-      if constexpr (D::kCodes) {
-        add_codes<D, Unit, kRows>(totals, columns, rows, at, streams);
+      if constexpr (D::kInteger) {
+        add_codes<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
+      } else if constexpr (D::kCodes) {
+        Floats each[kStreams];
+        read_scales<Unit>(scales, unit_at<D, Unit>(at), streams, each);
+        add_codes_as_floats<D, Unit, kRows>(totals, weights, each, rows, at);
       } else {
-        add_floats<D, kRows>(totals, columns, rows, at);
+        add_floats<D, kRows>(totals, weights, rows, at);
       }
     }
-    if (__builtin_expect(at >= streams.bytes, 1)) return;
-
-    MOESPEC_UNROLL
-    for (int c = 0; c < kStreams; ++c) {
-      columns.weights[c] = reinterpret_cast<const uint8_t*>(address_of(tails[c]) - at);
-    }
+    if (__builtin_expect(at >= streams.bytes * D::kSteps, 1)) return;
+    weights = {address_of(tails), kBytes};
   }
 }
 
@@ -188,25 +235,25 @@ void run_pass(const Streams& streams, const Pass& pass) {
   for (int r = 0; r < kRows; ++r) rows[r] = pass.rows[r];
   const int64_t fetched_per_column = streams.bytes * streams.fetch_step / kLineBytes;
   for (int64_t t = pass.first; t < pass.end; ++t) {
-    Columns columns;
-    MOESPEC_UNROLL
-    for (int c = 0; c < kStreams; ++c) {
-      columns.weights[c] = afresh(streams.first.weights[c] + t * streams.bytes);
-      if constexpr (D::kCodes) {
-        columns.scales[c] = afresh(streams.first.scales[c] + t * streams.scale_step);
-        prefetch_near(address_of(columns.scales[c]) + 4 * streams.scale_step + 2 * kLineBytes);
-      }
-    }
-    Floats totals[kRows][kStreams];
-    const int64_t ahead = pass.fetch_from + (t - pass.first) * fetched_per_column - t * streams.bytes;
-    multiply_columns<D, Unit, kRows>(totals, columns, rows, streams, ahead);
+    const Places scales = streams.scales + t * streams.scale_bytes;
+    if constexpr (D::kCodes) (scales + (4 * streams.scale_bytes + 2 * kLineBytes)).fetch();
+    uintptr_t ahead = (streams.weights + (pass.fetch_from + (t - pass.first) * fetched_per_column)).first;
+    Floats totals[kRows][kTotals<D>];
+    multiply_columns<D, Unit, kRows>(totals, streams.weights + t * streams.bytes, scales, rows, streams,
+                                     ahead);
     float* out = pass.out + t;
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r, out = afresh(out + streams.out_stride)) {
       float sums[kStreams];
-      sum_lanes_of_four(totals[r], sums);
+      if constexpr (D::kInteger) {
+        sum_quads(totals[r][0], sums);
+      } else {
+        sum_quads(
+            merge_pairs(merge_words(totals[r][0], totals[r][1]), merge_words(totals[r][2], totals[r][3])),
+            sums);
+      }
       MOESPEC_UNROLL
-      for (int c = 0; c < kStreams; ++c) out[streams.starts[c]] = sums[c];
+      for (int c = 0; c < kStreams; ++c) out[c * streams.gap] = sums[c];
     }
   }
 }
@@ -220,26 +267,25 @@ MOESPEC_INLINE auto pass_for(int64_t rows) -> void (*)(const Streams&, const Pas
 }
 
 template <class D>
-Streams streams_of(const Product& product, int64_t run, int64_t passes) {
+Streams streams_of(const Product& product, int64_t passes) {
   static constexpr float kOne = 1.0f;
   const Matrix& weights = product.weights;
-  const RowLayout<D> layout(weights.depth, weights.block);
-  const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
-  const bool scales_last = D::kInteger && !weights.block;
+  const int64_t blocks = weights.block ? weights.depth >> __builtin_ctzll(weights.block) : 1;
   Streams streams{};
-  for (int c = 0; c < kStreams; ++c) {
-    streams.starts[c] = smaller(c * run, product.columns - run);  // The last may overlap the one before.
-    const int64_t column = product.column + streams.starts[c];
-    streams.first.weights[c] = weights.data + column * weights.stride;
-    if constexpr (D::kCodes) streams.first.scales[c] = scales_last ? &kOne : weights.scales + column * blocks;
-  }
+  streams.gap = product.columns / kStreams;
+  streams.length = product.columns - (kStreams - 1) * streams.gap;
   streams.bytes = weights.stride;
-  streams.scale_step = scales_last ? 0 : blocks;
+  streams.weights = {address_of(weights.data + product.column * weights.stride),
+                     static_cast<uintptr_t>(streams.gap * weights.stride)};
+  streams.scales = {address_of(&kOne), 0};
+  if (D::kCodes && (weights.block || !D::kInteger)) {
+    streams.scale_bytes = 4 * blocks;
+    streams.scales = {address_of(weights.scales + product.column * blocks),
+                      static_cast<uintptr_t>(streams.gap * streams.scale_bytes)};
+  }
   streams.last_block = blocks - 1;
   streams.block_shift = weights.block ? __builtin_ctzll(weights.block / 32) : kOneBlockShift;
-  streams.segments_at = layout.segments_at;
-  streams.lane_starts_at = layout.lane_starts_at;
-  streams.flip = sign_flip<D>(weights);
+  streams.units_at = RowLayout<D>(weights.depth, weights.block).units_at;
   streams.out_stride = product.out_stride;
   streams.fetch_step = divide_up(kLineBytes, passes);
   return streams;
@@ -247,16 +293,15 @@ Streams streams_of(const Product& product, int64_t run, int64_t passes) {
 
 template <class D, class Unit>
 void stream_columns(const Product& product) {
-  constexpr int64_t kFetchDistance = 6 * kLineBytes, kBatchBytes = 1024;
+  constexpr int64_t kFetchDistance = 6 * kLineBytes, kBatchBytes = 2048;
   const int64_t passes = divide_up(product.row_count, kPassRows<D>);
   const int64_t height = product.row_count / passes, taller = product.row_count % passes;
-  const int64_t run = divide_up(product.columns, kStreams);
-  const Streams streams = streams_of<D>(product, run, passes);
+  const Streams streams = streams_of<D>(product, passes);
   // A single pass fetches just ahead of itself. Several reread a batch of columns, and each fetches a share
   // of the next.
-  const int64_t batch = passes == 1 ? run : divide_up(kBatchBytes, streams.bytes);
-  for (int64_t first = 0; first < run; first += batch) {
-    const int64_t end = smaller(first + batch, run);
+  const int64_t batch = passes == 1 ? streams.length : divide_up(kBatchBytes, streams.bytes);
+  for (int64_t first = 0; first < streams.length; first += batch) {
+    const int64_t end = smaller(first + batch, streams.length);
     for (int64_t index = 0, row = 0; index < passes; ++index) {
       const int64_t rows = height + (index < taller);
       const int64_t share = index * batch * streams.bytes * streams.fetch_step / kLineBytes;

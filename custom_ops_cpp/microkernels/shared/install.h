@@ -7,13 +7,17 @@
 //   load_bytes(p), load_shorts(p)      kLanes unsigned values, widened to 32 bits
 //   load_float16(p), store_float16(p, values), split_float16(pairs, low, high)
 //   load_transposed(p, stride, square) kLanes rows of kLanes 32-bit words
-//   sum_lanes_of_four(vectors, sums)
+//   interleave_words(a, b, low, high)  within each quad of lanes, 32 bits at a time; interleave_pairs, 64
+//   sum_quads(vector, sums)            adds up its quads
 #pragma once
 
 #include "microkernels/microkernels.h"
 #include "microkernels/shared/activations.h"
 #include "microkernels/shared/few_rows.h"
+#include "microkernels/shared/few_rows_across.h"
 #include "microkernels/shared/many_rows.h"
+#include "microkernels/shared/prepare.h"
+#include "microkernels/shared/routing.h"
 
 namespace moespec {
 namespace {
@@ -35,22 +39,45 @@ void apply_whole_row_scales(const Product& product) {
   }
 }
 
+// Another core may have written the rows. The kernels would wait for one line of them after another.
+template <class D>
+void fetch_rows(const Product& product) {
+  const RowLayout<D> layout(product.weights.depth, product.weights.block);
+  const int64_t bytes = product.few_rows ? layout.bytes : layout.units_at;
+  for (int64_t r = 0; r < product.row_count; ++r) {
+    for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch(address_of(product.rows[r] + at));
+  }
+}
+
 template <class D>
 void multiply(const Product& product, const Product* previous, const Product* next) {
+  if (!previous || previous->rows != product.rows) fetch_rows<D>(product);
   const auto is_tiled = [](const Product* p) { return p && !p->few_rows; };
   if (is_tiled(&product)) {
     multiply_many_rows<D>(product, is_tiled(previous), is_tiled(next) ? next : nullptr);
-  } else {
+  } else if (product.weights.transposed) {
     multiply_few_rows<D>(product);
+  } else if constexpr (D::kEitherLayout) {
+    multiply_few_rows_across<D>(product);
   }
   if constexpr (D::kInteger) {
     if (product.weights.block == 0) apply_whole_row_scales<D>(product);
   }
 }
 
+// Beyond this many rows, repacking the weights pays.
+template <class D>
+int64_t most_few_rows(const Matrix& weights) {
+  if (!weights.transposed) return kMostRowsAcross;
+  if (!D::kCodes) return kLanes == 16 ? 12 : 21;
+  if (!D::kInteger) return 4;
+  if (weights.block == 32 || weights.block == 64) return 5;
+  return (D::kBits == 8 ? 11 : 9) - (kLanes == 16 ? 3 : 0);
+}
+
 template <class D>
 ProductKernels product_kernels() {
-  return {prepared_bytes<D>, prepare<D>, multiply<D>, most_few_rows<D>(), kPanelColumns};
+  return {prepared_bytes<D>, prepare<D>, multiply<D>, most_few_rows<D>, kPanelColumns};
 }
 
 template <class Values>
@@ -72,11 +99,13 @@ inline void install_float_kernels(Microkernels& table) {
   install_row_kernels<BFloat16Values>(table.rows, kBFloat16Format);
   table.rows.scale_and_shift = scale_and_shift;
   table.rows.activate = activate;
+  table.routing = {exponentials, sigmoids, select};
 }
 
 template <class ForBytes, class ForNibbles>
 void install_integer_kernels(Microkernels& table) {
   table.products[kCodes8ByCodes] = product_kernels<CodesAsIntegers<ForBytes, 8>>();
+  table.products[kInt8ByCodes] = product_kernels<CodesAsIntegers<ForBytes, 8, true>>();
   table.products[kCodes4ByCodes] = product_kernels<CodesAsIntegers<ForNibbles, 4>>();
 }
 

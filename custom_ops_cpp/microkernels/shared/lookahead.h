@@ -59,6 +59,12 @@ struct Slab {
   }
 };
 
+// What one call of Lookahead::fetch does: so many visits to the streams, each so many bytes further on.
+struct Pace {
+  int64_t visits;
+  uintptr_t bytes;
+};
+
 // Walks the cache lines of a slab, which is one run of bytes or several at a stride, as kStreams equal parts
 // in turn.
 class Lookahead {
@@ -66,7 +72,10 @@ class Lookahead {
   // Also fetches the slab's scales, all at once.
   template <class D>
   explicit Lookahead(const Slab<D>& slab) {
-    if (!slab.product) return;
+    if (!slab.product) {
+      at_ = address_of(this);  // An address that is not mapped would walk the page tables at each visit.
+      return;
+    }
     const Matrix& weights = slab.product->weights;
     const int64_t column = slab.product->column + slab.column;
     int64_t start, run = 0;
@@ -89,8 +98,9 @@ class Lookahead {
       gap_ = static_cast<uintptr_t>(runs_ * weights.stride);
     }
     stride_ = static_cast<uintptr_t>(weights.stride);
-    end_ = address_of(weights.data + start) + run_;
-    line_ = (end_ - run_) & -kLineBytes;
+    at_ = address_of(weights.data + start) & -kLineBytes;
+    if (at_ != address_of(weights.data + start) || stride_ % kLineBytes) run_ += kLineBytes;
+    end_ = at_ + run_;
     if (D::kCodes && slab.word == 0) {
       const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
       const uintptr_t first = address_of(weights.scales + column * blocks);
@@ -99,27 +109,36 @@ class Lookahead {
     }
   }
 
-  // How many there are, roughly, before any is fetched.
-  int64_t lines() const {
-    return kStreams * runs_ * divide_up(static_cast<int64_t>(end_ - line_), kLineBytes);
+  // Spreads a share of the slab over so many calls of `fetch`.
+  Pace pace(int64_t calls, double share) const {
+    const auto bytes =
+        static_cast<int64_t>(share * static_cast<double>(runs_ * run_) / static_cast<double>(calls)) + 1;
+    const int64_t visits = divide_up(bytes, kLineBytes);
+    return {visits, static_cast<uintptr_t>(divide_up(bytes, visits))};
   }
 
-  MOESPEC_INLINE void fetch(int64_t lines) {
-    for (; lines > 0; --lines) {
-      if (line_ >= end_) {
-        if (runs_ <= 1) return;
-        --runs_;
-        end_ += stride_;
-        line_ = (end_ - run_) & -kLineBytes;
-      }
-      prefetch(line_ + stream_ * gap_);
-      stream_ = (stream_ + 1) % kStreams;
-      line_ += stream_ == 0 ? kLineBytes : 0;
-    }
+  // Asking for a line again is cheaper than deciding whether to, so a visit may advance by part of one.
+  MOESPEC_INLINE void fetch(Pace pace) {
+    do {
+      MOESPEC_UNROLL
+      for (uintptr_t stream = 0; stream < kStreams; ++stream) prefetch(at_ + stream * gap_);
+      at_ += pace.bytes;
+      if (__builtin_expect(at_ >= end_, 0)) next_run(pace);
+    } while (--pace.visits > 0);
   }
 
  private:
-  uintptr_t line_ = 0, end_ = 0, stream_ = 0;  // The place in the first part, and whose turn it is.
+  MOESPEC_INLINE void next_run(Pace pace) {
+    if (runs_ > 1) {
+      --runs_;
+      end_ += stride_;
+      at_ = end_ - run_;
+    } else {
+      at_ -= pace.bytes;
+    }
+  }
+
+  uintptr_t at_ = 0, end_ = 0;  // in the first part
   uintptr_t run_ = 0, stride_ = 0, gap_ = 0;
   int64_t runs_ = 0;
 };

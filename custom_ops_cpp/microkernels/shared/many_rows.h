@@ -8,14 +8,31 @@
 namespace moespec {
 namespace {
 
-constexpr int kTileRows = 6;
+// Crossed steps need more registers for their operands.
+template <class Arithmetic>
+constexpr int kTileRows = Arithmetic::kCrossed ? 4 : 6;
+
+constexpr int kChunkTicks = kChunkSteps / kTickSteps;
+
+// Narrow sums cut a block into several segments. Two that share their scales are converted together.
+enum class Part { kWhole, kFirstHalf, kSecondHalf };
+
+struct ChunkSegment {
+  Floats scales[kTileVectors];  // in integer arithmetic
+  Ints starts[kTileVectors];    // in crossed arithmetic
+  int64_t at;                   // Where a prepared row holds the Segment.
+  const int64_t* end;           // of its ticks
+  Part part;
+};
 
 struct Chunk {
   Ints steps[kChunkSteps][kTileVectors];
-  Floats scales[kChunkSteps / kTickSteps][kTileVectors];  // of each segment, in integer arithmetic
-  int64_t step_count;                                     // a multiple of kTickSteps
+  ChunkSegment segments[kChunkTicks];
+  int64_t ticks_at[kChunkTicks];  // Where a prepared row holds each tick's first step.
+  const ChunkSegment* end;
+  int64_t step_count;  // a multiple of kTickSteps
   int64_t segment_steps;
-  int64_t steps_at, segments_at;  // Where the chunk starts in a prepared row.
+  bool is_first;
 };
 
 // Float steps are packed in the order in which a row holds them, so that one tile serves every decoder.
@@ -23,10 +40,33 @@ struct Chunk {
 template <class D>
 constexpr bool kPacksPlanes = !D::kInteger && D::kPlanes > 1;
 
-// How many lines to fetch ahead with each square that is packed, and with each tick of a tile.
-struct Pace {
-  int64_t square, tick;
-};
+template <class D>
+constexpr int kTilePlanes = D::kInteger ? D::kPlanes : 1;
+
+// Works out once, for all tiles, which parts of a row go with some words of weights.
+template <class D>
+void lay_out(Chunk& chunk, const RowLayout<D>& layout, bool has_halves, int64_t first_word, int64_t words) {
+  constexpr bool kWholeSquares = kPacksPlanes<D> || D::Arithmetic::kCrossed;
+  chunk.is_first = first_word == 0;
+  chunk.step_count = round_up(round_up(words, kWholeSquares ? kLanes : 1) * D::kSteps, kTickSteps);
+  const int64_t ticks = chunk.step_count / kTickSteps, segment_ticks = chunk.segment_steps / kTickSteps;
+  for (int64_t index = 0; index < ticks; ++index) {
+    const int64_t step = index * kTickSteps, in_square = step % (kLanes * kTilePlanes<D>);
+    chunk.ticks_at[index] = 4 * (first_word * D::kSteps + step - in_square) + 4 / kTilePlanes<D> * in_square;
+  }
+  ChunkSegment* segment = chunk.segments;
+  for (int64_t first = 0, index = layout.segment_of(first_word); first < ticks;
+       first += segment_ticks, ++segment) {
+    const bool is_last = first + segment_ticks >= ticks;
+    segment->part = !has_halves ? Part::kWhole
+                    : index % 2 ? Part::kSecondHalf
+                    : is_last   ? Part::kWhole
+                                : Part::kFirstHalf;
+    segment->at = layout.segment_at(index++);
+    segment->end = chunk.ticks_at + smaller(first + segment_ticks, ticks);
+  }
+  chunk.end = segment;
+}
 
 template <class D, bool kTransposed>
 void pack_chunk(const Product& product, int64_t column, int64_t first_word, int64_t words, Chunk& chunk,
@@ -35,10 +75,19 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
   for (int v = 0; v < kTileVectors; ++v) {
     const Strip<D> strip(product, column + v * kLanes);
     Floats scales{};
+    [[maybe_unused]] Ints own_terms{};
+    [[maybe_unused]] int64_t segment = -1;
     if constexpr (D::kCodes && !D::kInteger) scales = strip.scales(first_word);
     for (int64_t word = 0; word < words; word += kLanes) {
-      ahead.fetch(pace.square);
+      ahead.fetch(pace);
       Square square;
+      if constexpr (D::Arithmetic::kCrossed) {
+        static_assert(kLanes * D::kWeightsPerWord <= 32, "a square must lie in one segment");
+        if ((word * D::kSteps & (chunk.segment_steps - 1)) == 0) {
+          ++segment;
+          own_terms = Ints{};
+        }
+      }
       if constexpr (kTransposed) {
         strip.read_transposed(first_word + word, square);
       } else {
@@ -52,43 +101,66 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
         }
         Ints steps[D::kSteps];
         D::decode(square[w], scales, steps);
+        if constexpr (D::Arithmetic::kCrossed) own_terms = D::Arithmetic::step(own_terms, steps[0], steps[1]);
         MOESPEC_UNROLL
         for (int step = 0; step < D::kSteps; ++step) {
           const int place = kPacksPlanes<D> ? step * kLanes + w : w * D::kSteps + step;
           chunk.steps[word * D::kSteps + place][v] = steps[step];
         }
       }
+      if constexpr (D::Arithmetic::kCrossed) chunk.segments[segment].starts[v] = -own_terms;
     }
     for (int64_t step = round_up(words, kLanes) * D::kSteps; step < chunk.step_count; ++step) {
       chunk.steps[step][v] = Ints{};
     }
     if constexpr (D::kInteger) {
+      scales = splat(1.0f);
       for (int64_t word = 0, index = 0; word < words; word += chunk.segment_steps / D::kSteps, ++index) {
-        chunk.scales[index][v] = product.weights.block ? strip.scales(first_word + word) : splat(1.0f);
+        if (product.weights.block && strip.starts_block(first_word + word))
+          scales = strip.scales(first_word + word);
+        chunk.segments[index].scales[v] = scales;
       }
     }
   }
   shared_ahead = ahead;
 }
 
-template <class Arithmetic, int kPlanes, int kRows, class Partial>
-MOESPEC_INLINE void tick(Partial (&sums)[kRows][kTileVectors], const Ints (*steps)[kTileVectors],
-                         const uint8_t* const* rows, int64_t at) {
+// Where a row holds a step of a tick, from where it holds the first.
+template <int kPlanes>
+constexpr int step_offset(int step) {
+  return step % kPlanes * kVectorBytes + step / kPlanes * 4;
+}
+
+template <class Arithmetic, int kPlanes, int kRows>
+MOESPEC_INLINE void tick(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
+                         const Ints (*steps)[kTileVectors], const uint8_t* const* rows, int64_t at) {
+  constexpr int kAtOnce = Arithmetic::kCrossed ? 2 : 1;
   MOESPEC_UNROLL
-  for (int step = 0; step < kTickSteps; ++step) {
-    Ints weights[kTileVectors];
+  for (int step = 0; step < kTickSteps; step += kAtOnce) {
+    Ints weights[kAtOnce][kTileVectors];
     MOESPEC_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      weights[v] = steps[step][v];
-      pin(weights[v]);
+    for (int index = 0; index < kAtOnce * kTileVectors; ++index) {
+      pin(weights[index / kTileVectors][index % kTileVectors] =
+              steps[step + index / kTileVectors][index % kTileVectors]);
     }
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Ints row =
-          splat(load<int32_t>(rows[r] + at + step % kPlanes * kVectorBytes + step / kPlanes * 4));
+      Ints left[kTileVectors], right[kTileVectors];
+      const Ints row = splat(load<int32_t>(rows[r] + at + step_offset<kPlanes>(step)));
       MOESPEC_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
-        sums[r][v] = Arithmetic::step(sums[r][v], weights[v], row);
+        left[v] = weights[0][v];
+        right[v] = row;
+        if constexpr (Arithmetic::kCrossed) pin(right[v] = Arithmetic::cross(weights[1][v], row));
+      }
+      if constexpr (Arithmetic::kCrossed) {
+        const Ints second = splat(load<int32_t>(rows[r] + at + step_offset<kPlanes>(step + 1)));
+        MOESPEC_UNROLL
+        for (int v = 0; v < kTileVectors; ++v) pin(left[v] = Arithmetic::cross(left[v], second));
+      }
+      MOESPEC_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        sums[r][v] = Arithmetic::step(sums[r][v], left[v], right[v]);
         // Otherwise the compiler regroups the sums until they no longer fit the registers.
         if constexpr (Arithmetic::kInteger) pin(sums[r][v]);
       }
@@ -102,95 +174,103 @@ MOESPEC_INLINE void tick(Partial (&sums)[kRows][kTileVectors], const Ints (*step
 template <class Arithmetic, int kPlanes, int kRows>
 void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* out, int64_t out_stride,
                    Lookahead& ahead, Pace pace) {
+  using Sum = typename Arithmetic::Sum;
   const uint8_t* rows[kRows];
   for (int r = 0; r < kRows; ++r) rows[r] = row_list[r];
-  for (int64_t step = 0, index = 0; step < chunk.step_count; ++index) {
-    const int64_t segment_at = chunk.segments_at + index * int64_t{sizeof(Segment)};
-    const bool is_first = step == 0 && chunk.steps_at == 0;
-    typename Arithmetic::Sum sums[kRows][kTileVectors];
+  // The running totals lie together until the last segment, so that one register addresses them all.
+  Floats totals[kRows][kTileVectors];
+  MOESPEC_EACH_SUM {
+    totals[r][v] = chunk.is_first ? Floats{} : load<Floats>(out + r * out_stride + v * kLanes);
+  }
+  [[maybe_unused]] Ints carried[kRows][kTileVectors];
+  keep_in_memory(carried);
+  const auto* steps = chunk.steps;
+  const int64_t* tick_at = chunk.ticks_at;
+  for (const ChunkSegment* segment = chunk.segments; segment < chunk.end; ++segment) {
+    if constexpr (Arithmetic::kInteger) ahead.fetch(pace);
+    Sum sums[kRows][kTileVectors];
     MOESPEC_EACH_SUM {
       if constexpr (Arithmetic::kInteger) {
-        sums[r][v] = splat(load<int32_t>(rows[r] + segment_at + offsetof(Segment, start)));
+        sums[r][v] = as<Sum>(splat(load<int32_t>(rows[r] + segment->at + offsetof(Segment, start))));
+        if constexpr (Arithmetic::kCrossed) sums[r][v] += segment->starts[v];
       } else {
         sums[r][v] = Floats{};
       }
     }
-    const int64_t end = smaller(step + chunk.segment_steps, chunk.step_count);
     do {
-      ahead.fetch(pace.tick);
-      const int64_t in_square = step & (kLanes * kPlanes - 1);
-      const int64_t at = chunk.steps_at + 4 * (step - in_square) + 4 / kPlanes * in_square;
-      if constexpr (Arithmetic::kNarrow) {
-        typename Arithmetic::Partial partials[kRows][kTileVectors] = {};
-        tick<Arithmetic, kPlanes, kRows>(partials, chunk.steps + step, rows, at);
-        MOESPEC_EACH_SUM sums[r][v] += Arithmetic::to_sum(partials[r][v]);
-      } else {
-        tick<Arithmetic, kPlanes, kRows>(sums, chunk.steps + step, rows, at);
-      }
-      step += kTickSteps;
-    } while (step < end);
+      if constexpr (!Arithmetic::kInteger) ahead.fetch(pace);
+      tick<Arithmetic, kPlanes, kRows>(sums, steps, rows, *tick_at);
+      steps = afresh(steps + kTickSteps);
+      tick_at = afresh(tick_at + 1);
+    } while (tick_at != segment->end);
 
-    const auto fold_all = [&](bool from_zero) __attribute__((always_inline)) {
-      float* totals = afresh(out);
-      const auto& column_scales = *afresh(chunk.scales + index);
-      MOESPEC_UNROLL
-      for (int r = 0; r < kRows; ++r, totals = afresh(totals + out_stride)) {
-        const Floats row_scale = Arithmetic::kInteger ? splat(load<float>(rows[r] + segment_at)) : Floats{};
-        MOESPEC_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) {
-          const Floats total = from_zero ? Floats{} : load<Floats>(totals + v * kLanes);
-          store(totals + v * kLanes, fold<Arithmetic>(total, sums[r][v], column_scales[v], row_scale));
-        }
+    const auto fold_all = [&](const auto& whole_sum) __attribute__((always_inline)) {
+      const int64_t at = afresh(segment)->at;
+      MOESPEC_EACH_SUM {
+        const Floats row_scale = splat(load<float>(rows[r] + at + offsetof(Segment, scale)));
+        totals[r][v] = fold(totals[r][v], whole_sum(r, v), segment->scales[v], row_scale);
       }
     };
-    is_first ? fold_all(true) : fold_all(false);
+    keep_in_memory(totals);
+    if constexpr (!Arithmetic::kInteger) {
+      MOESPEC_EACH_SUM totals[r][v] += sums[r][v];
+    } else if (!Arithmetic::kNarrow || segment->part == Part::kWhole) {
+      fold_all([&](int r, int v) { return Arithmetic::widen(sums[r][v]); });
+    } else if (segment->part == Part::kFirstHalf) {
+      MOESPEC_EACH_SUM carried[r][v] = Arithmetic::widen(sums[r][v]);
+    } else {
+      fold_all([&](int r, int v) { return Arithmetic::widen(sums[r][v]) + carried[r][v]; });
+    }
+    keep_in_memory(totals);
+    if constexpr (Arithmetic::kNarrow) keep_in_memory(carried);
   }
+  MOESPEC_EACH_SUM store(out + r * out_stride + v * kLanes, totals[r][v]);
 }
 
 #undef MOESPEC_EACH_SUM
 
-// Spreads `lines` over the slab's work in proportion to the time that packing and multiplying take.
-template <class D>
-Pace pace_for(const Slab<D>& slab, int64_t tiles, int64_t lines) {
-  constexpr int64_t kPackingInRows =
-      4;  // Packing a step takes about as long as multiplying it by so many rows.
-  const int64_t panels = divide_up(slab.columns(), kPanelColumns);
-  const int64_t squares = panels * kTileVectors * divide_up(slab.words(), kLanes);
-  const int64_t ticks = panels * tiles * divide_up(slab.words() * D::kSteps, kTickSteps);
-  const int64_t square = lines * kPackingInRows / ((kPackingInRows + slab.product->row_count) * squares);
-  return {square, divide_up(lines - square * squares, ticks)};
+template <class Arithmetic, int kPlanes, int kRows = kTileRows<Arithmetic>>
+MOESPEC_INLINE auto tile_for(int64_t rows) -> decltype(&multiply_tile<Arithmetic, kPlanes, 1>) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return tile_for<Arithmetic, kPlanes, kRows - 1>(rows);
+  }
+  return multiply_tile<Arithmetic, kPlanes, kRows>;
 }
 
 template <class D>
 void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
   using A = typename D::Arithmetic;
-  constexpr int kPlanes = D::kInteger ? D::kPlanes : 1;
-  constexpr decltype(&multiply_tile<A, kPlanes, 1>) kByRows[kTileRows] = {
-      multiply_tile<A, kPlanes, 1>, multiply_tile<A, kPlanes, 2>, multiply_tile<A, kPlanes, 3>,
-      multiply_tile<A, kPlanes, 4>, multiply_tile<A, kPlanes, 5>, multiply_tile<A, kPlanes, 6>};
   constexpr int64_t kChunkWords = kChunkSteps / D::kSteps;
-  constexpr bool kAlwaysTransposed = D::kCodes && !(D::kInteger && D::kBits == 8);
   const Product& product = *slab.product;
-  const auto pack = product.weights.transposed ? pack_chunk<D, true> : pack_chunk<D, kAlwaysTransposed>;
+  const auto pack = product.weights.transposed ? pack_chunk<D, true> : pack_chunk<D, !D::kEitherLayout>;
   const RowLayout<D> layout(product.weights.depth, product.weights.block);
   // Tiles of nearly equal height: a last tile of one row would leave most of the arithmetic units idle.
-  const int64_t tiles = divide_up(product.row_count, kTileRows);
+  const int64_t tiles = divide_up(product.row_count, kTileRows<A>);
   const int64_t height = product.row_count / tiles, taller = product.row_count % tiles;
-  const Pace pace = pace_for(slab, tiles, ahead.lines());
+  // The next slab is fetched evenly in time. Packing takes about as long as multiplying so many rows.
+  constexpr double kPackingInRows = 3;
+  const double packing = kPackingInRows / (kPackingInRows + static_cast<double>(product.row_count));
+  const int64_t panels = divide_up(slab.columns(), kPanelColumns);
+  const Pace per_square = ahead.pace(panels * kTileVectors * divide_up(slab.words(), kLanes), packing);
+  const int64_t fetch_steps = D::kInteger ? layout.segment_words * D::kSteps : kTickSteps;
+  const Pace per_tick =
+      ahead.pace(panels * tiles * divide_up(slab.words() * D::kSteps, fetch_steps), 1 - packing);
 
   alignas(kLineBytes) Chunk chunk;
   chunk.segment_steps = layout.segment_words * D::kSteps;
+  const bool has_halves =
+      !product.weights.block || product.weights.block > layout.segment_words * D::kWeightsPerWord;
+  int64_t laid_out = -1;
   for (int64_t column = slab.column; column < slab.column + slab.columns(); column += kPanelColumns) {
     for (int64_t word = slab.word; word < slab.word + slab.words(); word += kChunkWords) {
       const int64_t words = smaller(kChunkWords, layout.words - word);
-      chunk.step_count = round_up(round_up(words, kPacksPlanes<D> ? kLanes : 1) * D::kSteps, kTickSteps);
-      chunk.steps_at = 4 * word * D::kSteps;
-      chunk.segments_at = layout.segment_at(word / layout.segment_words);
-      pack(product, column, word, words, chunk, ahead, pace);
+      if (word != laid_out) lay_out(chunk, layout, has_halves, laid_out = word, words);
+      pack(product, column, word, words, chunk, ahead, per_square);
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
         const int64_t rows = height + (tile < taller);
         float* out = product.out + row * product.out_stride + column;
-        kByRows[rows - 1](chunk, product.rows + row, out, product.out_stride, ahead, pace);
+        tile_for<A, kTilePlanes<D>>(rows)(chunk, product.rows + row, out, product.out_stride, ahead,
+                                          per_tick);
         row += rows;
       }
     }
@@ -201,7 +281,10 @@ void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
 template <class D>
 void multiply_many_rows(const Product& product, bool fetched, const Product* next) {
   Slab<D> slab(&product);
-  if (!fetched) Lookahead(slab).fetch(INT64_MAX);
+  if (!fetched) {
+    Lookahead own(slab);
+    own.fetch(own.pace(1, 1));
+  }
   while (slab.product == &product) {
     const Slab<D> following = slab.following(next);
     Lookahead ahead(following);

@@ -14,15 +14,27 @@ struct ShortPairs : IntegerArithmetic {
   }
 };
 
-// For 4-bit codes, where 16 bits hold a whole tick.
-struct NibbleQuads : IntegerArithmetic {
-  static_assert(kTickSteps * 2 * 15 * 127 <= INT16_MAX);
-  static constexpr bool kNarrow = true;
-  using Partial = Shorts;
-  static MOESPEC_INLINE Shorts step(Shorts sum, Ints codes, Ints row) {
-    return sum + dot_byte_pairs(codes, row);
+// Winograd's inner product: (x + w')(x' + w) = x w + x' w' + x x' + w w'. Two steps take one multiplication
+// and one more addition, which more of a processor's units can do. The last two terms belong to the row and
+// to the column alone, so the many-row kernel takes them off once. In integers this is exact.
+struct CrossedShortPairs : ShortPairs {
+  static constexpr bool kCrossed = true;
+  static MOESPEC_INLINE Ints cross(Ints codes, Ints row) {
+    return as<Ints>(as<Shorts>(codes) + as<Shorts>(row));
   }
-  static MOESPEC_INLINE Ints to_sum(Shorts partial) { return sum_short_pairs(partial); }
+};
+
+// For 4-bit codes. A sum may wrap on its way, as it starts from a value that cancels the codes' offset.
+struct NibbleQuads : IntegerArithmetic {
+  static constexpr bool kNarrow = true;
+  static constexpr int kMostSteps = 16;
+  static_assert(kMostSteps * 2 * 8 * 127 <= INT16_MAX);
+  using Sum = UnsignedShorts;
+  static MOESPEC_INLINE Sum first_step(Ints codes, Ints row) { return dot_byte_pairs(codes, row); }
+  static MOESPEC_INLINE Sum step(Sum sum, Ints codes, Ints row) {
+    return add_shorts(sum, first_step(codes, row));
+  }
+  static MOESPEC_INLINE Ints widen(Sum sum) { return dot_short_pairs(as<Ints>(sum), splat(0x10001)); }
 };
 
 }  // namespace

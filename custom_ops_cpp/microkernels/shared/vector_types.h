@@ -35,12 +35,21 @@ MOESPEC_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// Hides where a pointer came from. The compiler then addresses from it, where it would otherwise keep the
-// many addresses and values of an unrolled loop for reuse, in registers that it does not have.
+// Hides where a pointer or an offset came from. The compiler then addresses from it, where it would otherwise
+// keep the many addresses and values of an unrolled loop for reuse, in registers that it does not have.
 template <class T>
-MOESPEC_INLINE T* afresh(T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
+MOESPEC_INLINE T afresh(T place) {
+  asm volatile("" : "+r"(place));
+  return place;
+}
+
+// Makes the compiler load again what it would otherwise keep, or spill.
+MOESPEC_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+
+// For values that do not fit the registers, where the compiler would spill others in their place.
+template <class T>
+MOESPEC_INLINE void keep_in_memory(T& values) {
+  asm volatile("" : "+m"(values));
 }
 
 // The same bits as another vector type.

@@ -28,13 +28,6 @@ __attribute__((noinline, cold)) void copy_edge(const uint8_t* from, int64_t stri
   }
 }
 
-// The bits to flip in a word of 8-bit codes that are not signed as the arithmetic wants them.
-template <class D>
-int32_t sign_flip([[maybe_unused]] const Matrix& weights) {
-  if constexpr (D::kInteger) return weights.signed_codes != D::kSigned ? ~0x7f7f7f7f : 0;
-  return 0;
-}
-
 // A strip is up to kLanes neighbouring columns of a product.
 template <class D>
 class Strip {
@@ -54,7 +47,6 @@ class Strip {
       blocks_ = weights.block ? depth_ / D::kWeightsPerWord >> block_shift_ : 1;
       scales_ = weights.scales + column * blocks_;
     }
-    flip_ = sign_flip<D>(weights);
   }
 
   // From [N,K] weights.
@@ -68,7 +60,6 @@ class Strip {
       stride = kVectorBytes;
     }
     load_transposed(from, stride, square);
-    fix_signs(square);
   }
 
   // From [K,N] weights, where a word is put together from neighbouring rows.
@@ -96,7 +87,6 @@ class Strip {
       }
       square[w] = as<Ints>(packed);
     }
-    fix_signs(square);
   }
 
   MOESPEC_INLINE bool starts_block(int64_t word) const {
@@ -130,31 +120,16 @@ class Strip {
 #undef MOESPEC_FOUR
   }
 
-  MOESPEC_INLINE void fix_signs([[maybe_unused]] Square& square) const {
-    if constexpr (D::kInteger && D::kBits == 8) {
-      MOESPEC_UNROLL
-      for (int w = 0; w < kLanes; ++w) square[w] ^= flip_;
-    }
-  }
-
   const uint8_t* data_;
   int64_t stride_, depth_, columns_;
   const float* scales_;
   int64_t blocks_;
   int block_shift_;
-  int32_t flip_;
 };
 
-// Adds a finished segment to the total of one row and one strip.
-template <class Arithmetic>
-MOESPEC_INLINE Floats fold(Floats total, typename Arithmetic::Sum sum, [[maybe_unused]] Floats column_scales,
-                           [[maybe_unused]] Floats row_scale) {
-  if constexpr (Arithmetic::kInteger) {
-    // The scales meet first: a huge one may be offset by a tiny one.
-    return multiply_add(to_floats(sum), column_scales * row_scale, total);
-  } else {
-    return total + sum;
-  }
+// Adds an integer sum to a float total. The scales meet first: a huge one may be offset by a tiny one.
+MOESPEC_INLINE Floats fold(Floats total, Ints sum, Floats column_scales, Floats row_scales) {
+  return multiply_add(to_floats(sum), column_scales * row_scales, total);
 }
 
 }  // namespace

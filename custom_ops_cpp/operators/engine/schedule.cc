@@ -32,6 +32,7 @@ int64_t wave_capacity(int64_t row_bytes, int64_t threads) {
 
 int64_t column_unit(const Weights& weights, int64_t rows) {
   constexpr int64_t kFloatsInLine = 16;  // Threads should not write to the same cache line.
+  if (!weights.first.transposed) return kColumnPadding;
   return weights.counts_as_few(rows)
              ? kFloatsInLine
              : std::max(kFloatsInLine, microkernels().products[weights.scheme].panel_columns);
@@ -99,15 +100,22 @@ void TaskList::cut_across_groups(const Waves& wave, const Weights& weights) {
   for (int64_t group = 0; group < wave.group_count(); ++group) {
     unit = std::max(unit, column_unit(weights, wave.group(group).rows));
   }
-  // Equal tasks, as many for each thread. The taller the groups, the less the length of a stretch matters.
+  // The taller the groups, the less the length of a stretch matters. Wide tasks come first all the same, as
+  // threads that add to neighbouring columns take cache lines from each other.
   const double height = 1 + wave.rows() / (kMemoryCostInRows * wave.group_count());
-  const auto affordable =
-      static_cast<int64_t>(height * weights.width / efficient_columns(weights) / threads_);
-  const int64_t units = divide_up(weights.width, unit);
-  size_ = std::min(units, threads_ == 1 ? 1 : threads_ * std::clamp<int64_t>(affordable, 1, 8));
-  for (int64_t task = 0; task < size_; ++task) {
-    const int64_t first = units * task / size_ * unit, end = units * (task + 1) / size_ * unit;
-    tasks_[task] = {0, first, std::min(end, weights.width) - first};
+  const int64_t units = divide_up(weights.width, unit), share = divide_up(units, threads_);
+  const auto efficient = static_cast<int64_t>(efficient_columns(weights) / height / unit);
+  const int64_t least = std::clamp(efficient, divide_up(share, kMostTasksPerThread), share);
+  size_ = 0;
+  for (int64_t left = units; left > 0;) {
+    // Rounds of equal tasks, one for each thread, that take half of what is left.
+    const int64_t round = threads_ == 1 || left < 2 * least * threads_ ? left : left / 2;
+    for (int64_t task = 0; task < threads_; ++task) {
+      const int64_t first = (units - left + round * task / threads_) * unit;
+      const int64_t end = std::min((units - left + round * (task + 1) / threads_) * unit, weights.width);
+      if (first < end) tasks_[size_++] = {0, first, end - first};
+    }
+    left -= round;
   }
 }
 

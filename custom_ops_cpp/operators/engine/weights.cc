@@ -33,8 +33,7 @@ Weights Weights::codes(const Tensor& codes, const Tensor& scales, int64_t bits, 
 }
 
 Weights Weights::int8(const Tensor& values, const Tensor& scales, bool transposed) {
-  Weights weights = dense(kCodes8ByCodes, values, transposed);
-  weights.first.signed_codes = true;
+  Weights weights = dense(kInt8ByCodes, values, transposed);
   weights.first.scales = scales.data<float>();
   return weights;
 }
@@ -54,7 +53,7 @@ Matrix Weights::matrix(int64_t expert) const {
 }
 
 bool Weights::counts_as_few(int64_t rows) const {
-  return first.transposed && rows <= microkernels().products[scheme].most_few_rows;
+  return rows <= microkernels().products[scheme].most_few_rows(first);
 }
 
 const float* Weights::read_bias(int64_t expert, int64_t column, int64_t columns, float* buffer) const {

@@ -1,0 +1,16 @@
+"""Gives the path in $MOESPEC_ISA the calls that reach each of its kernels at each height and limit."""
+
+from driver_backend import DriverBackend
+
+from moespec.conformance import assert_conforms
+from moespec.spec.registry import operator
+from support.layers import corner_calls
+
+backend, passed = DriverBackend(), 0
+for name, (op, inputs, attrs) in corner_calls():
+    try:
+        assert_conforms(op, inputs, attrs, backend.run(op, inputs, operator(op).with_defaults(attrs)))
+    except AssertionError as error:
+        raise SystemExit(f"{name}: {error}") from None
+    passed += 1
+print(f"{passed} calls for the corners of the kernels conform")
