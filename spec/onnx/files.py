@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import onnx
@@ -112,8 +113,8 @@ def _data_file(model_path: Path, tensor: TensorProto) -> Path:
 def _concatenate(files: list[Path], path: Path) -> dict[Path, int]:
     starts = {}
     console = Console(stderr=True)
-    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
-    with progress, path.open("wb") as joined:
+    progress = Progress(console=console, transient=True)
+    with progress if console.is_terminal else nullcontext(), path.open("wb") as joined:
         for file in files:
             joined.write(bytes(-joined.tell() % _ALIGNMENT))
             starts[file] = joined.tell()
