@@ -2,7 +2,8 @@
 
 from .decoder import Decoder
 from .folder import Manifest, read_manifest
+from .prompting import Vocabulary
 from .sampling import Sampler
 from .text import Generation, TextModel
 
-__all__ = ["Decoder", "Generation", "Manifest", "Sampler", "TextModel", "read_manifest"]
+__all__ = ["Decoder", "Generation", "Manifest", "Sampler", "TextModel", "Vocabulary", "read_manifest"]
