@@ -2,8 +2,7 @@
 // multiplied by the rows in tiles whose sums fill the registers.
 #pragma once
 
-#include "microkernels/shared/lookahead.h"
-#include "microkernels/shared/weight_reader.h"
+#include "microkernels/shared/chunk.h"
 
 namespace moespec {
 namespace {
@@ -12,118 +11,9 @@ namespace {
 template <class Arithmetic>
 constexpr int kTileRows = Arithmetic::kCrossed ? 4 : 6;
 
-constexpr int kChunkTicks = kChunkSteps / kTickSteps;
-
-// Narrow sums cut a block into several segments. Two that share their scales are converted together.
-enum class Part { kWhole, kFirstHalf, kSecondHalf };
-
-struct ChunkSegment {
-  Floats scales[kTileVectors];  // in integer arithmetic
-  Ints starts[kTileVectors];    // in crossed arithmetic
-  int64_t at;                   // Where a prepared row holds the Segment.
-  const int64_t* end;           // of its ticks
-  Part part;
-};
-
-struct Chunk {
-  Ints steps[kChunkSteps][kTileVectors];
-  ChunkSegment segments[kChunkTicks];
-  int64_t ticks_at[kChunkTicks];  // Where a prepared row holds each tick's first step.
-  const ChunkSegment* end;
-  int64_t step_count;  // a multiple of kTickSteps
-  int64_t segment_steps;
-  bool is_first;
-};
-
-// Float steps are packed in the order in which a row holds them, so that one tile serves every decoder.
-// Integer steps must stay in their blocks, so there the tile picks them from the row's planes.
-template <class D>
-constexpr bool kPacksPlanes = !D::kInteger && D::kPlanes > 1;
-
-template <class D>
-constexpr int kTilePlanes = D::kInteger ? D::kPlanes : 1;
-
-// Works out once, for all tiles, which parts of a row go with some words of weights.
-template <class D>
-void lay_out(Chunk& chunk, const RowLayout<D>& layout, bool has_halves, int64_t first_word, int64_t words) {
-  constexpr bool kWholeSquares = kPacksPlanes<D> || D::Arithmetic::kCrossed;
-  chunk.is_first = first_word == 0;
-  chunk.step_count = round_up(round_up(words, kWholeSquares ? kLanes : 1) * D::kSteps, kTickSteps);
-  const int64_t ticks = chunk.step_count / kTickSteps, segment_ticks = chunk.segment_steps / kTickSteps;
-  for (int64_t index = 0; index < ticks; ++index) {
-    const int64_t step = index * kTickSteps, in_square = step % (kLanes * kTilePlanes<D>);
-    chunk.ticks_at[index] = 4 * (first_word * D::kSteps + step - in_square) + 4 / kTilePlanes<D> * in_square;
-  }
-  ChunkSegment* segment = chunk.segments;
-  for (int64_t first = 0, index = layout.segment_of(first_word); first < ticks;
-       first += segment_ticks, ++segment) {
-    const bool is_last = first + segment_ticks >= ticks;
-    segment->part = !has_halves ? Part::kWhole
-                    : index % 2 ? Part::kSecondHalf
-                    : is_last   ? Part::kWhole
-                                : Part::kFirstHalf;
-    segment->at = layout.segment_at(index++);
-    segment->end = chunk.ticks_at + smaller(first + segment_ticks, ticks);
-  }
-  chunk.end = segment;
-}
-
-template <class D, bool kTransposed>
-void pack_chunk(const Product& product, int64_t column, int64_t first_word, int64_t words, Chunk& chunk,
-                Lookahead& shared_ahead, Pace pace) {
-  Lookahead ahead = shared_ahead;
-  for (int v = 0; v < kTileVectors; ++v) {
-    const Strip<D> strip(product, column + v * kLanes);
-    Floats scales{};
-    [[maybe_unused]] Ints own_terms{};
-    [[maybe_unused]] int64_t segment = -1;
-    if constexpr (D::kCodes && !D::kInteger) scales = strip.scales(first_word);
-    for (int64_t word = 0; word < words; word += kLanes) {
-      ahead.fetch(pace);
-      Square square;
-      if constexpr (D::Arithmetic::kCrossed) {
-        static_assert(kLanes * D::kWeightsPerWord <= 32, "a square must lie in one segment");
-        if ((word * D::kSteps & (chunk.segment_steps - 1)) == 0) {
-          ++segment;
-          own_terms = Ints{};
-        }
-      }
-      if constexpr (kTransposed) {
-        strip.read_transposed(first_word + word, square);
-      } else {
-        strip.read_interleaved(first_word + word, square);
-      }
-      MOESPEC_UNROLL
-      for (int w = 0; w < kLanes; ++w) {
-        if constexpr (D::kCodes && !D::kInteger) {
-          if (w % 4 == 0 && strip.starts_block(first_word + word + w))
-            scales = strip.scales(first_word + word + w);
-        }
-        Ints steps[D::kSteps];
-        D::decode(square[w], scales, steps);
-        if constexpr (D::Arithmetic::kCrossed) own_terms = D::Arithmetic::step(own_terms, steps[0], steps[1]);
-        MOESPEC_UNROLL
-        for (int step = 0; step < D::kSteps; ++step) {
-          const int place = kPacksPlanes<D> ? step * kLanes + w : w * D::kSteps + step;
-          chunk.steps[word * D::kSteps + place][v] = steps[step];
-        }
-      }
-      if constexpr (D::Arithmetic::kCrossed) chunk.segments[segment].starts[v] = -own_terms;
-    }
-    for (int64_t step = round_up(words, kLanes) * D::kSteps; step < chunk.step_count; ++step) {
-      chunk.steps[step][v] = Ints{};
-    }
-    if constexpr (D::kInteger) {
-      scales = splat(1.0f);
-      for (int64_t word = 0, index = 0; word < words; word += chunk.segment_steps / D::kSteps, ++index) {
-        if (product.weights.block && strip.starts_block(first_word + word))
-          scales = strip.scales(first_word + word);
-        chunk.segments[index].scales[v] = scales;
-      }
-    }
-  }
-  shared_ahead = ahead;
-}
+// A narrow integer tile has no instructions to spare in each tick, and its segments are short.
+template <class Arithmetic>
+constexpr bool kFetchesBySegment = Arithmetic::kInteger && kTileVectors == 2;
 
 // Where a row holds a step of a tick, from where it holds the first.
 template <int kPlanes>
@@ -145,25 +35,26 @@ MOESPEC_INLINE void tick(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
     }
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      Ints left[kTileVectors], right[kTileVectors];
-      const Ints row = splat(load<int32_t>(rows[r] + at + step_offset<kPlanes>(step)));
+      Ints row[kAtOnce], left[kTileVectors], right[kTileVectors];
+      MOESPEC_UNROLL
+      for (int part = 0; part < kAtOnce; ++part) {
+        row[part] = splat(load<int32_t>(rows[r] + at + step_offset<kPlanes>(step + part)));
+        if constexpr (Arithmetic::kCrossed) pin(row[part]);
+      }
       MOESPEC_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         left[v] = weights[0][v];
-        right[v] = row;
-        if constexpr (Arithmetic::kCrossed) pin(right[v] = Arithmetic::cross(weights[1][v], row));
+        right[v] = row[0];
+        if constexpr (Arithmetic::kCrossed) pin(right[v] = Arithmetic::cross(weights[1][v], row[0]));
       }
       if constexpr (Arithmetic::kCrossed) {
-        const Ints second = splat(load<int32_t>(rows[r] + at + step_offset<kPlanes>(step + 1)));
         MOESPEC_UNROLL
-        for (int v = 0; v < kTileVectors; ++v) pin(left[v] = Arithmetic::cross(left[v], second));
+        for (int v = 0; v < kTileVectors; ++v) pin(left[v] = Arithmetic::cross(left[v], row[1]));
       }
+      constexpr int kTogether = 2;  // The registers hold no more products.
       MOESPEC_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        sums[r][v] = Arithmetic::step(sums[r][v], left[v], right[v]);
-        // Otherwise the compiler regroups the sums until they no longer fit the registers.
-        if constexpr (Arithmetic::kInteger) pin(sums[r][v]);
-      }
+      for (int v = 0; v < kTileVectors; v += kTogether)
+        step_each<Arithmetic, kTogether>(sums[r] + v, left + v, right + v);
     }
   }
 }
@@ -187,7 +78,7 @@ void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* ou
   const auto* steps = chunk.steps;
   const int64_t* tick_at = chunk.ticks_at;
   for (const ChunkSegment* segment = chunk.segments; segment < chunk.end; ++segment) {
-    if constexpr (Arithmetic::kInteger) ahead.fetch(pace);
+    if constexpr (kFetchesBySegment<Arithmetic>) ahead.fetch(pace);
     Sum sums[kRows][kTileVectors];
     MOESPEC_EACH_SUM {
       if constexpr (Arithmetic::kInteger) {
@@ -198,7 +89,7 @@ void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* ou
       }
     }
     do {
-      if constexpr (!Arithmetic::kInteger) ahead.fetch(pace);
+      if constexpr (!kFetchesBySegment<Arithmetic>) ahead.fetch(pace);
       tick<Arithmetic, kPlanes, kRows>(sums, steps, rows, *tick_at);
       steps = afresh(steps + kTickSteps);
       tick_at = afresh(tick_at + 1);
@@ -252,8 +143,8 @@ void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
   const double packing = kPackingInRows / (kPackingInRows + static_cast<double>(product.row_count));
   const int64_t panels = divide_up(slab.columns(), kPanelColumns);
   const Pace per_square = ahead.pace(panels * kTileVectors * divide_up(slab.words(), kLanes), packing);
-  const int64_t fetch_steps = D::kInteger ? layout.segment_words * D::kSteps : kTickSteps;
-  const Pace per_tick =
+  const int64_t fetch_steps = kFetchesBySegment<A> ? layout.segment_words * D::kSteps : kTickSteps;
+  const Pace per_fetch =
       ahead.pace(panels * tiles * divide_up(slab.words() * D::kSteps, fetch_steps), 1 - packing);
 
   alignas(kLineBytes) Chunk chunk;
@@ -270,7 +161,7 @@ void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
         const int64_t rows = height + (tile < taller);
         float* out = product.out + row * product.out_stride + column;
         tile_for<A, kTilePlanes<D>>(rows)(chunk, product.rows + row, out, product.out_stride, ahead,
-                                          per_tick);
+                                          per_fetch);
         row += rows;
       }
     }

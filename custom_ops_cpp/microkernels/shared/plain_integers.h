@@ -8,10 +8,11 @@ namespace {
 
 // For 8-bit codes, whose pairs of byte products would overflow 16 bits.
 struct ShortPairs : IntegerArithmetic {
+  static constexpr bool kAddsApart = true;
   static constexpr int kCodesPerStep = 2;
-  static MOESPEC_INLINE Ints step(Ints sum, Ints codes, Ints row) {
-    return sum + dot_short_pairs(codes, row);
-  }
+  static MOESPEC_INLINE Ints products(Ints codes, Ints row) { return dot_short_pairs(codes, row); }
+  static MOESPEC_INLINE Ints add(Ints sum, Ints products) { return sum + products; }
+  static MOESPEC_INLINE Ints step(Ints sum, Ints codes, Ints row) { return add(sum, products(codes, row)); }
 };
 
 // Winograd's inner product: (x + w')(x' + w) = x w + x' w' + x x' + w w'. Two steps take one multiplication
@@ -26,14 +27,14 @@ struct CrossedShortPairs : ShortPairs {
 
 // For 4-bit codes. A sum may wrap on its way, as it starts from a value that cancels the codes' offset.
 struct NibbleQuads : IntegerArithmetic {
+  static constexpr bool kAddsApart = true;
   static constexpr bool kNarrow = true;
   static constexpr int kMostSteps = 16;
   static_assert(kMostSteps * 2 * 8 * 127 <= INT16_MAX);
   using Sum = UnsignedShorts;
-  static MOESPEC_INLINE Sum first_step(Ints codes, Ints row) { return dot_byte_pairs(codes, row); }
-  static MOESPEC_INLINE Sum step(Sum sum, Ints codes, Ints row) {
-    return add_shorts(sum, first_step(codes, row));
-  }
+  static MOESPEC_INLINE Sum products(Ints codes, Ints row) { return dot_byte_pairs(codes, row); }
+  static MOESPEC_INLINE Sum add(Sum sum, Sum products) { return add_shorts(sum, products); }
+  static MOESPEC_INLINE Sum step(Sum sum, Ints codes, Ints row) { return add(sum, products(codes, row)); }
   static MOESPEC_INLINE Ints widen(Sum sum) { return dot_short_pairs(as<Ints>(sum), splat(0x10001)); }
 };
 

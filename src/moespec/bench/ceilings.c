@@ -25,42 +25,45 @@ enum { SUMS = 24 };
 enum { SUMS = BYTES == 64 ? 24 : 12 };
 #endif
 
-/* In `step`, %0 is a sum, %1 is spare, and %2 and %3 are the factors. */
-#define PEAK(name, products_per_lane, step)                                                             \
-  double name(int64_t rounds) {                                                                         \
-    Vector sums[SUMS] = {{0}}, spare, a = {0}, b = {0};                                                 \
-    a += 0x3c003c00, b += 0x3c013c01; /* Small and normal in every type. */                             \
-    for (int64_t round = 0; round < rounds; ++round) {                                                  \
-      _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; ++i) {                                         \
-        __asm__ volatile(step : "+" REGISTER(sums[i]), "=&" REGISTER(spare) : REGISTER(a), REGISTER(b)); \
-      }                                                                                                 \
-    }                                                                                                   \
-    return 2.0 * (products_per_lane) * (BYTES / 4) * SUMS * (double)rounds;                             \
+/* In `step`, %0 is a sum, %1 and %2 are spare, and %3 and %4 are the factors. */
+#define PEAK(name, products_per_lane, step)                                                        \
+  double name(int64_t rounds) {                                                                    \
+    Vector sums[SUMS] = {{0}}, spare[2], a = {0}, b = {0};                                         \
+    a += 0x3c003c00, b += 0x3c013c01; /* Small and normal in every type. */                        \
+    for (int64_t round = 0; round < rounds; ++round) {                                             \
+      _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; ++i) {                                    \
+        __asm__ volatile(step                                                                      \
+                         : "+" REGISTER(sums[i]), "=&" REGISTER(spare[0]), "=&" REGISTER(spare[1]) \
+                         : REGISTER(a), REGISTER(b));                                              \
+      }                                                                                            \
+    }                                                                                              \
+    return 2.0 * (products_per_lane) * (BYTES / 4) * SUMS * (double)rounds;                        \
   }
 
 #if defined(__aarch64__)
-PEAK(peak_float32, 1, "fmla %0.4s, %2.4s, %3.4s")
-PEAK(peak_int8, 4, "sdot %0.4s, %2.16b, %3.16b")
-PEAK(peak_int4, 4, "sdot %0.4s, %2.16b, %3.16b")
+PEAK(peak_float32, 1, "fmla %0.4s, %3.4s, %4.4s")
+PEAK(peak_int8, 4, "sdot %0.4s, %3.16b, %4.16b")
+PEAK(peak_int4, 4, "sdot %0.4s, %3.16b, %4.16b")
 #else
-PEAK(peak_float32, 1, "vfmadd231ps %3, %2, %0")
+PEAK(peak_float32, 1, "vfmadd231ps %4, %3, %0")
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #if defined(__AVX512VNNI__)
-#define DOT "vpdpbusd %3, %2, %0"
+#define DOT "vpdpbusd %4, %3, %0"
 #else
-#define DOT "%{vex%} vpdpbusd %3, %2, %0"
+#define DOT "%{vex%} vpdpbusd %4, %3, %0"
 #endif
 PEAK(peak_int8, 4, DOT)
 PEAK(peak_int4, 4, DOT)
 #else
-/* Pairs of byte products fit 16 bits only if one factor has fewer than 8. */
-PEAK(peak_int8, 2, "vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0")
-PEAK(peak_int4, 4, "vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0")
+/* Pairs of byte products fit 16 bits only if one factor has fewer than 8. Otherwise the best is
+ * Winograd's inner product, in which additions stand in for every second multiplication. */
+PEAK(peak_int8, 4, "vpaddw %4, %3, %1\n vpaddw %3, %4, %2\n vpmaddwd %2, %1, %1\n vpaddd %1, %0, %0")
+PEAK(peak_int4, 4, "vpmaddubsw %4, %3, %1\n vpaddw %1, %0, %0")
 #endif
 #endif
 
 #if defined(__AVX512BF16__)
-PEAK(peak_bfloat16, 2, "vdpbf16ps %3, %2, %0")
+PEAK(peak_bfloat16, 2, "vdpbf16ps %4, %3, %0")
 #else
 double peak_bfloat16(int64_t rounds) { return peak_float32(rounds); }
 #endif

@@ -1,0 +1,167 @@
+// The few-row kernel's arithmetic: one unit of a column of each stream, times a few rows.
+#pragma once
+
+#include "microkernels/shared/lookahead.h"
+
+namespace moespec {
+namespace {
+
+// A place in each stream. They are evenly spaced, so that few registers hold them all.
+struct Places {
+  uintptr_t first;
+  uintptr_t gap;
+
+  MOESPEC_INLINE const uint8_t* operator[](int stream) const {
+    return reinterpret_cast<const uint8_t*>(first + static_cast<uintptr_t>(stream) * gap);
+  }
+  MOESPEC_INLINE Places operator+(int64_t bytes) const {
+    return {first + static_cast<uintptr_t>(bytes), gap};
+  }
+  MOESPEC_INLINE void advance(int64_t bytes) { first = afresh(first + static_cast<uintptr_t>(bytes)); }
+  MOESPEC_INLINE void fetch() const {
+    MOESPEC_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) prefetch_near(address_of((*this)[stream]));
+  }
+};
+
+// What all passes of a product share.
+struct Streams {
+  int64_t gap, length;  // In columns. The streams overlap by what is left over.
+  Places weights, scales;
+  int64_t bytes, scale_bytes;  // of a column
+  int64_t last_block;
+  int block_shift;  // From the index of 32 weights to that of their scale.
+  int64_t units_at;
+  int64_t out_stride;
+  int64_t fetch_step;  // How far the prefetching advances for each line that is read.
+};
+
+MOESPEC_INLINE Ints lane_numbers() {
+  Ints lanes;
+  MOESPEC_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// From a place in a prepared row.
+template <class D, class Unit>
+MOESPEC_INLINE int64_t unit_at(int64_t at) {
+  return static_cast<int64_t>(static_cast<uint64_t>(at) / (Unit::kVectors * kVectorBytes * D::kSteps));
+}
+
+// The scale of each lane of a unit.
+template <class Unit>
+MOESPEC_INLINE void read_scales(Places column, int64_t unit, const Streams& streams,
+                                Floats (&scales)[kStreams]) {
+  const int64_t first = unit * (Unit::kWeights / 32);
+  const Ints lanes = lane_numbers();
+  MOESPEC_UNROLL
+  for (int part = 0; part < Unit::kParts; ++part) {
+    const int64_t block = (first + part) >> streams.block_shift;
+    const Places at = column + 4 * (part ? smaller(block, streams.last_block) : block);
+    MOESPEC_UNROLL
+    for (int c = 0; c < kStreams; ++c) {
+      Floats scale = splat(load<float>(at[c]));
+      pin(scale);
+      scales[c] = part == 0 ? scale : lanes >= part * kLanes / Unit::kParts ? scale : scales[c];
+    }
+  }
+}
+
+template <class D, int kRows>
+MOESPEC_INLINE void add_floats(Floats (&totals)[kRows][kStreams], Places weights, const uint8_t* const* rows,
+                               int64_t at) {
+  MOESPEC_UNROLL
+  for (int step = 0; step < kLineBytes / kVectorBytes * D::kSteps; ++step) {
+    Ints values[kRows];
+    MOESPEC_UNROLL
+    for (int r = 0; r < kRows; ++r) values[r] = load<Ints>(rows[r] + at + step * kVectorBytes);
+    MOESPEC_UNROLL
+    for (int c = 0; c < kStreams; ++c) {
+      const Ints decoded = D::load_step(weights[c] + step / D::kSteps * kVectorBytes, step % D::kSteps);
+      MOESPEC_UNROLL
+      for (int r = 0; r < kRows; ++r) totals[r][c] = D::Arithmetic::step(totals[r][c], decoded, values[r]);
+    }
+    forget_memory();  // Loading a word again for its next step is cheaper than a spill.
+  }
+}
+
+template <class D, class Unit, int kRows>
+MOESPEC_INLINE void add_codes_as_floats(Floats (&totals)[kRows][kStreams], Places weights,
+                                        const Floats (&scales)[kStreams], const uint8_t* const* rows,
+                                        int64_t at) {
+  MOESPEC_UNROLL
+  for (int c = 0; c < kStreams; ++c) {
+    Floats sums[kRows] = {};
+    _Pragma("GCC unroll 1") for (int v = 0; v < Unit::kVectors; ++v) {
+      Ints steps[D::kSteps];
+      D::decode(load<Ints>(weights[c] + v * kVectorBytes), scales[c], steps);
+      MOESPEC_UNROLL
+      for (int step = 0; step < D::kSteps; ++step) {
+        MOESPEC_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Ints row = load<Ints>(rows[r] + at + (v * D::kSteps + step) * kVectorBytes);
+          sums[r] = D::Arithmetic::step(sums[r], steps[step], row);
+        }
+      }
+    }
+    MOESPEC_UNROLL
+    for (int r = 0; r < kRows; ++r) totals[r][c] += sums[r];
+  }
+}
+
+// The sums of two neighbouring streams over a unit, merged.
+template <class D, class Unit, int kRows, class Sum>
+MOESPEC_INLINE void sum_two_streams(Sum (&merged)[kRows], Places weights, int first,
+                                    const uint8_t* const* rows, int64_t at) {
+  using Arithmetic = typename D::Arithmetic;
+  Sum sums[kRows][2];
+  MOESPEC_UNROLL
+  for (int v = 0; v < Unit::kVectors; ++v) {
+    MOESPEC_UNROLL
+    for (int c = 0; c < 2; ++c) {
+      Ints word = load<Ints>(weights[first + c] + v * kVectorBytes), steps[D::kSteps];
+      pin(word);
+      D::decode(word, Floats{}, steps);
+      MOESPEC_UNROLL
+      for (int step = 0; step < D::kSteps; ++step) {
+        MOESPEC_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Ints row = load<Ints>(rows[r] + at + (v * D::kSteps + step) * kVectorBytes);
+          step_each<Arithmetic, 1>(&sums[r][c], steps + step, &row, v + step == 0);
+        }
+      }
+      // Otherwise the rows are kept for the next stream, in registers that there are not.
+      if constexpr (kRows * Unit::kVectors * D::kSteps > 2 * kTileVectors) forget_memory();
+    }
+  }
+  MOESPEC_UNROLL
+  for (int r = 0; r < kRows; ++r) pin(merged[r] = merge_words(sums[r][0], sums[r][1]));
+}
+
+// The streams are merged while they are integers, which leaves one vector to convert and scale.
+template <class D, class Unit, int kRows>
+MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][1], Places weights, Places column_scales,
+                              const uint8_t* const* rows, int64_t at, const Streams& streams) {
+  using Sum = typename D::Arithmetic::Sum;
+  Sum left[kRows], right[kRows];
+  sum_two_streams<D, Unit>(left, weights, 0, rows, at);
+  if constexpr (kRows > 2 * kTileVectors) keep_in_memory(left);
+  sum_two_streams<D, Unit>(right, weights, 2, rows, at);
+  const int64_t unit = unit_at<D, Unit>(at),
+                lanes_at = afresh(streams.units_at + unit * int64_t{sizeof(UnitLanes)});
+  Floats each[kStreams];
+  read_scales<Unit>(column_scales, unit, streams, each);
+  const Ints stream = lane_numbers() & 3;
+  const Floats scales = stream < 2 ? (stream == 0 ? each[0] : each[1]) : (stream == 2 ? each[2] : each[3]);
+  MOESPEC_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const uint8_t* lanes = rows[r] + lanes_at;
+    const Sum sum = merge_pairs(left[r], right[r]) + load<Sum>(lanes + offsetof(UnitLanes, starts));
+    totals[r][0] = fold(totals[r][0], D::Arithmetic::widen(sum), scales,
+                        load<Floats>(lanes + offsetof(UnitLanes, scales)));
+  }
+}
+
+}  // namespace
+}  // namespace moespec
