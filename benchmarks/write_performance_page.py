@@ -1,6 +1,8 @@
 """Writes the tables and the chart of docs/performance.md from the results of `moespec bench --json`.
 
 python benchmarks/write_performance_page.py RESULTS.json...
+
+The first file gives the headline cells and the machine.
 """
 
 import argparse
@@ -26,18 +28,51 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.5 else f"{value:#.3g}" if value >= 1 else f"{value:.2f}"
 
 
+def is_headline(cell: Cell) -> bool:
+    """Whether the goals are set for this cell."""
+    return cell.format in TARGETS and cell.tokens in (1, 32, 512) and cell.threads == 2 and not cell.skewed
+
+
 def cells_of(runs: list[Results], form: str) -> list[tuple[Cell, Results]]:
-    return [(cell, run) for run in runs for cell in run.cells if cell.format == form]
+    return [(cell, run) for run in runs for cell in run.cells if cell.format == form and is_headline(cell)]
 
 
 def machine(runs: list[Results]) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in runs[0].versions.items())
-    header = ["Load before the run", "Reading, GB/s", *(f"{name}, GOP/s" for name in TARGETS)]
-    rows = (
-        [run.load_average, *(figure(run.ceilings[name] / 1e9) for name in ["read", *TARGETS])] for run in runs
+    ceilings = runs[0].ceilings
+    peaks = ", ".join(f"{figure(ceilings[name] / 1e9)} in {name}" for name in TARGETS)
+    return (
+        f"{runs[0].device}, 2 threads; {versions}.\n"
+        f"Its ceilings were {figure(ceilings['read'] / 1e9)} GB/s read and, in GOP/s, {peaks}."
     )
-    device = f"{runs[0].device}, {runs[0].cells[0].threads} threads"
-    return f"{device}; {versions}. Its ceilings:\n\n{table(header, rows)}"
+
+
+def grid(corner: str, cells: Iterable[tuple[str, str, Cell]]) -> str:
+    """From each cell's row and column."""
+    texts = {
+        (row, column): f"{figure(1e3 * cell.median())} ({cell.speed_up():.2f}x)"
+        for row, column, cell in cells
+    }
+    rows, columns = (list(dict.fromkeys(key[axis] for key in texts)) for axis in (0, 1))
+    return table(
+        [corner, *columns], ([row, *(texts.get((row, each), "") for each in columns)] for row in rows)
+    )
+
+
+def others(runs: list[Results]) -> str:
+    cells = [cell for run in runs for cell in run.cells if cell.peers() and not is_headline(cell)]
+
+    def call(cell: Cell) -> str:
+        threads = "" if cell.threads == 2 else f", {cell.threads} thread{'s' * (cell.threads > 1)}"
+        return f"{cell.shape}, {cell.tokens}{', skewed' * cell.skewed}{threads}"
+
+    calls = grid(
+        "Shape, tokens", ((call(cell), cell.format, cell) for cell in cells if cell.format in TARGETS)
+    )
+    formats = grid(
+        "Format", ((cell.format, call(cell), cell) for cell in cells if cell.format not in TARGETS)
+    )
+    return f"{calls}\n\n{formats}"
 
 
 def summary(runs: list[Results]) -> str:
@@ -104,9 +139,12 @@ def main() -> None:
         if not cells or not all(cell.peers() and run.ceilings for cell, run in cells):
             parser.error(f"the results lack {form}, its peers or the ceilings")
     picture = f"![Speed-up over the fastest peer in each cell]({CHART.name})"
-    text = "\n\n".join([summary(runs), picture, details(runs), machine(runs)])
-    marked = re.compile(r"(?<=<!-- results -->\n).*(?=\n<!-- end -->)", re.DOTALL)
-    PAGE.write_text(marked.sub(lambda _: text, PAGE.read_text()))
+    sections = {
+        "results": "\n\n".join([summary(runs), picture, details(runs), machine(runs)]),
+        "others": others(runs),
+    }
+    marked = re.compile(r"(<!-- (results|others) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    PAGE.write_text(marked.sub(lambda found: f"{found[1]}{sections[found[2]]}\n", PAGE.read_text()))
     CHART.write_text(chart(runs))
 
 

@@ -25,10 +25,12 @@ def test_a_run_checks_and_times_every_contender(tmp_path):
     cells = Results.read(tmp_path / "out.json").cells
     assert [cell.format for cell in cells] == formats
     for cell in cells:
-        assert set(cell.seconds) == {"moespec", *FORMATS[cell.format].peers}
+        # An older QMoE takes no int8 activations.
+        is_left_out = cell.format == "int4" and "Not timed: ort-qmoe in int4" in result.stdout
+        assert set(cell.seconds) == {"moespec", *(() if is_left_out else FORMATS[cell.format].peers)}
         assert all(len(times) == 5 for times in cell.seconds.values())
         assert cell.errors["moespec"] < (0.03 if FORMATS[cell.format].int8_activations else 1e-5)
-        assert f"{cell.format}: " in result.stdout
+        assert is_left_out or f"{cell.format}: " in result.stdout
 
 
 def test_an_unknown_name_is_refused_with_the_choices():

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 from onnx import helper
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph
 
 from ..runtime import session
 from ..spec.onnx.model import IR_VERSION, OPSET_IMPORTS, make_node
@@ -15,6 +16,10 @@ from .layer import Layer
 from .machine import Machine
 
 Contender = Callable[[Array, Array], Array]
+
+
+class PeerUnavailable(Exception):
+    """The installed version of a peer lacks a format."""
 
 
 def moespec(layer: Layer, folder: Path, machine: Machine) -> Contender:
@@ -41,7 +46,9 @@ def contrib(layer: Layer, folder: Path, machine: Machine) -> Contender:
         "normalize_routing_weights": 1,
     }
     if form.bits:
-        attrs |= {"expert_weight_bits": form.bits, "accuracy_level": 4 * form.int8_activations}
+        attrs["expert_weight_bits"] = form.bits
+        if form.int8_activations:
+            attrs["accuracy_level"] = 4
         if form.block:
             attrs["block_size"] = form.block
         else:
@@ -54,7 +61,12 @@ def contrib(layer: Layer, folder: Path, machine: Machine) -> Contender:
     node.attribute.extend(helper.make_attribute(name, value) for name, value in attrs.items())
     nodes = [helper.make_node("Cast", [name], [f"{name}_cast"], to=inner) for name in ("x", "logits")]
     nodes += [node, helper.make_node("Cast", ["y_cast"], ["y"], to=onnx.TensorProto.FLOAT)]
-    return open_model(_save(layer, folder, nodes, weights), machine)
+    try:
+        return open_model(_save(layer, folder, nodes, weights), machine)
+    except InvalidGraph as error:
+        raise PeerUnavailable(
+            f"{op} in onnxruntime {onnxruntime.__version__} lacks its attributes"
+        ) from error
 
 
 def open_model(path: Path, machine: Machine) -> Contender:

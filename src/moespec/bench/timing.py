@@ -15,7 +15,7 @@ import numpy as np
 from ..spec.errors import MoespecError
 from .layer import FORMATS, SHAPES, Layer
 from .machine import Machine
-from .onnx_contenders import Contender
+from .onnx_contenders import Contender, PeerUnavailable
 
 OURS = "moespec"
 
@@ -81,7 +81,12 @@ def time_cells(
     random = np.random.default_rng(1)
     expert_weights = 3 * layer.shape.hidden * layer.shape.inner
     with tempfile.TemporaryDirectory(prefix="moespec-bench-") as folder:
-        contenders = {name: _build(name, layer, Path(folder), machine) for name in (OURS, *peers)}
+        contenders = {}
+        for name in (OURS, *peers):
+            try:
+                contenders[name] = _build(name, layer, Path(folder), machine)
+            except PeerUnavailable as reason:
+                print(f"Not timed: {name} in {form}, as {reason}.")
         machine.pin()
         errors = checked_errors(contenders, layer, random)
         for run in contenders.values():
