@@ -58,14 +58,15 @@ struct BFloat16AsFloats : Decoder<SingleFloats, 16, 2> {
 
 template <int kCodeBits>
 struct CodesAsFloats : Decoder<SingleFloats, kCodeBits, 32 / kCodeBits> {
-  static MOESPEC_INLINE void decode(Ints word, Floats scales, Ints (&steps)[32 / kCodeBits]) {
+  static MOESPEC_INLINE Ints decode_step(Ints word, Floats scales, int step) {
     // Flipping a code's top bit makes it the two's complement of code - offset.
     const Words codes = as<Words>(word) ^ (kCodeBits == 8 ? 0x80808080u : 0x88888888u);
+    const Ints value = as<Ints>(codes << (32 - kCodeBits * (step + 1))) >> (32 - kCodeBits);
+    return as<Ints>(to_floats(value) * scales);
+  }
+  static MOESPEC_INLINE void decode(Ints word, Floats scales, Ints (&steps)[32 / kCodeBits]) {
     MOESPEC_UNROLL
-    for (int step = 0; step < 32 / kCodeBits; ++step) {
-      const Ints value = as<Ints>(codes << (32 - kCodeBits * (step + 1))) >> (32 - kCodeBits);
-      steps[step] = as<Ints>(to_floats(value) * scales);
-    }
+    for (int step = 0; step < 32 / kCodeBits; ++step) steps[step] = decode_step(word, scales, step);
   }
 };
 

@@ -90,23 +90,32 @@ template <class D, class Unit, int kRows>
 MOESPEC_INLINE void add_codes_as_floats(Floats (&totals)[kRows][kStreams], Places weights,
                                         const Floats (&scales)[kStreams], const uint8_t* const* rows,
                                         int64_t at) {
+  // Enough streams at once for four sums, which then do not wait for each other.
+  constexpr int kTogether = kRows == 1 ? 4 : 2;
   MOESPEC_UNROLL
-  for (int c = 0; c < kStreams; ++c) {
-    Floats sums[kRows] = {};
+  for (int first = 0; first < kStreams; first += kTogether) {
+    Floats sums[kTogether][kRows] = {};
     _Pragma("GCC unroll 1") for (int v = 0; v < Unit::kVectors; ++v) {
-      Ints steps[D::kSteps];
-      D::decode(load<Ints>(weights[c] + v * kVectorBytes), scales[c], steps);
+      Ints words[kTogether];
+      MOESPEC_UNROLL
+      for (int c = 0; c < kTogether; ++c) words[c] = load<Ints>(weights[first + c] + v * kVectorBytes);
       MOESPEC_UNROLL
       for (int step = 0; step < D::kSteps; ++step) {
         MOESPEC_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          const Ints row = load<Ints>(rows[r] + at + (v * D::kSteps + step) * kVectorBytes);
-          sums[r] = D::Arithmetic::step(sums[r], steps[step], row);
+        for (int c = 0; c < kTogether; ++c) {
+          Ints decoded = D::decode_step(words[c], scales[first + c], step);
+          pin(decoded);
+          MOESPEC_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const Ints row = load<Ints>(rows[r] + at + (v * D::kSteps + step) * kVectorBytes);
+            pin(sums[c][r] = D::Arithmetic::step(sums[c][r], decoded, row));
+          }
         }
       }
     }
     MOESPEC_UNROLL
-    for (int r = 0; r < kRows; ++r) totals[r][c] += sums[r];
+    for (int index = 0; index < kTogether * kRows; ++index)
+      totals[index % kRows][first + index / kRows] += sums[index / kRows][index % kRows];
   }
 }
 
