@@ -63,6 +63,32 @@ def test_a_bad_prompt(exported, prompt, match):
         next(TextModel(exported).tokens(Generation(prompt), 1))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [
+        ({"ids": [1, 2]}, "shape"),
+        ({"ids": [[1], [2]]}, "shape"),
+        ({"ids": [[]]}, "shape"),
+        ({"ids": [[1.5]]}, "integers"),
+        ({"ids": [[-1]]}, "vocabulary"),
+        ({"ids": [[257]]}, "vocabulary"),
+        ({"ids": [[1, 2]], "mask": [[1]]}, "mask"),
+        ({"ids": [[1, 2]], "mask": [[1, 2]]}, "mask"),
+        ({"ids": [[1, 2]], "keep": -1}, "keep"),
+    ],
+)
+def test_a_bad_step_leaves_the_cache_as_it_was(exported, arguments, match):
+    decoder = TextModel(exported).decoder()
+    with pytest.raises(MoespecError, match=match):
+        decoder.step(**arguments)
+    assert decoder.length == 0
+
+
+def test_a_run_goes_on_where_it_stopped(exported):
+    model, run = TextModel(exported), Generation([5, 9, 2])
+    assert [*model.tokens(run, 3), *model.tokens(run, 4)] == list(model.tokens(Generation([5, 9, 2]), 7))
+
+
 def test_a_character_is_streamed_whole(exported):
     vocabulary = TextModel(exported).vocabulary
     prompt, answer = (vocabulary.encode(text, chat=False) for text in ("né", "a🙂é!"))
@@ -74,7 +100,8 @@ def test_a_character_is_streamed_whole(exported):
     [
         ("moespec.json", None, "not a finished export"),
         ("moespec.json", "{", "not valid JSON"),
-        ("moespec.json", {"version": 2}, "format version 2"),
+        ("moespec.json", {"version": 2}, "format version 2.*upgrade moespec"),
+        ("moespec.json", {"version": "1"}, "damaged"),
         ("moespec.json", {"files": ["../elsewhere"]}, "damaged"),
         ("model.onnx.data", None, "lost its model.onnx.data"),
         ("model.onnx.data", "cut short", "cannot load"),

@@ -17,6 +17,7 @@ from .errors import ExportError, first_line
 from .experts import describe, expert_modules
 from .loading import find_tokenizer, load_model, quiet, refuse_unfit
 from .lowering import Lowered, Lowering, Storage
+from .positions import short_context
 from .quantize import BLOCK_SIZES, Quantizer
 from .staging import staged
 from .tracing import trace
@@ -24,7 +25,8 @@ from .twin import Twin
 from .weights import DataFile
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_QUANTIZERS = {"int8": Quantizer(8, block_size=128), "int4": Quantizer(4, block_size=32)}
+_BITS = {"int8": 8, "int4": 4}
+_DEFAULT_BLOCK_SIZE = 128
 
 Progress = Callable[[str], None]
 
@@ -77,8 +79,8 @@ def export(
     Args:
         model_or_id: a transformers model, the folder of a saved one, or a model id.
         dtype: float32, bfloat16 or float16, for the stored experts. By default, the model's own.
-        quantize: int8 or int4, for the experts and every other large matrix.
-        block_size: weights of an expert that share a scale. By default 128 for int8 and 32 for int4.
+        quantize: int8 or int4, for the experts. Every other large matrix is then quantised too.
+        block_size: weights of an expert that share a scale. By default 128.
         fuse: use onnxruntime's own attention and rotary operators where they compute the same.
         tokenizer: saved beside the model. By default, the one saved with the model, if any.
         overwrite: replace an export in `out_dir`.
@@ -128,16 +130,15 @@ def _parse_storage(
         if block_size is not None:
             raise ExportError("a block size applies only when quantising")
         return _DTYPES.get(name or ""), None
-    if quantize not in _QUANTIZERS:
-        raise ExportError(f"quantize must be one of {', '.join(_QUANTIZERS)}; got {quantize!r}")
+    if quantize not in _BITS:
+        raise ExportError(f"quantize must be one of {', '.join(_BITS)}; got {quantize!r}")
     if name not in (None, "float32"):
         raise ExportError(f"the experts cannot be stored both as {name} and as {quantize}")
     if block_size is not None and block_size not in BLOCK_SIZES:
         raise ExportError(
             f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}; got {block_size}"
         )
-    default = _QUANTIZERS[quantize]
-    return None, Quantizer(default.bits, block_size or default.block_size)
+    return None, Quantizer(_BITS[quantize], block_size or _DEFAULT_BLOCK_SIZE)
 
 
 def _dtype_name(dtype: object) -> str:
@@ -187,6 +188,7 @@ def _write_companions(
         block_size=quantizer.block_size if quantizer else None,
         eos_token_ids=[ends] if isinstance(ends, int) else list(ends or ()),
         max_positions=getattr(text_config, "max_position_embeddings", None),
+        short_context=short_context(model),
         vocab_size=text_config.vocab_size,
         in_place_states=in_place_states,
         files=sorted(path.name for path in stage.iterdir() if path.is_file()),

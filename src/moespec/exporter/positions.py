@@ -19,16 +19,23 @@ def tabulate_rotary_embeddings(model: torch.nn.Module) -> None:
             module.forward = _tabulated(module)
 
 
+def short_context(model: torch.nn.Module) -> int | None:
+    """The longest input for which `longrope` takes its first table; None for any other scaling."""
+    modules: list[Any] = [m for m in model.modules() if getattr(m, "rope_type", None) == "longrope"]
+    return int(modules[0].config.rope_parameters["original_max_position_embeddings"]) if modules else None
+
+
 def _tabulated(module: Any) -> Any:
-    lengths = [module.config.max_position_embeddings]
-    if module.rope_type == "longrope":
-        lengths.insert(0, module.config.rope_parameters["original_max_position_embeddings"])
+    short, longest = short_context(module), module.config.max_position_embeddings
+    lengths = [longest] if short is None else [short, longest]
     parts = [module(torch.zeros(1), torch.arange(length)[None]) for length in lengths]
     tables = [torch.cat(same, dim=1)[0] for same in zip(*parts, strict=True)]
-    return partial(_look_up, tables, lengths[0] if len(lengths) > 1 else 0)
+    return partial(_look_up, tables, short)
 
 
-def _look_up(tables: Tables, short_rows: int, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[Any, ...]:
+def _look_up(
+    tables: Tables, short_rows: int | None, x: torch.Tensor, position_ids: torch.Tensor
+) -> tuple[Any, ...]:
     if short_rows:
         position_ids = position_ids + short_rows * (position_ids.max() >= short_rows)
     return tuple(torch.nn.functional.embedding(position_ids, table) for table in tables)

@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import onnxruntime
 
+from ..spec.errors import MoespecError
 from ..spec.tensors import Array
 from .folder import LOGITS_TO_KEEP, PAST_PREFIX, present_name
 
@@ -23,7 +24,10 @@ class Decoder:
     def __init__(
         self, session: onnxruntime.InferenceSession, in_place_states: Collection[str] = (), batch: int = 1
     ) -> None:
+        if batch < 1:
+            raise MoespecError(f"a batch has at least one sequence; got {batch}")
         self._session = session
+        self._vocabulary = session.get_outputs()[0].shape[-1]
         self._binding = session.io_binding()
         self._mask = np.zeros((batch, 0), np.int64)
         self._capacity = 0
@@ -50,8 +54,9 @@ class Decoder:
 
         `mask` is 0 where `ids` holds left padding.
         """
-        new_ids = np.ascontiguousarray(ids, np.int64)
-        new_mask = np.ones_like(new_ids) if mask is None else np.asarray(mask, np.int64)
+        new_ids, new_mask = self._checked(ids, mask)
+        if keep < 0:
+            raise MoespecError(f"keep must be 0 or more; got {keep}")
         whole_mask = np.concatenate([self._mask, new_mask], axis=1)
         positions = np.maximum(whole_mask.cumsum(axis=1)[:, self.length :] - 1, 0)
         self._reserve(whole_mask.shape[1])
@@ -66,13 +71,30 @@ class Decoder:
         for name, value in (values | self._carried).items():
             self._binding.bind_ortvalue_input(name, value)
         self._bind_outputs()
-        self._session.run_with_iobinding(self._binding)
+        try:
+            self._session.run_with_iobinding(self._binding)
+        except RuntimeError as error:
+            raise MoespecError(f"onnxruntime cannot run the model: {' '.join(str(error).split())}") from None
 
         # Outputs come in the order in which they were first bound.
         logits, *states = self._binding.get_outputs()
         self._carried = dict(zip(self._carried, states, strict=False))
         self._mask = whole_mask
         return np.array(logits.numpy())
+
+    def _checked(self, ids: npt.ArrayLike, mask: npt.ArrayLike | None) -> tuple[Array, Array]:
+        """onnxruntime would give logits for a negative id, and a quantised embedding for any id at all."""
+        tokens, batch = np.asarray(ids), len(self._mask)
+        if tokens.ndim != 2 or len(tokens) != batch or not tokens.size or tokens.dtype.kind not in "iu":
+            raise MoespecError(
+                f"ids must be integers of shape [{batch}, 1 or more]; got {tokens.dtype} {list(tokens.shape)}"
+            )
+        if tokens.min() < 0 or tokens.max() >= self._vocabulary:
+            raise MoespecError(f"a token id is outside the model's vocabulary of {self._vocabulary}")
+        real = np.ones_like(tokens) if mask is None else np.asarray(mask)
+        if real.shape != tokens.shape or not ((real == 0) | (real == 1)).all():
+            raise MoespecError(f"the mask must be zeros and ones in the shape of ids, {list(tokens.shape)}")
+        return np.ascontiguousarray(tokens, np.int64), real.astype(np.int64)
 
     def _bind_outputs(self) -> None:
         """Let onnxruntime allocate the outputs whose shape changes from step to step."""

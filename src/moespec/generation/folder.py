@@ -31,6 +31,8 @@ class Manifest:
     block_size: int | None
     eos_token_ids: list[int]
     max_positions: int | None
+    short_context: int | None
+    """A longer sequence has other rotary angles at every position, so its cache must be made anew."""
     vocab_size: int
     in_place_states: list[str]
     """Cache inputs that may share one oversized buffer with their output."""
@@ -43,11 +45,14 @@ def _list_of(item: dict[str, Any]) -> dict[str, Any]:
 
 
 _SCHEMA = {
-    "required": [field.name for field in fields(Manifest)],
+    "required": ["version", *(field.name for field in fields(Manifest))],
     "properties": {
+        "version": {"const": VERSION},
         "eos_token_ids": _list_of({"type": "integer"}),
-        "max_positions": {"type": ["integer", "null"]},
+        "max_positions": {"type": ["integer", "null"], "minimum": 1},
+        "short_context": {"type": ["integer", "null"], "minimum": 1},
         "vocab_size": {"type": "integer"},
+        "versions": {"type": "object"},
         "in_place_states": _list_of({"type": "string"}),
         # Overwriting an export deletes these, so they cannot name anything outside the folder.
         "files": _list_of({"type": "string", "pattern": r"^[^./\\][^/\\:]*$"}),
@@ -79,9 +84,9 @@ def read_manifest(folder: Path) -> Manifest:
     document = read_json(path)
     if document.get("format") != FORMAT:
         raise MoespecError(f"{path} was not written by `moespec export`")
-    if document.get("version") != VERSION:
+    if isinstance(version := document.get("version"), int) and version > VERSION:
         raise MoespecError(
-            f"{path} has format version {document.get('version')!r}, and this moespec reads {VERSION}"
+            f"{path} has format version {version}, and this moespec reads up to {VERSION}: upgrade moespec"
         )
     try:
         jsonschema.validate(document, _SCHEMA)

@@ -37,6 +37,8 @@ class TextModel:
     def __init__(
         self, folder: str | os.PathLike[str], *, threads: int | None = None, kernels: bool = True
     ) -> None:
+        if threads is not None and threads < 1:
+            raise MoespecError(f"threads must be at least 1, not {threads}")
         self._folder = Path(folder)
         self._threads, self._kernels = threads, kernels
         self.manifest = read_manifest(self._folder)
@@ -61,40 +63,41 @@ class TextModel:
         except MoespecError:
             raise
         except Exception as error:  # onnxruntime's errors have no common base
-            raise MoespecError(f"onnxruntime cannot load {path}: {' '.join(str(error).split())}") from None
+            message = f"onnxruntime cannot load {path}: {' '.join(str(error).split())}"
+            if (tried := self.manifest.versions.get("onnxruntime")) != onnxruntime.__version__:
+                message += f" (this is onnxruntime {onnxruntime.__version__}, and the export ran on {tried})"
+            raise MoespecError(message) from None
 
     def decoder(self, batch: int = 1) -> Decoder:
         """A fresh cache for `batch` sequences."""
         return Decoder(self.session, self.manifest.in_place_states, batch)
 
     def tokens(self, run: Generation, max_new_tokens: int, sampler: Sampler | None = None) -> Iterator[int]:
-        """Continue `run.prompt` until an end token (recorded, not yielded) or either limit on length."""
-        self._check_prompt(run.prompt)
-        choose = sampler or Sampler()
-        if self.manifest.max_positions is not None:
-            max_new_tokens = min(max_new_tokens, self.manifest.max_positions + 1 - len(run.prompt))
-        decoder = self.decoder()
-        pending = run.prompt
-        while len(run.tokens) < max_new_tokens:
+        """Continue `run` until an end token (recorded, not yielded) or either limit on length."""
+        sequence, limit = [*run.prompt, *run.tokens], self.manifest.max_positions
+        if not sequence:
+            raise MoespecError("the prompt is empty")
+        if limit is not None:
+            if len(run.prompt) > limit:
+                raise MoespecError(f"the prompt has {len(run.prompt)} tokens, and the model takes {limit}")
+            max_new_tokens = min(max_new_tokens, limit + 1 - len(sequence))
+        choose, decoder = sampler or Sampler(), self.decoder()
+        short = self.manifest.short_context
+        for _ in range(max_new_tokens):
             start = time.perf_counter()
-            for first in range(0, len(pending), _PREFILL_TOKENS):
-                logits = decoder.step([pending[first : first + _PREFILL_TOKENS]])
+            if short is not None and decoder.length <= short < len(sequence):
+                # The graph tells a long sequence by the positions of a step, so the first must be long too.
+                decoder = self.decoder()
+                logits = decoder.step([sequence[: short + 1]])
+            for first in range(decoder.length, len(sequence), _PREFILL_TOKENS):
+                logits = decoder.step([sequence[first : first + _PREFILL_TOKENS]])
             token = choose(logits[0, -1])
             if run.tokens:
                 run.decode_seconds += time.perf_counter() - start
             else:
                 run.prefill_seconds = time.perf_counter() - start
             run.tokens.append(token)
+            sequence.append(token)
             if token in self.manifest.eos_token_ids:
                 return
             yield token
-            pending = [token]
-
-    def _check_prompt(self, prompt: list[int]) -> None:
-        limit, size = self.manifest.max_positions, self.manifest.vocab_size
-        if not prompt:
-            raise MoespecError("the prompt is empty")
-        if limit is not None and len(prompt) > limit:
-            raise MoespecError(f"the prompt has {len(prompt)} tokens, and the model takes {limit}")
-        if not 0 <= min(prompt) <= max(prompt) < size:
-            raise MoespecError(f"the prompt has a token id outside the model's vocabulary of {size}")
