@@ -93,6 +93,17 @@ def test_the_self_check_stops_a_wrong_graph(checkpoint, tmp_path, monkeypatch):
     refused(checkpoint, tmp_path, "disagrees with the torch model")
 
 
+def test_the_self_check_sees_a_fault_that_rounded_activations_would_hide(checkpoint, tmp_path, monkeypatch):
+    describe = pipeline.describe
+
+    def mistaken(module):
+        layer = describe(module)
+        return dataclasses.replace(layer, attrs=layer.attrs | {"alpha": 1.1})
+
+    monkeypatch.setattr(pipeline, "describe", mistaken)
+    refused(checkpoint, tmp_path, "where 0.001 is allowed", quantize="int4")
+
+
 def test_an_export_is_not_overwritten_unasked(checkpoint, exported):
     with pytest.raises(moespec.MoespecError, match="--overwrite"):
         moespec.export(checkpoint, exported)
@@ -121,6 +132,25 @@ def test_overwriting_removes_the_earlier_export_and_nothing_else(exported, tmp_p
             (stage / name).write_text("new")
     contents = {path.name: path.read_text() for path in folder.iterdir()}
     assert contents == {"model.onnx": "new", "moespec.json": "new", "notes.txt": "mine"}
+
+
+def test_overwriting_replaces_a_folder_of_chat_templates(tmp_path):
+    for text in ("old", "new"):
+        with staging.staged(tmp_path, overwrite=True) as stage:
+            (stage / "templates").mkdir()
+            for name in ("model.onnx", "moespec.json", "templates/rag.jinja"):
+                (stage / name).write_text(text)
+    assert (tmp_path / "templates" / "rag.jinja").read_text() == "new"
+
+
+def test_what_a_killed_export_left_is_removed_but_not_a_running_one(checkpoint, tmp_path):
+    (tmp_path / ".unfinished-killed").mkdir()
+    with staging.staged(tmp_path, overwrite=False) as stage:
+        with pytest.raises(moespec.MoespecError, match="another export is writing"):
+            moespec.export(checkpoint, tmp_path)
+        assert list(tmp_path.iterdir()) == [stage]
+        for name in ("model.onnx", "moespec.json"):
+            (stage / name).touch()
 
 
 def test_a_missing_extra(tmp_path):

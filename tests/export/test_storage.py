@@ -15,6 +15,7 @@ pytest.importorskip("onnxscript")
 
 from torch.nn.functional import gelu, silu  # noqa: E402
 
+from moespec.exporter import turned  # noqa: E402
 from moespec.exporter.experts import describe  # noqa: E402
 from moespec.exporter.quantize import Quantizer, fitting_block  # noqa: E402
 from moespec.exporter.weights import DataFile  # noqa: E402
@@ -79,6 +80,15 @@ def test_codes_mean_what_the_specification_says(bits, block_size, error):
     assert np.linalg.norm(decoded - weights.numpy()) < error * weights.norm()
 
 
+def test_turned_rows_survive_an_outlier_and_fit_sixteen_bit_sums():
+    weights = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    weights[:, 7], weights[3] = 30, 0
+    codes = turned.encode(weights)[0].int()
+    assert (codes[:, 0::2] + codes[:, 1::2]).abs().max() * 255 < 2**15
+    # Without the turn, the outlier would set the step, and the error would be 0.032.
+    assert (turned.rounded(weights) - weights).norm() < 0.02 * weights.norm()
+
+
 def test_the_block_shrinks_to_fit():
     assert [fitting_block(128, 256, width) for width in (512, 192, 96, 48)] == [128, 64, 32, 0]
 
@@ -99,7 +109,7 @@ def test_large_tensors_are_aligned_for_mapping():
     assert offsets == [0, 64, 65536, 3 * 65536]
 
 
-@pytest.mark.parametrize(("quantize", "error", "shrinkage"), [("int8", 0.05, 3.3), ("int4", 0.4, 5.5)])
+@pytest.mark.parametrize(("quantize", "error", "shrinkage"), [("int8", 0.05, 3.3), ("int4", 0.4, 5.0)])
 def test_a_quantised_export_is_small_and_close(checkpoint, exported, quantize, error, shrinkage, tmp_path):
     moespec.export(checkpoint, tmp_path, quantize=quantize)
     graph = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph

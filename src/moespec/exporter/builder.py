@@ -56,3 +56,9 @@ def operands(node: ir.Node) -> list[ir.Value]:
 def static_size(value: ir.Value, axis: int) -> int | None:
     size = value.shape[axis] if value.shape else None
     return size if isinstance(size, int) else None
+
+
+def fixed_size(value: ir.Value, axis: int) -> int:
+    size = static_size(value, axis)
+    assert size is not None, "the numbers of heads and of channels do not depend on the input"
+    return size

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from ..generation.folder import LOGITS_TO_KEEP
-from .builder import MICROSOFT, Builder, operands, static_size
+from .builder import MICROSOFT, Builder, fixed_size, operands, static_size
 from .errors import ExportError
 from .router import ancestors
 
@@ -29,7 +29,7 @@ def rms_norm(op: Builder, node: ir.Node) -> list[ir.Value]:
 def rotary(op: Builder, node: ir.Node) -> list[ir.Value]:
     """The model's own cosines and sines are the operator's tables, with a row for each token."""
     x, cos, sin = operands(node)
-    pairs, heads = node.attributes["pairs"].as_int(), _size(x, 1)
+    pairs, heads = node.attributes["pairs"].as_int(), fixed_size(x, 1)
     tokens = op("Shape", cos, end=2)
     zero, one = (op.constant(np.array(v, np.int64)) for v in (0, 1))
     rows = op("Reshape", op("Range", zero, op("ReduceProd", tokens, keepdims=0), one), tokens)
@@ -42,7 +42,7 @@ def rotary(op: Builder, node: ir.Node) -> list[ir.Value]:
     turned = op(
         "RotaryEmbedding", _packed(op, x), rows, *tables, domain=MICROSOFT, interleaved=interleaved, **attrs
     )
-    turned.type, turned.shape = x.type, ir.Shape([None, None, heads * _size(x, 3)])
+    turned.type, turned.shape = x.type, ir.Shape([None, None, heads * fixed_size(x, 3)])
     return [op("Transpose", _unpacked(op, turned, heads), perm=_SWAP_HEADS_AND_TOKENS)]
 
 
@@ -64,14 +64,14 @@ def attention(op: Builder, node: ir.Node) -> list[ir.Value]:
         *[None] * 4,
         op("Expand", length, batch),  # query_seqlens
     ]
-    heads = _size(query, 1)
+    heads = fixed_size(query, 1)
     out, *present = op.many(
         "GroupQueryAttention",
         inputs,
         3,
         domain=MICROSOFT,
         num_heads=heads,
-        kv_num_heads=_size(keys, 1),
+        kv_num_heads=fixed_size(keys, 1),
         scale=node.attributes["scale"].as_float(),
     )
     return [_unpacked(op, out, heads), *present]
@@ -90,8 +90,8 @@ def in_place_states(graph: ir.Graph) -> list[str]:
     return names
 
 
-def keep_last_logits(op: Builder) -> None:
-    """Add the optional input `logits_to_keep`, which cuts the positions before the output head."""
+def keep_last_logits(op: Builder) -> ir.Node:
+    """Add the input `logits_to_keep`, which cuts the positions before the head. Returns the head."""
     tail = ancestors(op.graph.outputs[:1])
     heads = [node for node in tail if node.op_type in ("Linear", "MatMul", "Gemm")]
     if len(heads) != 1 or len((hidden := operands(heads[0])[0]).shape or ()) != 3:
@@ -100,17 +100,12 @@ def keep_last_logits(op: Builder) -> None:
     op.graph.inputs.append(keep)
     end = op.integers(np.iinfo(np.int64).max)
     heads[0].replace_input_with(0, op("Slice", hidden, op("Neg", keep), end, op.integers(1)))
-
-
-def _size(value: ir.Value, axis: int) -> int:
-    size = static_size(value, axis)
-    assert size is not None, "the numbers of heads and of channels do not depend on the input"
-    return size
+    return heads[0]
 
 
 def _packed(op: Builder, x: ir.Value) -> ir.Value:
     """[batch, heads, length, width] as [batch, length, heads * width], which is often what it came from."""
-    channels = _size(x, 1) * _size(x, 3)
+    channels = fixed_size(x, 1) * fixed_size(x, 3)
     swap = x.producer()
     if (
         swap

@@ -1,6 +1,7 @@
 """Spelling out the markers of a traced graph, and storing each matrix in the form its node wants."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -8,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from ..spec.registry import operator
-from . import fusions, markers, recurrence
+from . import fusions, markers, recurrence, turned
 from .builder import MICROSOFT, Builder, operands
 from .errors import ExportError
 from .experts import ExpertLayer
@@ -54,10 +55,10 @@ class Lowering:
         self._storage, self._data = storage, data
         self._build = Builder(model.graph, prefix="moespec")
         self._result = Lowered()
-        self._routing_nodes: set[ir.Node] = set()
         # A tied matrix, or a layer that runs twice, is stored once.
         self._plain = cache(self._store_plain)
         self._quantized = cache(self._store_quantized)
+        self._turned = cache(self._store_turned)
         self._expert_weights = cache(self._store_experts)
 
     def run(self, progress: Callable[[int, int], None]) -> Lowered:
@@ -65,17 +66,17 @@ class Lowering:
         calls = [node for node in graph if node.domain == markers.DOMAIN and node.op_type == "Experts"]
         if not calls:
             raise ExportError("no Mixture-of-Experts layer runs when this model reads text")
-        for node in calls:
-            self._routing_nodes.update(ancestors(operands(node)[1:]))
+        routers = {ancestor for node in calls for ancestor in ancestors(operands(node)[1:])}
         routing = {node: self._routing(node) for node in calls}
         for node, (ids, weights) in routing.items():
             node.replace_input_with(1, ids)
             node.replace_input_with(2, weights)
-        fusions.keep_last_logits(build)
+        head = fusions.keep_last_logits(build)
+        self._quantize_projections(excepted={head, *routers})
 
         rules: dict[str, Callable[[ir.Node], Sequence[ir.Value]]] = {
             "Experts": self._experts,
-            "Linear": self._linear,
+            "Linear": lambda node: self._linear(node, is_head=node is head),
             "RMSNorm": lambda node: fusions.rms_norm(build, node),
             "Rotary": lambda node: fusions.rotary(build, node),
             "Attention": lambda node: fusions.attention(build, node),
@@ -84,7 +85,8 @@ class Lowering:
         for node in list(graph):
             if node.domain == markers.DOMAIN:
                 _replace(graph, node, rules[node.op_type](node))
-                progress(self._result.expert_layers, len(calls))
+                if node in routing:
+                    progress(self._result.expert_layers, len(calls))
             elif self._is_embedding(node):
                 _replace(graph, node, self._embedding(node))
         for value, name in self._matrices.items():
@@ -145,25 +147,53 @@ class Lowering:
                 self._result.roundings[parameter] = rounding
         return [self._build.initializer(tensor) for tensor in tensors], quantizer
 
-    def _linear(self, node: ir.Node) -> Sequence[ir.Value]:
-        build, (x, weight, *bias) = self._build, operands(node)
+    def _quantize_projections(self, excepted: Collection[ir.Node]) -> None:
+        """Linear layers that read the same activations become one product."""
+        groups: dict[tuple[ir.Value, Quantizer], dict[ir.Node, str]] = {}
+        for node in self._model.graph:
+            if node.op_type == "Linear" and node not in excepted:
+                x, weight, *_ = operands(node)
+                if (name := self._matrices.get(weight)) and (quantizer := self._quantizer_for(name)):
+                    groups.setdefault((x, quantizer), {})[node] = name
+        build = self._build
+        for (_, quantizer), group in groups.items():
+            # Lowering an earlier group may have replaced x.
+            x, names = operands(next(iter(group)))[0], tuple(group.values())
+            # Whole rows of bytes are fastest. They are finer than blocks of 4 bits, but not than blocks of 8.
+            if quantizer.bits == 4:
+                parts = [turned.product(build, x, *self._turned(names))]
+            else:
+                parts = [self._block_product(x, names, quantizer)]
+            if len(names) > 1:
+                widths = build.integers(*(len(self._twin.original(name)) for name in names))
+                parts = build.many("Split", [*parts, widths], len(names), axis=-1)
+            for node, part in zip(group, parts, strict=True):
+                _replace(self._model.graph, node, self._with_bias(node, part))
+
+    def _block_product(self, x: ir.Value, names: tuple[str, ...], quantizer: Quantizer) -> ir.Value:
+        codes, scales = self._quantized(names, quantizer)
+        (rows, blocks), size = scales.shape.numpy(), quantizer.block_size
+        blocked = reshaped(codes, f"{codes.name}.blocks", (rows, blocks, size * quantizer.bits // 8))
+        inputs = [x, self._initializer(blocked), self._initializer(scales)]
+        attrs = {"K": blocks * size, "N": rows, "bits": quantizer.bits, "block_size": size}
+        # Level 4 lets onnxruntime quantise the activations, without which it has no fast path.
+        return self._build("MatMulNBits", *inputs, domain=MICROSOFT, accuracy_level=4, **attrs)
+
+    def _linear(self, node: ir.Node, is_head: bool) -> Sequence[ir.Value]:
+        build, (x, weight, *_) = self._build, operands(node)
         name = self._matrices.get(weight)
-        if name is not None and node not in self._routing_nodes and (quantizer := self._quantizer_for(name)):
-            codes, scales = self._quantized(name, quantizer)
-            (rows, blocks), size = scales.shape.numpy(), quantizer.block_size
-            blocked = self._initializer(
-                reshaped(codes, f"{name}.blocks", (rows, blocks, size * quantizer.bits // 8))
-            )
-            inputs = [x, blocked, self._initializer(scales), *([None, None, *bias] if bias else [])]
-            attrs = {"K": blocks * size, "N": rows, "bits": quantizer.bits, "block_size": size}
-            # Level 4 lets onnxruntime quantise the activations, without which it has no fast path.
-            return build.many("MatMulNBits", inputs, 1, domain=MICROSOFT, accuracy_level=4, **attrs)
-        if name is None or self._is_looked_up(weight):
-            columns = build("Transpose", weight)
+        if name is not None and is_head and (quantizer := self._quantizer_for(name)):
+            # The head mostly sees one token, and in blocks it can share its bytes with a tied embedding.
+            product = self._block_product(x, (name,), quantizer)
+        elif name is None or self._is_looked_up(weight):
+            product = build("MatMul", x, build("Transpose", weight))
         else:
-            columns = self._plain(name, True)
-        product = build("MatMul", x, columns)
-        return [build("Add", product, *bias) if bias else product]
+            product = build("MatMul", x, self._plain(name, True))
+        return self._with_bias(node, product)
+
+    def _with_bias(self, linear: ir.Node, product: ir.Value) -> Sequence[ir.Value]:
+        bias = operands(linear)[2:]
+        return [self._build("Add", product, *bias) if bias else product]
 
     def _is_embedding(self, node: ir.Node) -> bool:
         return (
@@ -181,7 +211,7 @@ class Lowering:
         quantizer = self._quantizer_for(name)
         if quantizer is None:
             return [self._build("Gather", table, ids)]
-        codes, scales = map(self._initializer, self._quantized(name, quantizer))
+        codes, scales = map(self._initializer, self._quantized((name,), quantizer))
         attrs = {
             "bits": quantizer.bits,
             "block_size": quantizer.block_size,
@@ -194,13 +224,26 @@ class Lowering:
         wanted, shape = self._storage.quantizer, self._twin.original(name).shape
         if wanted is None or len(shape) != 2 or shape[0] < _FEWEST_QUANTISED_OUTPUTS:
             return None
-        return None if shape[1] % _DENSE_BLOCK_SIZE else Quantizer(wanted.bits, _DENSE_BLOCK_SIZE)
+        return (
+            None
+            if shape[1] % math.lcm(_DENSE_BLOCK_SIZE, turned.GROUP)
+            else Quantizer(wanted.bits, _DENSE_BLOCK_SIZE)
+        )
 
     def _store_quantized(
-        self, name: str, quantizer: Quantizer
+        self, names: tuple[str, ...], quantizer: Quantizer
     ) -> tuple[ir.ExternalTensor, ir.ExternalTensor]:
-        self._result.roundings[name] = quantizer.round
-        return self._data.add_quantized(name, self._twin.original(name), quantizer)
+        self._result.roundings.update(dict.fromkeys(names, quantizer.round))
+        return self._data.add_quantized("+".join(names), self._stacked(names), quantizer)
+
+    def _store_turned(self, names: tuple[str, ...]) -> list[ir.Value]:
+        self._result.roundings.update(dict.fromkeys(names, turned.rounded))
+        return list(map(self._initializer, self._data.add_turned("+".join(names), self._stacked(names))))
+
+    def _stacked(self, names: tuple[str, ...]) -> torch.Tensor:
+        """A lone matrix, which may be a large embedding, is not copied."""
+        matrices = [self._twin.original(name) for name in names]
+        return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
 
     def _store_plain(self, name: str, transposed: bool) -> ir.Value:
         values = self._twin.original(name)

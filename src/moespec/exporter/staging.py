@@ -1,5 +1,7 @@
 """Writing a folder so that it is either finished or not there."""
 
+import fcntl
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,9 +14,10 @@ from .errors import ExportError
 
 # A folder looks finished once it has these, so they arrive last and leave first.
 _SEALS = (MODEL_FILE, MANIFEST_FILE)
+_STAGE_PREFIX = ".unfinished-"
 
 
-def refuse_to_overwrite(folder: Path, names: list[str]) -> None:
+def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:
     if taken := [name for name in names if (folder / name).exists()]:
         raise ExportError(f"{folder} already has {taken[0]}; pass --overwrite (overwrite=True) to replace it")
 
@@ -28,32 +31,53 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     if folder.exists() and not folder.is_dir():
         raise ExportError(f"{folder} is a file, not a folder")
     if not overwrite:
-        refuse_to_overwrite(folder, [*_SEALS, DATA_FILE, "config.json"])
+        _refuse_to_overwrite(folder, [*_SEALS, DATA_FILE, "config.json"])
     created = [path for path in (folder, *folder.parents) if not path.exists()]
-    stage = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        stage = Path(tempfile.mkdtemp(prefix=".unfinished-", dir=folder))
-        yield stage
-        _publish(stage, folder, overwrite)
+        with _locked(folder):
+            # An export that was killed leaves its stage, which may hold gigabytes.
+            for left in folder.glob(f"{_STAGE_PREFIX}*"):
+                shutil.rmtree(left, ignore_errors=True)
+            with tempfile.TemporaryDirectory(
+                prefix=_STAGE_PREFIX, dir=folder, ignore_cleanup_errors=True
+            ) as stage:
+                yield Path(stage)
+                _publish(Path(stage), folder, overwrite)
     except OSError as error:
         raise ExportError(f"cannot write {folder}: {error.strerror or error}") from error
     finally:
-        if stage is not None:
-            shutil.rmtree(stage, ignore_errors=True)
         for path in created:
             with suppress(OSError):  # it is not empty: the export succeeded
                 path.rmdir()
 
 
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ExportError(f"another export is writing to {folder}") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _publish(stage: Path, folder: Path, overwrite: bool) -> None:
     names = [path.name for path in stage.iterdir() if path.name not in _SEALS]
     if not overwrite:
-        refuse_to_overwrite(folder, [*_SEALS, *names])
+        _refuse_to_overwrite(folder, [*_SEALS, *names])
     earlier: list[str] = []
     with suppress(MoespecError):
         earlier = read_manifest(folder).files
     for name in (*reversed(_SEALS), *earlier):
         (folder / name).unlink(missing_ok=True)
     for name in (*names, *_SEALS):
-        (stage / name).replace(folder / name)
+        if (stage / name).is_dir():  # a tokenizer with several chat templates has one
+            shutil.copytree(stage / name, folder / name, dirs_exist_ok=True)
+        else:
+            (stage / name).replace(folder / name)

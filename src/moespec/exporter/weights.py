@@ -1,13 +1,14 @@
 """Writing matrices to the external data file, a slice at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 import onnx_ir as ir
 import torch
 
 from ..generation.folder import DATA_FILE
+from . import turned
 from .errors import ExportError
 from .quantize import Quantizer
 
@@ -21,6 +22,7 @@ _ONNX_TYPES = {
     torch.float16: ir.DataType.FLOAT16,
     torch.bfloat16: ir.DataType.BFLOAT16,
     torch.uint8: ir.DataType.UINT8,
+    torch.int8: ir.DataType.INT8,
 }
 
 
@@ -44,9 +46,7 @@ class DataFile:
         scales: list[torch.Tensor] = []
 
         def encoded(piece: torch.Tensor) -> torch.Tensor:
-            codes, piece_scales = quantizer.encode(piece.float())
-            if not piece_scales.isfinite().all():
-                raise ExportError(f"{name} has values that are not finite, so it cannot be quantised")
+            codes, piece_scales = _encoded(name, piece, quantizer.encode)
             scales.append(piece_scales)
             return codes
 
@@ -54,6 +54,12 @@ class DataFile:
         shape = (*leading, width * quantizer.bits // 8)
         codes = self._write(f"{name}.codes", torch.uint8, shape, map(encoded, _slices(matrix)))
         return codes, self._write(f"{name}.scales", torch.float32, (*leading, scales[0].shape[-1]), scales)
+
+    def add_turned(self, name: str, matrix: torch.Tensor) -> tuple[ir.ExternalTensor, ir.ExternalTensor]:
+        """Codes [K, N] and scales [N] of a matrix [N, K]."""
+        pieces = [_encoded(name, piece, turned.encode) for piece in _slices(matrix)]
+        codes, scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+        return self.add(f"{name}.columns", codes.T, torch.int8), self.add(f"{name}.column_scales", scales)
 
     def _write(
         self, name: str, dtype: torch.dtype, shape: Sequence[int], pieces: Iterable[torch.Tensor]
@@ -76,11 +82,20 @@ def reshaped(tensor: ir.ExternalTensor, name: str, shape: Sequence[int]) -> ir.E
     )
 
 
+def _encoded(
+    name: str, rows: torch.Tensor, encode: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    codes, scales = encode(rows.float())
+    if not scales.isfinite().all():
+        raise ExportError(f"{name} has values that are not finite, so it cannot be quantised")
+    return codes, scales
+
+
 def _slices(matrix: torch.Tensor) -> Iterator[torch.Tensor]:
     """Runs of whole rows, in order, each small enough to stay in the cache while it is converted."""
     if matrix.ndim > 2:
         for part in matrix:
             yield from _slices(part)
     else:
-        for rows in matrix.split(max(16, _SLICE_ELEMENTS // matrix.shape[-1])):
+        for rows in matrix.split(max(16, _SLICE_ELEMENTS // math.prod(matrix.shape[1:]))):
             yield rows.cpu()

@@ -1,6 +1,8 @@
 """`moespec export`."""
 
+import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -31,9 +33,7 @@ def command(
     ] = None,
     block_size: Annotated[
         int | None,
-        typer.Option(
-            help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="128 for int8, 32 for int4"
-        ),
+        typer.Option(help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="128"),
     ] = None,
     fuse: Annotated[bool, typer.Option(help="Use onnxruntime's own attention and rotary operators.")] = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export in OUT_DIR.")] = False,
@@ -44,7 +44,8 @@ def command(
     """Export a Mixture-of-Experts language model to ONNX, and check it against torch."""
     from rich.console import Console
 
-    with Console(stderr=True).status("Importing torch") as status:
+    console = Console(stderr=True)
+    with console.status("Importing torch") as status:
         from ...exporter import export
 
         report = export(
@@ -56,7 +57,7 @@ def command(
             fuse=fuse,
             overwrite=overwrite,
             trust_remote_code=trust_remote_code,
-            progress=status.update,
+            progress=status.update if console.is_interactive else partial(print, file=sys.stderr),
             verbose=False,
         )
     print(plain_text(str(report)))
