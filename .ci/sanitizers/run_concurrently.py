@@ -1,4 +1,4 @@
-"""Runs each operator from several threads at once on one session with a pool, for ThreadSanitizer."""
+"""Runs each operator from several threads at once on one session, for a sanitizer to watch."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -5,10 +5,12 @@ Usage: run_suite.py TIER i/n    The i-th of n parts. The ranks of a case are thr
 
 import sys
 from collections import Counter
-from itertools import cycle
+from itertools import cycle, islice
 
 from moespec.conformance.cases import suite
 from moespec.runtime import instruction_set
+from support.binding import run_kernel
+from support.layers import corner_calls
 from support.ranks import run_on_ranks
 
 
@@ -21,9 +23,12 @@ def main(tier: str, part: str) -> None:
             if getattr(result, "constraint", None if isinstance(result, dict) else result) != case.breaks:
                 sys.exit(f"{case.id}: expected {case.breaks or 'outputs'}, got {result!r}")
         counts.update(all=1, negative=bool(case.breaks), ranks=case.ranks > 1)
+    for _, (op, inputs, attrs) in islice(corner_calls(), index - 1, None, parts):
+        run_kernel(op, inputs, attrs, threads=2)
+        counts.update(corners=1)
     print(
         f"{counts['all']} cases of the {tier} tier on {instruction_set()}: {counts['negative']} negative, "
-        f"{counts['ranks']} on several ranks."
+        f"{counts['ranks']} on several ranks. {counts['corners']} calls for the kernels' corners."
     )
 
 

@@ -197,6 +197,7 @@ def damage(random, op, inputs, attrs):
 
 
 _GRID = {"group_ep": "ep", "group_tp": "tp", "ep_world_size": 2, "tp_world_size": 2}
+_PAIR = {"group": "ep", "world_size": 2}
 _LAYER = {"T": 40, "H": 128, "k": 2, "L": 3, "N": 128}
 _PARTIAL = {"k": 2, "capacity": 100, "num_experts": 8, "use_pad": 0, "reverse_token_drop": 0}
 # Sizes and attributes at which each operator has work for several threads.
@@ -218,7 +219,9 @@ BUSY_CALLS = [
     ("QuantizedExperts", _LAYER | {"T": 2, "H": 512}, {"bits": 4, "block_size": 32, "activation_bits": 8}),
     ("ExpertChoiceMoE", {"B": 4, "S": 256, "H": 32, "E": 40, "I": 8}, {"capacity": 4}),
     ("DispatchFFNCombine", _LAYER | {"T": 300, "N": 16}, {"max_output_size": 1000}),
-    ("DispatchFFNCombine", _LAYER, {"max_output_size": 1000, "world_size": 2, "group": "ep", "transB": 1}),
+    ("DispatchFFNCombine", _LAYER, _PAIR | {"max_output_size": 1000, "transB": 1}),
+    # So many slots a token that the exchange takes several rounds.
+    ("DispatchFFNCombine", _LAYER | {"T": 5, "H": 1024, "k": 2**14, "N": 2}, _PAIR | {"max_output_size": 50}),
     ("AlltoAllAllGatherBatchMatMul", {"E": 4, "c": 80, "h": 64, "m": 128}, _GRID | {"act_type": 2}),
     ("BatchMatMulReduceScatterAlltoAll", {"L": 2, "R": 160, "m": 16, "H": 256}, _GRID),
 ]
