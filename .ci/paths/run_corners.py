@@ -1,11 +1,14 @@
 """Gives the path in $MOESPEC_ISA the calls that reach each of its kernels at each height and limit."""
 
+import warnings
+
 from driver_backend import DriverBackend
 
 from moespec.conformance import assert_conforms
 from moespec.spec.registry import operator
 from support.layers import corner_calls
 
+warnings.filterwarnings("ignore", ".*the variance test")  # Some calls hold few distinct values.
 backend, passed = DriverBackend(), 0
 for name, (op, inputs, attrs) in corner_calls():
     try:

@@ -1,6 +1,6 @@
 // A token travels once to each rank that holds one of its experts, as int8 codes and a scale. Every slot's
-// result comes back by itself and the slots are summed at home in order, so the bits do not depend on the
-// number of ranks. A large call does this in rounds, each with a share of every rank's tokens.
+// result comes back by itself and the slots are summed at home in order, so the order of that sum does not
+// depend on the number of ranks. A large call does this in rounds, each with a share of every rank's tokens.
 #include <algorithm>
 #include <cstring>
 #include <numeric>

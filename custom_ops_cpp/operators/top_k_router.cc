@@ -43,8 +43,8 @@ class Router {
         ranks_by_logit_(!call.bias.present() && !sums_top_two_),
         batch_(selects_in_batches(experts_, k_) ? kBatch : 1),
         stride_((experts_ + kSelectionPadding - 1) / kSelectionPadding * kSelectionPadding),
-        floats_(context.scratch<float>(context.thread_count(), 3, batch_, stride_)),
-        orders_(context.scratch<int32_t>(context.thread_count(), batch_ + 1, stride_)) {}
+        floats_(context.scratch<float>(workers(context), 3, batch_, stride_)),
+        orders_(context.scratch<int32_t>(workers(context), batch_ + 1, stride_)) {}
 
   int64_t batch() const { return batch_; }
 
@@ -86,6 +86,10 @@ class Router {
   }
 
  private:
+  int64_t workers(const Context& context) const {
+    return std::min<int64_t>(context.thread_count(), (call_.sizes.T + batch_ - 1) / batch_);
+  }
+
   // Folds a row in several chains, which do not wait for each other.
   template <class T, class Fold>
   static T fold_row(const float* row, int64_t count, T start, const Fold& fold) {
@@ -148,7 +152,7 @@ class Router {
   void select(Keys keys, int64_t tokens, int64_t count, int64_t k, int32_t* chosen,
               const Workspace& space) const {
     if (batch_ == kBatch && k <= kMostSelected) {
-      // The padding is never chosen, but it should not be left to chance what is read.
+      // Rows past the last token are ranked too, and not written.
       std::fill(keys[tokens], keys[kBatch], 0.0f);
       return kernels_.routing.select(keys.values, keys.stride, tokens, count, k, chosen);
     }
@@ -178,6 +182,7 @@ class Router {
 
 void compute(const TopKRouter& call, Context& context) {
   constexpr int64_t kCostOfAnExpert = 16;
+  if (call.sizes.T == 0) return;
   const Router router(call, context);
   const int64_t tokens = call.sizes.T, batch = router.batch();
   for_each_row(context, (tokens + batch - 1) / batch, batch * call.sizes.E * kCostOfAnExpert,

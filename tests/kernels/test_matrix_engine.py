@@ -109,6 +109,15 @@ def test_a_huge_value_with_a_tiny_scale_does_not_overflow(tokens, block, activat
     np.testing.assert_allclose(out, 32 * 127 * x * scale * 32e-3, rtol=1e-5)
 
 
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_the_padding_of_a_row_does_not_overflow_under_a_huge_scale(tokens):
+    inputs = uniform_layer(tokens, 1e-30, 1, np.uint8(129), np.uint8(129))
+    inputs |= {"x": inputs["x"][:, :31], "w1": inputs["w1"][..., :31], "w2": inputs["w2"][:, :31]}
+    inputs |= {"s1": np.full((1, 32, 1), 1e37, np.float32), "s2": np.ones((1, 31, 1), np.float32)}
+    out = run("QuantizedExperts", inputs, {"bits": 8, "gating": "none", "activation": "relu"})["out"]
+    np.testing.assert_allclose(out, 31 * 1e7 * 32, rtol=1e-5)
+
+
 @pytest.mark.parametrize("tokens", [1, 600])
 def test_a_weight_on_the_input_is_applied_before_the_product(tokens):
     inputs = uniform_layer(tokens, 1e37, 1e-10, np.float32(4), np.float32(1))

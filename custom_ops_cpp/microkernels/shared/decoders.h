@@ -20,7 +20,8 @@ struct Decoder {
   static constexpr bool kCodes = kBits <= 8;
   static constexpr bool kInteger = Arithmetic::kInteger;
   static constexpr bool kEitherLayout = !kCodes;  // Whether the weights may be [K,N].
-  static constexpr int kPlanes = kSteps;          // See prepared_row.h.
+  static constexpr int kZeroByte = kBits == 8 ? 0x80 : kBits == 4 ? 0x88 : 0;
+  static constexpr int kPlanes = kSteps;  // See prepared_row.h.
   static MOESPEC_INLINE Ints load_step(const uint8_t* words, int) { return load<Ints>(words); }
   static void write_row(const float* row, int64_t count, uint8_t* to) {
     narrow<Float32Values>(row, to, count);
@@ -75,6 +76,8 @@ template <class Integers, int kCodeBits, bool kFromInt8 = false>
 struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers::kCodesPerStep> {
   static constexpr int kSteps = 32 / kCodeBits / Integers::kCodesPerStep;
   static constexpr bool kEitherLayout = kFromInt8;
+  static constexpr int kZeroByte =
+      0;  // Any will do, as a row is padded with zeros and the products are exact.
   static constexpr bool kSigned = kCodeBits == 8 && Integers::kSignedCodes;
   // Codes are multiplied with their offset on. The row's sum times the offset is taken off afterwards.
   static constexpr int32_t kOffset = kSigned ? 0 : 1 << (kCodeBits - 1);

@@ -28,17 +28,20 @@ struct Pass {
 template <class D>
 constexpr int kTotals = D::kInteger ? 1 : kStreams;
 
-// Multiplies one column of each stream, and moves the prefetching on from `ahead`.
+// Multiplies one column of each stream, and prefetches from `ahead` on.
 template <class D, class Unit, int kRows>
 MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kTotals<D>], Places weights, Places scales,
-                                     const uint8_t* const* rows, const Streams& streams, uintptr_t& ahead) {
+                                     const uint8_t* const* rows, const Streams& streams, uintptr_t ahead,
+                                     bool is_last) {
   constexpr int64_t kBytes = Unit::kVectors * kVectorBytes;
-  const int64_t whole_bytes = streams.bytes & -kBytes;
-  // A last, short unit is read from a padded copy. It is made first, because a call would spill the totals.
+  // A last, short unit of integers may run on into the next column, where it meets the row's zeros. Otherwise
+  // it is read from a padded copy, made first because a call would spill the totals.
+  const bool runs_on = D::kInteger && !is_last && streams.bytes >= kBytes;
+  const int64_t whole_bytes = (streams.bytes + (runs_on ? kBytes - 1 : 0)) & -kBytes;
   alignas(kLineBytes) uint8_t tails[kStreams][kBytes];
   if (__builtin_expect(whole_bytes < streams.bytes, 0)) {
     for (int c = 0; c < kStreams; ++c) {
-      copy_padded(weights[c] + whole_bytes, streams.bytes - whole_bytes, tails[c], kBytes);
+      copy_padded<D>(weights[c] + whole_bytes, streams.bytes - whole_bytes, tails[c], kBytes);
     }
   }
   MOESPEC_UNROLL
@@ -73,10 +76,11 @@ void run_pass(const Streams& streams, const Pass& pass) {
   for (int64_t t = pass.first; t < pass.end; ++t) {
     const Places scales = streams.scales + t * streams.scale_bytes;
     if constexpr (D::kCodes) (scales + (4 * streams.scale_bytes + 2 * kLineBytes)).fetch();
-    uintptr_t ahead = (streams.weights + (pass.fetch_from + (t - pass.first) * fetched_per_column)).first;
+    const uintptr_t ahead =
+        (streams.weights + (pass.fetch_from + (t - pass.first) * fetched_per_column)).first;
     Floats totals[kRows][kTotals<D>];
     multiply_columns<D, Unit, kRows>(totals, streams.weights + t * streams.bytes, scales, rows, streams,
-                                     ahead);
+                                     ahead, t + 1 == streams.length);
     float* out = pass.out + t;
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r, out = afresh(out + streams.out_stride)) {

@@ -38,8 +38,8 @@ struct Band {
                                            int64_t columns) {
     uint8_t padded[kDepth][kColumnPadding * kValueBytes];
     for (int row = 0; row < kDepth; ++row) {
-      copy_padded(row < depth ? from + row * stride : from, row < depth ? columns * kValueBytes : 0,
-                  padded[row], sizeof padded[row]);
+      copy_padded<D>(row < depth ? from + row * stride : from, row < depth ? columns * kValueBytes : 0,
+                     padded[row], sizeof padded[row]);
     }
     read(padded[0], sizeof padded[0]);
   }

@@ -1,7 +1,7 @@
 // Builds the table of microkernels from the shared bodies. An instruction set's file first includes
 // vector_types.h and defines, in the unnamed namespace:
 //
-//   kTileVectors                       the width of the many-row tile, which is six rows high
+//   kTileVectors                       the width of the many-row tile, in vectors
 //   multiply_add(a, b, sum)
 //   pin(vector)                        makes the compiler hold the value in a register at this point
 //   load_bytes(p), load_shorts(p)      kLanes unsigned values, widened to 32 bits
@@ -9,6 +9,8 @@
 //   load_transposed(p, stride, square) kLanes rows of kLanes 32-bit words
 //   interleave_words(a, b, low, high)  within each quad of lanes, 32 bits at a time; interleave_pairs, 64
 //   sum_quads(vector, sums)            adds up its quads
+//
+// plain_integers.h also needs dot_short_pairs, dot_byte_pairs and add_shorts.
 #pragma once
 
 #include "microkernels/microkernels.h"

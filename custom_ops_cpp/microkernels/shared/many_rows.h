@@ -11,7 +11,7 @@ namespace {
 template <class Arithmetic>
 constexpr int kTileRows = Arithmetic::kCrossed ? 4 : 6;
 
-// A narrow integer tile has no instructions to spare in each tick, and its segments are short.
+// An integer tile of two vectors has no instructions to spare in each tick, and its segments are short.
 template <class Arithmetic>
 constexpr bool kFetchesBySegment = Arithmetic::kInteger && kTileVectors == 2;
 

@@ -6,7 +6,7 @@
 namespace moespec {
 namespace {
 
-// The many-row kernel repacks this many steps of a panel of columns at a time, to fit the first cache.
+// The many-row kernel repacks this many steps of a panel of columns at a time: at most 32 KiB.
 constexpr int kChunkSteps = kLanes == 16 ? 128 : 256;
 
 // The many-row kernel cuts a dot product into segments. Each is summed from zero, and folded into a float32

@@ -13,18 +13,20 @@ using Square = Ints[kLanes];
 // Shifting any index by this gives block 0.
 constexpr int kOneBlockShift = 62;
 
-__attribute__((noinline, cold)) void copy_padded(const uint8_t* from, int64_t bytes, uint8_t* to,
-                                                 int64_t room) {
+// Pads with weights of zero. Not `cold`, which would make these slow string instructions.
+template <class D>
+__attribute__((noinline)) void copy_padded(const uint8_t* from, int64_t bytes, uint8_t* to, int64_t room) {
   __builtin_memcpy(to, from, static_cast<size_t>(bytes));
-  __builtin_memset(to + bytes, 0, static_cast<size_t>(room - bytes));
+  __builtin_memset(to + bytes, D::kZeroByte, static_cast<size_t>(room - bytes));
 }
 
-// Fills a square with what there is of `rows` runs of `bytes` bytes, `pitch` bytes apart, and with zeros.
-__attribute__((noinline, cold)) void copy_edge(const uint8_t* from, int64_t stride, int64_t rows,
-                                               int64_t bytes, Square& square, int64_t pitch) {
+// Fills a square with what there is of `rows` runs of `bytes` bytes, `pitch` bytes apart, and pads it.
+template <class D>
+__attribute__((noinline)) void copy_edge(const uint8_t* from, int64_t stride, int64_t rows, int64_t bytes,
+                                         Square& square, int64_t pitch) {
   uint8_t* to = reinterpret_cast<uint8_t*>(square);
   for (int64_t row = 0; row * pitch < int64_t{sizeof square}; ++row) {
-    copy_padded(row < rows ? from + row * stride : from, row < rows ? bytes : 0, to + row * pitch, pitch);
+    copy_padded<D>(row < rows ? from + row * stride : from, row < rows ? bytes : 0, to + row * pitch, pitch);
   }
 }
 
@@ -32,8 +34,6 @@ __attribute__((noinline, cold)) void copy_edge(const uint8_t* from, int64_t stri
 template <class D>
 class Strip {
  public:
-  Strip() = default;
-
   // `offset` counts from the product's first column. A strip past its last one reads as zeros.
   Strip(const Product& product, int64_t offset) {
     const Matrix& weights = product.weights;
@@ -55,7 +55,7 @@ class Strip {
     int64_t stride = stride_;
     Square edge;
     if (__builtin_expect(columns_ < kLanes || 4 * word + kVectorBytes > stride_, 0)) {
-      copy_edge(from, stride, columns_, smaller(kVectorBytes, stride_ - 4 * word), edge, kVectorBytes);
+      copy_edge<D>(from, stride, columns_, smaller(kVectorBytes, stride_ - 4 * word), edge, kVectorBytes);
       from = reinterpret_cast<const uint8_t*>(edge);
       stride = kVectorBytes;
     }
@@ -70,8 +70,8 @@ class Strip {
     int64_t stride = stride_;
     Square edge;
     if (__builtin_expect(columns_ < kLanes || first_row + kRows > depth_, 0)) {
-      copy_edge(from, stride, smaller(kRows, depth_ - first_row), columns_ * kValueBytes, edge,
-                kLanes * kValueBytes);
+      copy_edge<D>(from, stride, smaller(kRows, depth_ - first_row), columns_ * kValueBytes, edge,
+                   kLanes * kValueBytes);
       from = reinterpret_cast<const uint8_t*>(edge);
       stride = kLanes * kValueBytes;
     }

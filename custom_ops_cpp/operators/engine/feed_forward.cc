@@ -1,9 +1,10 @@
 // Tokens are taken in chunks. A chunk's slots are sorted by expert and taken in waves, each in two parallel
 // steps:
 //
-//   expand    a task is some columns of one group: the first product, and the activation while it is in the
-//   cache; contract  a task is some columns of the output: the second product of every group in turn, added
-//   to the tokens.
+// - Expand: a task is some columns of one group. It makes the first product, and applies the activation while
+//   that is in the cache.
+// - Contract: a task is some columns of the output. It makes the second product of every group in turn, and
+//   adds it to the tokens.
 //
 // So no two threads ever add to one element, and no expert's output is stored.
 #include "operators/engine/feed_forward.h"
