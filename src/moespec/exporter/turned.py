@@ -20,7 +20,7 @@ _TURN = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5).astype(np.float32) / 
 
 
 def _turned(rows: torch.Tensor) -> torch.Tensor:
-    return (rows.unflatten(-1, (-1, GROUP)) @ torch.from_numpy(_TURN)).flatten(-2)
+    return torch.matmul(rows.reshape(-1, GROUP), torch.from_numpy(_TURN)).reshape(rows.shape)
 
 
 def encode(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
