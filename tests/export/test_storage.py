@@ -19,6 +19,7 @@ from moespec.exporter import turned  # noqa: E402
 from moespec.exporter.experts import describe  # noqa: E402
 from moespec.exporter.quantize import Quantizer, fitting_block  # noqa: E402
 from moespec.exporter.weights import DataFile  # noqa: E402
+from support.tiny_models import tiny_model  # noqa: E402
 
 
 class SomeExperts:
@@ -127,3 +128,11 @@ def test_a_quantised_export_is_small_and_close(checkpoint, exported, quantize, e
     for kernels in (True, False):
         logits = TextModel(tmp_path, kernels=kernels).decoder().step(ids, keep=0)
         assert np.median(np.linalg.norm(logits - exact, axis=-1) / np.linalg.norm(exact, axis=-1)) < error
+
+
+def test_a_matrix_may_be_quantised_for_only_one_of_its_uses(tmp_path):
+    """The embedding is quantised, but a tied head of the model's own class is traced as it is."""
+    model = tiny_model("mixtral", num_hidden_layers=1, tie_word_embeddings=True)
+    model.lm_head.__class__ = type("OwnHead", (torch.nn.Linear,), {})
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert moespec.export(model, tmp_path, quantize="int4").error < 1e-4

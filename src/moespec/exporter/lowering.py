@@ -247,6 +247,9 @@ class Lowering:
 
     def _store_plain(self, name: str, transposed: bool) -> ir.Value:
         values = self._twin.original(name)
+        if rounding := self._result.roundings.get(name):
+            # It is quantised for another use, and the self-check's model has one value for both.
+            values = rounding(values.float().cpu())
         return self._initializer(
             self._data.add(f"{name}.T", values.T) if transposed else self._data.add(name, values)
         )
