@@ -43,7 +43,7 @@ def draw(number: int) -> Iterator[tuple[str, list[Tensors], Attrs, int]]:
     """A round's calls: the operator, each rank's inputs, the attributes and the number of threads."""
     random = np.random.default_rng(number)
     op = operators()[number % len(operators())].name
-    most_elements = pick(random, (10_000, 100_000, 100_000, MOST_ELEMENTS))
+    most_elements = int(MOST_ELEMENTS ** (1 - 0.4 * random.random() ** 0.5))  # Mostly small, and so quick.
     for inputs, valid in islice(valid_calls(random, op, most_elements=most_elements), VALID_CALLS_A_ROUND):
         threads = pick(random, (1, 2, 3, 7))
         yield op, inputs, valid, threads
@@ -104,7 +104,7 @@ def campaign(first: int, seconds: float) -> bool:
             if isinstance(error, BrokenProcessPool):
                 child = ProcessPoolExecutor(1)
         is_over = totals["milliseconds"] >= 1000 * seconds or totals["found"] >= MOST_FINDINGS
-        if is_over or number % 48 == 47:
+        if is_over or number % 24 == 23:
             refusals = [times for outcome, times in totals.items() if "." in outcome]
             print(
                 f"Rounds {first} to {number}, {totals['milliseconds'] // 1000} s: {totals['accepted']} calls "

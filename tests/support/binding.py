@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper
 
 import moespec
@@ -11,7 +12,10 @@ from moespec.spec.onnx.model import IR_VERSION, OPSET_IMPORTS
 def run_kernel(op, inputs, attrs=None, *, threads=1, constants=()):
     model = moespec.make_model(op, inputs, attrs, constants)
     feeds = {name: array for name, array in inputs.items() if name not in constants}
-    return moespec.run(moespec.session(model, threads=threads), feeds)
+    options = onnxruntime.SessionOptions()
+    # Idle threads would spin for longer than this one call works.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return moespec.run(moespec.session(model, options, threads=threads), feeds)
 
 
 def graph_model(nodes, inputs, outputs):

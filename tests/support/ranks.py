@@ -64,8 +64,7 @@ class Grid(ExitStack):
 
         def one_rank(rank):
             own = self.attrs(op, rank) | attrs | (odd_attrs if odd_attrs and rank == self.size - 1 else {})
-            session = moespec.session(moespec.make_model(op, inputs[rank], own), threads=threads)
-            return moespec.run(session, inputs[rank])
+            return run_kernel(op, inputs[rank], own, threads=threads)
 
         with ThreadPoolExecutor(self.size) as pool:
             futures = [pool.submit(one_rank, rank) for rank in range(len(inputs))]
