@@ -36,7 +36,7 @@ MOST_ELEMENTS = 2_000_000
 MOST_FINDINGS = 20
 # Both in processor time, which a busy machine does not stretch.
 REFUSAL_SECONDS = 2  # For each rank, its session included.
-ROUND_SECONDS = 120
+CALL_SECONDS = 300  # With its judging, which may take far longer than the call.
 
 
 def draw(number: int) -> Iterator[tuple[str, list[Tensors], Attrs, int]]:
@@ -78,10 +78,10 @@ def check(op: str, inputs: list[Tensors], attrs: Attrs, threads: int) -> str:
 
 def play(number: int, *, verbose: bool = False) -> Counter[str]:
     """Counts the round's outcomes, and its milliseconds of processor time. A hang ends the process."""
-    signal.setitimer(signal.ITIMER_PROF, ROUND_SECONDS)
     started = time.process_time()
     outcomes: Counter[str] = Counter()
     for op, inputs, attrs, threads in draw(number):
+        signal.setitimer(signal.ITIMER_PROF, CALL_SECONDS)
         if verbose:
             ranks = (
                 ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in each.items()) for each in inputs
