@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -160,6 +161,13 @@ def test_a_saved_case_does_not_choose_the_code_to_run(failing):
     ran = moespec("replay", next(failing.rglob("case.json")))
     assert ran.status == 2
     assert "add --backend" in ran.err
+
+
+def test_a_saved_adapter_with_a_line_break_is_named_in_one_line(failing, tmp_path):
+    folder = shutil.copytree(next(failing.rglob("case.json")).parent, tmp_path / "case")
+    saved = json.loads((folder / "case.json").read_text())
+    (folder / "case.json").write_text(json.dumps(saved | {"adapter": "a\nb"}))
+    assert moespec("replay", folder).err == "moespec: add --backend; the case was saved from 'a\\nb'\n"
 
 
 def test_a_backends_words_stay_text(tmp_path):

@@ -32,7 +32,7 @@ def command(
     saved = load_case(path, case)
     if not backend and saved.adapter not in registered():
         # The folder may be a stranger's, so it does not get to choose code to run.
-        raise MoespecError(f"add --backend; the case was saved from '{saved.adapter or 'files'}'")
+        raise MoespecError(f"add --backend; the case was saved from {saved.adapter or 'files'!r}")
     limits = limits_for(saved.tier, timeout, memory)
     with interruptible(), IsolatedBackend(backend or saved.adapter, limits) as isolated:
         result = isolated.check(saved.problem).result
