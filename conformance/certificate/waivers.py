@@ -26,7 +26,7 @@ class Waiver:
                 raise ValueError("write it as YYYY-MM-DD")
             expires = date.fromisoformat(text)
         except ValueError as error:
-            raise FormatError(f"{source}: the expiry {text!r} is not a date: {error}") from None
+            raise FormatError(f"{source}: the expiry '{text}' is not a date: {error}") from None
         return Waiver(
             tuple(pattern.strip() for pattern in document["cases"]), document["reason"].strip(), expires
         )
