@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 comma := ,
 INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 # The install is editable, so only what goes into the library calls for a new one.
-BUILD_INPUTS := pyproject.toml spec/registry.py spec/expressions.py \
+BUILD_INPUTS := pyproject.toml spec/schema_reader.py spec/expressions.py schemas/suites.json \
 	$(shell find custom_ops_cpp schemas/operators -name __pycache__ -prune -o -type f -print)
 CPP_FILES = $(shell git ls-files '*.cc' '*.h')
 
@@ -34,7 +34,8 @@ lint: $(INSTALLED)
 	ruff check .
 	ruff format --check .
 	@clang-format --dry-run --Werror $(CPP_FILES)
-	.ci/typecheck
+	lint-imports --no-cache --no-logo
+	mypy
 
 spec: $(INSTALLED)
 	$(BIN)/python -m moespec.spec.tables spec

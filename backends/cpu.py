@@ -1,5 +1,6 @@
 """Our C++ kernels, each call as a one-node model in onnxruntime."""
 
+import math
 import os
 import platform
 from collections.abc import Mapping
@@ -8,36 +9,37 @@ from pathlib import Path
 
 import onnxruntime
 
-from ..conformance.backend import Backend, Unavailable
-from ..distributed import register_group
-from ..runtime import instruction_set, run, session
-from ..spec.constraints import world_size
-from ..spec.errors import MoespecError
-from ..spec.onnx.model import make_model
-from ..spec.registry import operators
-from ..spec.tensors import Attrs, Tensors
+from moespec import OPSET_VERSION, MoespecError, make_model, run, session
+from moespec.conformance import Attrs, Backend, Tensors, Unavailable, all_dtypes
+from moespec.distributed import register_group
+from moespec.runtime import instruction_set, library_operators
+
+
+def _claims() -> dict[str, list[str]]:
+    try:
+        return all_dtypes(library_operators(), OPSET_VERSION)
+    except (MoespecError, OSError) as error:
+        raise Unavailable(str(error)) from None
 
 
 class CpuBackend(Backend):
     name = "cpu"
-    supports: Mapping[str, tuple[str, ...]] = {op.name: op.dtypes for op in operators()}
+    opset = OPSET_VERSION
+    supports = _claims()
     refuses_invalid = True
 
     def __init__(self) -> None:
-        try:
-            self._instruction_set = instruction_set()
-        except (MoespecError, OSError) as error:
-            raise Unavailable(str(error)) from None
+        self._instruction_set = instruction_set()
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
-        # The ranks of a case usually share one machine.
-        threads = max(1, (os.cpu_count() or 1) // world_size(op, attrs)) if self.groups else None
         options = onnxruntime.SessionOptions()
         # A session lives for one call, so spinning threads would only take a core from the judge.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         with ExitStack() as registered:
-            for name, communicator in self.groups.items():
-                registered.enter_context(register_group(name, communicator))
+            groups = [registered.enter_context(register_group(*each)) for each in self.groups.items()]
+            # The ranks of a case usually share one machine.
+            ranks = math.prod(group.size for group in groups)
+            threads = max(1, (os.cpu_count() or 1) // ranks) if groups else None
             return run(session(make_model(op, inputs, attrs), options, threads=threads), inputs)
 
     def describe(self) -> Mapping[str, str]:

@@ -5,20 +5,17 @@ from collections.abc import Mapping
 import onnx
 import onnxruntime
 
-from ..conformance import Backend
-from ..runtime import run
-from ..spec.onnx.bodies import BODIES
-from ..spec.onnx.functions import attach_functions
-from ..spec.onnx.model import make_model
-from ..spec.registry import operator
-from ..spec.tensors import Attrs, Tensors
+from moespec import OPSET_VERSION, attach_functions, make_model, run
+from moespec.conformance import Attrs, Backend, Tensors, all_dtypes
+from moespec.spec.onnx.bodies import BODIES
 
 
 class OnnxFunctionsBackend(Backend):
     """Its sessions never load our library, so every node runs as its local function."""
 
     name = "onnx-functions"
-    supports = {op: operator(op).dtypes for op in BODIES}
+    opset = OPSET_VERSION
+    supports = all_dtypes(BODIES, opset)
     limits = {"DispatchFFNCombine": ("world_size == 1",)}
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:

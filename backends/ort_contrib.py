@@ -3,15 +3,14 @@
 The adapter changes layouts and names, and never corrects a result. See `docs/ort-contrib.md`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from ..conformance import Backend
-from ..spec.tensors import FLOAT_TYPES, Array, Attrs, Tensors
+from moespec.conformance import Array, Attrs, Backend, Tensors, all_dtypes
 
 _INPUTS = {
     "MoE": ("x", "logits", "w1", "b1", "w2", "b2"),
@@ -34,8 +33,8 @@ class OrtContribBackend(Backend):
     """Experts on MoE, QuantizedExperts on QMoE, and TopKRouter on the router inside QMoE."""
 
     name = "ort-contrib"
-    supports: Mapping[str, tuple[str, ...]] = {
-        "TopKRouter": FLOAT_TYPES,
+    supports: Mapping[str, Sequence[str]] = {
+        **all_dtypes(["TopKRouter"]),
         "Experts": ("float32", "float16"),
         "QuantizedExperts": ("float32", "float16"),
     }
@@ -60,7 +59,7 @@ class MoERouterBackend(OrtContribBackend):
     """TopKRouter on the router inside MoE, which is not the one inside QMoE."""
 
     name = "ort-contrib-moe-router"
-    supports = {"TopKRouter": FLOAT_TYPES}
+    supports = all_dtypes(["TopKRouter"])
     limits = {"TopKRouter": _ROUTER_LIMITS}
     router = "MoE"
 

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..conformance import Backend
-from ..spec.reference import reference
-from ..spec.registry import operators
-from ..spec.tensors import Attrs, Tensors
+from moespec import OPSET_VERSION, reference
+from moespec.conformance import Attrs, Backend, Tensors, all_dtypes
 
 
 class ReferenceBackend(Backend):
     name = "reference"
-    supports = {op.name: op.dtypes for op in operators()}
+    opset = OPSET_VERSION
+    supports = all_dtypes(opset=opset)
     refuses_invalid = True
 
     def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:

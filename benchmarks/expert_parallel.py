@@ -19,9 +19,9 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 import moespec
-from moespec.backends.torch import operators as torch_operators
-from moespec.backends.torch.tensors import to_numpy, to_torch
 from moespec.distributed import Group, register_group
+from moespec.kernels import plain
+from moespec.kernels.tensors import to_numpy, to_torch
 from moespec.spec.registry import operator
 from moespec.spec.tensors import BFLOAT16, Array, Tensors
 
@@ -63,7 +63,7 @@ def torch_int8(inputs: Tensors) -> Run:
     attrs = operator(OP).with_defaults(attributes("world"))
     assert dist.group.WORLD is not None
     groups = {"world": dist.group.WORLD}
-    return lambda: to_numpy(torch_operators.run(OP, tensors, attrs, groups)["out"])
+    return lambda: to_numpy(plain.run(OP, tensors, attrs, groups)["out"])
 
 
 def torch_float32(inputs: Tensors) -> Run:

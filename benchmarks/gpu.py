@@ -19,9 +19,9 @@ from torch.nn import functional
 
 from moespec.backends.cuda import CudaBackend, CudaInterpreterBackend
 from moespec.backends.torch import TorchDeviceBackend
-from moespec.backends.torch.experts import experts as float32_experts
-from moespec.backends.torch.tensors import TorchTensors
-from moespec.spec.errors import MoespecError
+from moespec.errors import MoespecError
+from moespec.kernels.plain.experts import experts as float32_experts
+from moespec.kernels.tensors import TorchTensors
 from moespec.spec.registry import operator
 
 ATTRS = operator("Experts").with_defaults({})

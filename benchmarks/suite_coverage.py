@@ -38,10 +38,11 @@ class Reached:
 def reference_coverage(scratch: Path) -> dict[str, Reached]:
     measured = coverage.Coverage(data_file=None, branch=True, include="*/spec/reference/*", config_file=False)
     with measured.collect():
+        from moespec import OPSET_VERSION
         from moespec.conformance.cases import suite
         from moespec.spec.reference import reference
 
-        for case in suite("full"):
+        for case in suite("full", opset=OPSET_VERSION):
             if not case.breaks:
                 reference(case.op, case.inputs(), case.attrs)
     report = scratch / "reference.json"

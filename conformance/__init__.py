@@ -3,12 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .backend import Backend, Unavailable, Unsupported
+from moespec.spec.tensors import Array, Attrs, Tensors
+from .backend import Backend, Unavailable, Unsupported, all_dtypes
 
 if TYPE_CHECKING:
     from .judge import ConformanceWarning, assert_conforms
 
-__all__ = ["Backend", "ConformanceWarning", "Unavailable", "Unsupported", "assert_conforms"]
+__all__ = [
+    "Array",
+    "Attrs",
+    "Backend",
+    "ConformanceWarning",
+    "Tensors",
+    "Unavailable",
+    "Unsupported",
+    "all_dtypes",
+    "assert_conforms",
+]
 
 
 def __getattr__(name: str) -> Any:

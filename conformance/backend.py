@@ -1,11 +1,12 @@
 """What a vendor writes: the adapter between the suite and a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal
 
-from ..spec.errors import MoespecError
-from ..spec.tensors import Attrs, Tensors
+from moespec.errors import MoespecError
+from moespec.spec.registry import operator, operators
+from moespec.spec.tensors import Attrs, Tensors
 
 
 class Unsupported(Exception):
@@ -14,6 +15,12 @@ class Unsupported(Exception):
 
 class Unavailable(MoespecError):
     """Raised by a backend's constructor when it cannot run here. Say why, and what to install."""
+
+
+def all_dtypes(ops: Iterable[str] | None = None, opset: int = 1) -> dict[str, list[str]]:
+    """The `supports` that claims every dtype of these operators, or of all that the opset has."""
+    claimed = operators(opset) if ops is None else [operator(name, opset) for name in ops]
+    return {op.name: list(op.dtypes) for op in claimed}
 
 
 class Backend:
@@ -27,6 +34,9 @@ class Backend:
     name: str
     supports: Mapping[str, Sequence[str]]
     """Operator -> the dtypes of its first input."""
+
+    opset: int = 1
+    """The opset of the claims. No case, input, attribute or dtype of a later one reaches the adapter."""
 
     limits: Mapping[str, Sequence[str]] = MappingProxyType({})
     """Operator -> expressions in the constraint language. The claim covers calls for which all hold."""

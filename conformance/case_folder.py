@@ -8,31 +8,25 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from ..spec.errors import MoespecError
-from ..spec.inference import infer
-from ..spec.onnx.model import make_model
-from ..spec.reference import reference
-from ..spec.registry import operators
-from ..spec.tensors import Array, Tensors
+from moespec.documents import MAX_TYPED_BYTES, dump_json, read_json
+from moespec.errors import FormatError, MoespecError
+from moespec.files import inside, make_folder, read_bytes, write_bytes
+from moespec.spec.inference import infer
+from moespec.spec.onnx.model import make_model
+from moespec.spec.reference import reference
+from moespec.spec.tensors import Array, Tensors
+from moespec.text import MAX_MESSAGE, shorten
+from .backend import all_dtypes
 from .cases import Case, Track
 from .certificate.folder import CertificateWriter
 from .certificate.report import Report
 from .certificate.waivers import Waiver, waive
-from .checks import Problem, check
+from .checks import check
 from .claims import Claims
-from .execution import MAX_MESSAGE, BackendCall, Outcome, combine, shorten
+from .execution import BackendCall, Outcome, combine
+from .problem import Problem
 from .results import CaseResult, Result
 from .selection import Selection
-from .storage import (
-    MAX_TYPED_BYTES,
-    FormatError,
-    dump_json,
-    inside,
-    make_folder,
-    read_bytes,
-    read_json,
-    write_bytes,
-)
 from .tensorfile import can_encode
 
 INDEX = "cases.json"
@@ -44,16 +38,16 @@ _NOT_WRITTEN = Result(
 
 
 def read_claims(path: Path | None) -> Claims:
-    """Without a file, every operator and dtype is claimed."""
+    """Without a file, every operator and dtype of opset 1 is claimed."""
     if path is None:
-        return Claims(name="unnamed backend", supports={op.name: list(op.dtypes) for op in operators()})
+        return Claims(name="unnamed backend", supports=all_dtypes())
     return replace(Claims.from_json(read_json(path, "claims", MAX_TYPED_BYTES), str(path)), launcher="files")
 
 
 def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = iter) -> int:
     """Write each claimed case with its golden outputs, and an index. Returns how many there are."""
     _check_tier(selection)
-    claimed = [case for case in selection.cases() if not claims.excludes(case)]
+    claimed = [case for case in selection.cases(claims.opset) if not claims.excludes(case)]
     if not claimed:
         raise MoespecError("none of the selected cases is inside the claims")
     make_folder(out)
@@ -106,7 +100,7 @@ def judge_files(
         folder=str(out),
         waivers=list(waivers),
     )
-    cases, results = selection.cases(), []
+    cases, results = selection.cases(claims.opset), []
     written = {entry["id"]: entry["inputs"] for entry in index["cases"]}
     writer = CertificateWriter(out)
     for case in track(cases):

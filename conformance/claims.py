@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ..spec.call import Call, TensorInfo
-from ..spec.constraints import check_expression, holds
-from ..spec.errors import MoespecError
-from ..spec.registry import operator
-from ..spec.tensors import Attrs, Tensors
+from moespec.documents import check_format
+from moespec.errors import FormatError, MoespecError
+from moespec.spec.call import Call, TensorInfo
+from moespec.spec.constraints import check_expression, holds
+from moespec.spec.opsets import lowest_opset
+from moespec.spec.registry import OPSET_VERSION, operator
+from moespec.spec.tensors import Attrs, Tensors
 from .cases import Case
 from .judge import checked_options
-from .storage import FormatError, check_format
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,7 @@ class Claims:
 
     name: str
     supports: Mapping[str, list[str]]
+    opset: int = 1
     limits: Mapping[str, list[str]] = field(default_factory=dict)
     options: list[str] = field(default_factory=list)
     refuses_invalid: bool = False
@@ -41,7 +43,8 @@ class Claims:
         return claims
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """The first release has no `opset`, and can go on reading claims that do not need one."""
+        return {key: value for key, value in asdict(self).items() if (key, value) != ("opset", 1)}
 
     def only(self, ops: Sequence[str]) -> "Claims":
         """The claims that a run of these operators can bear out. No operators means all."""
@@ -65,18 +68,27 @@ class Claims:
         return None
 
     def admits(self, op: str, inputs: list[Tensors], attrs: Attrs) -> bool:
-        """Whether a call that is not one of the suite's keeps to the limits."""
-        return all(holds(limit, op, rank, attrs) for limit in self.limits.get(op, ()) for rank in inputs)
+        """Whether a call that is not one of the suite's keeps to the opset and the limits."""
+        return all(
+            lowest_opset(op, rank, attrs) <= self.opset
+            and all(holds(limit, op, rank, attrs) for limit in self.limits.get(op, ()))
+            for rank in inputs
+        )
 
     def _check(self) -> None:
+        if self.opset > OPSET_VERSION:
+            raise ValueError(
+                f"this release knows no opset above {OPSET_VERSION}; upgrade moespec for {self.opset}"
+            )
         for op, dtypes in self.supports.items():
-            allowed = operator(op).dtypes
+            allowed = operator(op, self.opset).dtypes
             for dtype in dtypes:
                 if dtype not in allowed:
-                    raise ValueError(f"the first input of {op} is {', '.join(allowed)}, never {dtype!r}")
+                    subject = f"in opset {self.opset} the first input of {op}"
+                    raise ValueError(f"{subject} is {', '.join(allowed)}, never {dtype!r}")
         for op, limits in self.limits.items():
             for limit in limits:
-                check_expression(limit, operator(op).name)
+                check_expression(limit, op, self.opset)
         checked_options(self.options)
 
 

@@ -106,6 +106,7 @@ def declared_by(backend: Backend | type[Backend]) -> dict[str, Any]:
     device = {} if isinstance(backend, type) else backend.describe()
     return {
         "name": backend.name,
+        "opset": backend.opset if type(backend.opset) is int else repr(backend.opset),
         "supports": _lists_by_operator(backend, "supports"),
         "limits": _lists_by_operator(backend, "limits"),
         "options": _words(backend.options),

@@ -8,11 +8,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ..spec.tensors import Array, Attrs, Tensors
+from moespec.spec.opsets import attrs_in
+from moespec.spec.tensors import Array, Attrs, Tensors
+from moespec.text import shorten
 from .backend import Backend, Unsupported
 from .tensorfile import can_encode, raw_bytes
 
-MAX_MESSAGE = 2000
 MAX_LOG = 4000
 _MAX_OUTPUTS = 64
 
@@ -51,19 +52,16 @@ def describe_error(error: BaseException) -> str:
     return shorten(traceback.format_exception_only(error)[-1].strip())
 
 
-def shorten(text: str, limit: int = MAX_MESSAGE) -> str:
-    return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
 def execute(backend: Backend, call: BackendCall) -> Outcome:
     """Hand the call's own arrays to the backend, and check that they come back as they went."""
     lent = [dict(tensors) for tensors in call.inputs]
     before = [(name, array, _checksum(array)) for tensors in lent for name, array in tensors.items()]
+    attrs = attrs_in(backend.opset, call.op, call.attrs)
     try:
         if len(call.inputs) == 1:
-            returned: object = [backend.run(call.op, lent[0], dict(call.attrs))]
+            returned: object = [backend.run(call.op, lent[0], attrs)]
         else:
-            returned = backend.run_ranks(call.op, lent, dict(call.attrs))
+            returned = backend.run_ranks(call.op, lent, attrs)
         outcome = _collect(returned, call)
     except Unsupported as error:
         outcome = Outcome(trouble="unsupported", message=shorten(f"Unsupported: {error}"))

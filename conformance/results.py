@@ -3,9 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, get_args
 
+from moespec.documents import as_json
 from .cases import Case
 from .execution import Trouble
-from .storage import as_json
 
 Status: TypeAlias = Literal["passed", "failed", "not_run", "waived", "outside"]
 Cause: TypeAlias = Trouble | Literal["wrong", "stale", "accepted", "abandoned", "interrupted"]

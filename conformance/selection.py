@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..spec.errors import MoespecError
-from ..spec.registry import operator
+from moespec.errors import MoespecError
+from moespec.spec.registry import operator
 from .cases import SUITE_VERSION, TIERS, Case, matches, suite
 
 # As in schemas/formats/report.json, so that no run ends in a report that cannot be read.
@@ -48,8 +48,8 @@ class Selection:
         for op in self.ops:
             operator(op)
 
-    def cases(self) -> list[Case]:
-        cases = suite(self.tier, self.seed, sorted(set(self.ops)) or None, version=self.suite_version)
+    def cases(self, opset: int) -> list[Case]:
+        cases = suite(self.tier, self.seed, self.ops or None, version=self.suite_version, opset=opset)
         for pattern in self.patterns:
             if not any(matches(case.id, (pattern,)) for case in cases):
                 raise MoespecError(f"no selected case of the {self.tier} tier matches {pattern!r}")

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..spec.errors import MoespecError
-from ..spec.tensors import Array, Tensors, dtype_of
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Array, Tensors, dtype_of
 
 _CODES = {
     "bool": "BOOL",

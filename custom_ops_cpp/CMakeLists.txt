@@ -31,12 +31,13 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
 
-file(GLOB generator_inputs CONFIGURE_DEPENDS generator/*.py ../schemas/operators/*.json)
+file(GLOB_RECURSE generator_inputs CONFIGURE_DEPENDS generator/*.py operators/*.cc ../schemas/*.json)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(
   OUTPUT ${generated}/signatures.h ${generated}/schemas.cc
-  COMMAND Python::Interpreter -B -m generator ${generated}
-  DEPENDS ${generator_inputs} ../spec/registry.py ../spec/expressions.py
+  # -S, so that it reads this checkout's schemas and not those of an installed moespec.
+  COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=../src ${Python_EXECUTABLE} -B -S -m generator ${generated}
+  DEPENDS ${generator_inputs} ../spec/schema_reader.py ../spec/expressions.py
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   COMMENT "Generating signatures and checks from schemas/operators")
 

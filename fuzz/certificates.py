@@ -13,7 +13,7 @@ from moespec.conformance.certificate.folder import MANIFEST, REPORT, outputs_nam
 from moespec.conformance.certificate.html import render_html
 from moespec.conformance.certificate.report import read_report
 from moespec.conformance.tensorfile import decode
-from moespec.spec.errors import MoespecError
+from moespec.errors import MoespecError
 from support.runner import QUICK_COMBINE, certify, forge, moespec, report_of, reseal, with_status
 
 _WAIVERS = {"waivers": [{"cases": ["Combine/edge"], "reason": "The last column", "expires": "2999-01-01"}]}

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from moespec.errors import ExpressionError
 from moespec.spec.call import call_with_arrays
 from moespec.spec.counterexamples import example
-from moespec.spec.errors import ExpressionError
 from moespec.spec.expressions import parse
-from moespec.spec.registry import Operator, operators
+from moespec.spec.registry import operators
+from moespec.spec.schema import Operator
 from moespec.spec.tensors import Tensors
 
 NUMBERS = ["0", "1", "2", "3", "-1", "64", "0.1", "-2.5", "1e18", "1e-320", "2**31", "2**63", "-2**63"]

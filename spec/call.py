@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from jsonschema import Draft202012Validator
 
-from .errors import ConstraintError
+from moespec.errors import ConstraintError
 from .evaluation import evaluate
 from .expressions import Expression
-from .registry import Layout, Operator, Tensor
+from .schema import Layout, Operator, Tensor
 from .tensors import Array, Attrs
 
 # A string is an unknown size with a name, as in ONNX.
@@ -30,6 +30,9 @@ class TensorInfo:
     @staticmethod
     def of(array: Array) -> "TensorInfo":
         return TensorInfo(array.dtype.name, array.shape, np.asarray(array))
+
+
+UNKNOWN = TensorInfo(None, None)
 
 
 class Call:

@@ -1,6 +1,7 @@
 """Checking a call against an operator's numbered constraints."""
 
 import ast
+import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -8,11 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from moespec.errors import ConstraintError
 from .call import Call, Dim, call_with_arrays
-from .errors import ConstraintError
 from .evaluation import evaluate
 from .expressions import Expression, function_name, parse
-from .registry import Constraint, Operator, operator
+from .registry import OPSET_VERSION, operator
+from .schema import Constraint, Operator
 from .tensors import Attrs
 
 # One rank's tensors by name, or a list of those, one a rank.
@@ -28,9 +30,11 @@ def validate(op: str, inputs: Inputs, attrs: Attrs | None = None) -> None:
         raise error
 
 
-def violations(op: str, inputs: Inputs, attrs: Attrs | None = None) -> list[ConstraintError]:
+def violations(
+    op: str, inputs: Inputs, attrs: Attrs | None = None, opset: int = OPSET_VERSION
+) -> list[ConstraintError]:
     """Every constraint that the call breaks, in order, less those that an earlier one makes meaningless."""
-    return list(_violations(operator(op), inputs, attrs))
+    return list(_violations(operator(op, opset), inputs, attrs))
 
 
 def sizes(op: str, inputs: Mapping[str, Any], attrs: Attrs | None = None) -> dict[str, int]:
@@ -43,14 +47,13 @@ def sizes(op: str, inputs: Mapping[str, Any], attrs: Attrs | None = None) -> dic
 def world_size(op: str, attrs: Attrs | None) -> int:
     """How many ranks call together: 1 on a single device, or if the attributes do not say."""
     call = Call(operator(op), {}, attrs)
-    counts = (each.expression for each in call.op.constraints if each.check == "ranks")
-    return next((call.evaluate(count) or 1 for count in counts if count), 1)
+    return math.prod(int(call.value(size) or 1) for size in call.op.groups.values())
 
 
 @lru_cache(maxsize=1024)
-def check_expression(expression: str, op: str) -> Expression:
+def check_expression(expression: str, op: str, opset: int = OPSET_VERSION) -> Expression:
     """Parse an expression over the operator's sizes, attributes and inputs; raises ``ExpressionError``."""
-    return parse(expression, operator(op).scope)
+    return parse(expression, operator(op, opset).scope)
 
 
 def holds(expression: str, op: str, inputs: Mapping[str, Any], attrs: Attrs | None = None) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from .call import Call, TensorInfo
 from .constraints import violations, world_size
-from .registry import Attribute, Constraint, Operator, operator
+from .registry import OPSET_VERSION, operator
+from .schema import Attribute, Constraint, Operator
 from .tensors import Tensors, dtype_of
 
 _Variant = tuple[str, Tensors, dict[str, Any]]
@@ -26,14 +27,14 @@ class Counterexample:
 
 
 def example(
-    op: str, dtype: str | None = None, **changes: Mapping[str, Any]
+    op: str, dtype: str | None = None, opset: int = OPSET_VERSION, **changes: Mapping[str, Any]
 ) -> tuple[Tensors, dict[str, Any]]:
     """The schema's small call with every optional input: floats are 1, and integers 0.
 
     ``dtype`` is the first input's. ``changes`` are ``sizes``, ``attrs``, ``types`` and ``last``, as in
     a schema's counterexample.
     """
-    schema = operator(op)
+    schema = operator(op, opset)
     attrs = {**schema.example["attrs"], **changes.get("attrs", {})}
     sizes = {**schema.example["sizes"], **changes.get("sizes", {})}
     types = _types(schema, dtype or schema.dtypes[0]) | dict(changes.get("types", {}))
@@ -49,16 +50,16 @@ def example(
     return inputs, attrs
 
 
-def counterexamples(op: str, dtype: str | None = None) -> list[Counterexample]:
+def counterexamples(op: str, dtype: str | None = None, opset: int = OPSET_VERSION) -> list[Counterexample]:
     """In the order of the constraints. The first input is of ``dtype`` unless its type is the fault."""
-    schema = operator(op)
+    schema = operator(op, opset)
     found: list[Counterexample] = []
     for constraint in schema.constraints:
         if constraint.check == "ranks":
             found += _disagreeing_ranks(schema, constraint, dtype)
             continue
         for label, inputs, attrs in _candidates(schema, constraint, dtype):
-            if [error.constraint for error in violations(op, inputs, attrs)] == [constraint.id]:
+            if [error.constraint for error in violations(op, inputs, attrs, opset)] == [constraint.id]:
                 found.append(Counterexample(constraint.id, label, inputs, attrs))
     return found
 
@@ -69,7 +70,7 @@ def _types(op: Operator, dtype: str) -> dict[str, str]:
 
 
 def _candidates(op: Operator, constraint: Constraint, dtype: str | None) -> Iterator[_Variant]:
-    inputs, attrs = example(op.name, dtype)
+    inputs, attrs = example(op.name, dtype, op.since_version)
     subject = constraint.of
     match constraint.check:
         case "names":
@@ -97,12 +98,12 @@ def _candidates(op: Operator, constraint: Constraint, dtype: str | None) -> Iter
                 shorter = np.delete(array, -1, axis)
                 yield f"axis{axis}", inputs | {subject: shorter}, attrs
         case _:
-            yield "value", *example(op.name, dtype, **constraint.counterexample)
+            yield "value", *example(op.name, dtype, op.since_version, **constraint.counterexample)
             if constraint.check == "data":
                 for name in constraint.counterexample["last"]:
                     limits = np.iinfo(inputs[name].dtype)
                     for label, value in (("minus2", -2), ("lowest", limits.min), ("highest", limits.max)):
-                        yield label, *example(op.name, dtype, last={name: value})
+                        yield label, *example(op.name, dtype, op.since_version, last={name: value})
 
 
 def _wrong_values(attribute: Attribute) -> Iterator[tuple[str, object]]:
@@ -124,6 +125,6 @@ def _wrong_values(attribute: Attribute) -> Iterator[tuple[str, object]]:
 
 def _disagreeing_ranks(op: Operator, constraint: Constraint, dtype: str | None) -> Iterator[Counterexample]:
     group = constraint.counterexample.get("attrs", {})
-    inputs, attrs = example(op.name, dtype, attrs=group)
-    odd, _ = example(op.name, dtype, **constraint.counterexample)
+    inputs, attrs = example(op.name, dtype, op.since_version, attrs=group)
+    odd, _ = example(op.name, dtype, op.since_version, **constraint.counterexample)
     yield Counterexample(constraint.id, "sizes", [inputs] * (world_size(op.name, attrs) - 1) + [odd], attrs)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn, TypeAlias
 
-from .errors import ExpressionError
+from moespec.errors import ExpressionError
 
 # A condition is a number too, as flags are: 0 is false.
 Kind: TypeAlias = Literal["number", "string", "tensor"]

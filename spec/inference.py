@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
+from moespec.errors import ConstraintError
 from .call import Call, Dim, TensorInfo, require_dicts
 from .constraints import broken_constraints
-from .errors import ConstraintError
-from .registry import Operator, operator
+from .registry import operator
+from .schema import Operator
 from .tensors import Attrs, dtype_of
 
 TensorType: TypeAlias = tuple[str | None, tuple[Dim, ...] | None]

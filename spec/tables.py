@@ -9,7 +9,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .registry import Constraint, Operator, Tensor, one_of, operator, operators
+from moespec.text import one_of
+from .registry import operator, operators
+from .schema import Constraint, Operator, Tensor
 
 _GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -8,11 +8,11 @@ get_target_property(sources moespec SOURCES)
 list(FILTER sources EXCLUDE REGEX "/binding/|/generated/")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
-file(GLOB generator_inputs ${library}/generator/*.py ${library}/../schemas/operators/*.json)
+file(GLOB_RECURSE generator_inputs ${library}/generator/*.py ${library}/../schemas/*.json)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(
   OUTPUT ${generated}/signatures.h ${generated}/schemas.cc
-  COMMAND Python::Interpreter -B -m generator ${generated}
+  COMMAND ${CMAKE_COMMAND} -E env PYTHONPATH=../src ${Python_EXECUTABLE} -B -S -m generator ${generated}
   DEPENDS ${generator_inputs}
   WORKING_DIRECTORY ${library})
 

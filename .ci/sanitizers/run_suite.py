@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from itertools import cycle, islice
 
+from moespec import OPSET_VERSION
 from moespec.conformance.cases import suite
 from moespec.runtime import instruction_set
 from support.binding import run_kernel
@@ -18,7 +19,7 @@ def main(tier: str, part: str) -> None:
     index, parts = map(int, part.split("/"))
     counts: Counter[str] = Counter()
     # The number of threads decides how work and scratch memory are cut.
-    for case, threads in zip(suite(tier)[index - 1 :: parts], cycle((1, 2, 5))):
+    for case, threads in zip(suite(tier, opset=OPSET_VERSION)[index - 1 :: parts], cycle((1, 2, 5))):
         for result in run_on_ranks(case.op, case.inputs(), case.attrs, threads=threads):
             if getattr(result, "constraint", None if isinstance(result, dict) else result) != case.breaks:
                 sys.exit(f"{case.id}: expected {case.breaks or 'outputs'}, got {result!r}")

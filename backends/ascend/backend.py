@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from ...spec.tensors import Attrs
-from ..torch.base import TorchDeviceBackend, require
+from moespec.backends.torch.base import TorchDeviceBackend, require
+from moespec.conformance import Attrs
 from .claims import LIMITS, SUPPORTS
 
 if TYPE_CHECKING:
-    from ..torch.tensors import TorchTensors
+    from moespec.kernels.tensors import TorchTensors
 
 
 class AscendBackend(TorchDeviceBackend):

@@ -1,15 +1,11 @@
 """What Huawei's operators can express, from their documented limits."""
 
-from ...spec.tensors import FLOAT_TYPES
+from moespec.conformance import all_dtypes
 
 _HALF_TYPES = ("float16", "bfloat16")
 
 SUPPORTS = {
-    "TopKRouter": FLOAT_TYPES,
-    "Dispatch": FLOAT_TYPES,
-    "RaggedMatMul": FLOAT_TYPES,
-    "Combine": FLOAT_TYPES,
-    "Experts": FLOAT_TYPES,
+    **all_dtypes(["TopKRouter", "Dispatch", "RaggedMatMul", "Combine", "Experts"]),
     "QuantizedExperts": _HALF_TYPES,
     # Upstream declares float16 only for a weight layout that its kernel does not read.
     "DispatchFFNCombine": ("bfloat16",),

@@ -9,10 +9,9 @@ import torch.distributed as dist
 import torch_npu
 from torch import Tensor
 
-from ...conformance import Unsupported
-from ...spec.tensors import Attrs
-from ..torch.exchange import Groups, process_group
-from ..torch.tensors import TorchTensors
+from moespec.conformance import Attrs, Unsupported
+from moespec.kernels.exchange import Groups, process_group
+from moespec.kernels.tensors import TorchTensors
 
 _FRACTAL_NZ = 29
 _ACTIVATIONS = ("none", "gelu", "silu", "relu", "fastgelu")

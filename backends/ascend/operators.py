@@ -8,8 +8,8 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from ...spec.tensors import Attrs
-from ..torch.tensors import TorchTensors
+from moespec.conformance import Attrs
+from moespec.kernels.tensors import TorchTensors
 
 # torch_npu's codes.
 _COUNTS = 1

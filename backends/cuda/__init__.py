@@ -1,4 +1,4 @@
-"""Our Triton kernels for NVIDIA GPUs, and their adapters.
+"""The adapters of our Triton kernels.
 
 Importing this package imports neither torch nor triton.
 """

@@ -7,25 +7,21 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ...conformance import Unavailable
-from ...spec.tensors import Attrs
-from ..torch.base import EVERY_OPERATOR, TorchDeviceBackend, require
+from moespec.backends.torch.base import TorchDeviceBackend, require
+from moespec.conformance import Attrs, Unavailable, all_dtypes
+from moespec.kernels import triton as kernels
 
 if TYPE_CHECKING:
-    from ..torch.tensors import TorchTensors
-
-# The router keeps a token's scores in registers.
-MOST_ROUTED_EXPERTS = 16384
+    from moespec.kernels.tensors import TorchTensors
 
 
 class _TritonBackend(TorchDeviceBackend):
-    supports = EVERY_OPERATOR
-    limits = {"TopKRouter": (f"E <= {MOST_ROUTED_EXPERTS}",)}
+    opset = kernels.OPSET
+    supports = all_dtypes(kernels.OPERATORS, opset)
+    limits = {"TopKRouter": (f"E <= {kernels.MOST_ROUTED_EXPERTS}",)}
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-        from .operators import run
-
-        return run(op, tensors, attrs, self.groups)
+        return kernels.run(op, tensors, attrs, self.groups)
 
     def describe(self) -> Mapping[str, str]:
         return {**super().describe(), "triton": require("triton", "cuda").__version__}

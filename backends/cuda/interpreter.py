@@ -5,11 +5,12 @@ import functools
 import warnings
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from ...spec.tensors import BFLOAT16
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 @functools.cache

@@ -5,32 +5,16 @@ from __future__ import annotations
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ...conformance import Backend, Unavailable
-from ...spec.tensors import FLOAT_TYPES, Attrs, Tensors
+from moespec.conformance import Attrs, Backend, Tensors, Unavailable
 
 if TYPE_CHECKING:
     import torch
 
-    from .tensors import TorchTensors
-
-EVERY_OPERATOR: Mapping[str, Sequence[str]] = {
-    "TopKRouter": FLOAT_TYPES,
-    "RandomRouting": ("float16", "float32", "float64"),
-    "GateDispatchPartial": (*FLOAT_TYPES, "float64"),
-    "Dispatch": FLOAT_TYPES,
-    "RaggedMatMul": FLOAT_TYPES,
-    "Combine": FLOAT_TYPES,
-    "Experts": FLOAT_TYPES,
-    "QuantizedExperts": FLOAT_TYPES,
-    "ExpertChoiceMoE": FLOAT_TYPES,
-    "DispatchFFNCombine": FLOAT_TYPES,
-    "AlltoAllAllGatherBatchMatMul": ("float16", "bfloat16"),
-    "BatchMatMulReduceScatterAlltoAll": ("float16", "bfloat16"),
-}
+    from moespec.kernels.tensors import TorchTensors
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -62,7 +46,7 @@ class TorchDeviceBackend(Backend, ABC):
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
         import torch
 
-        from .tensors import float32_precision, same_bytes, to_numpy, to_torch
+        from moespec.kernels.tensors import float32_precision, same_bytes, to_numpy, to_torch
 
         tensors = {name: to_torch(array, self.device) for name, array in inputs.items()}
         with torch.no_grad(), float32_precision(tf32="tf32" in self.options):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ...spec.registry import operator
-from ..backend import Backend
-from ..cases import Case, digest
-from ..judge import Expectation, Verdict, expect
+from moespec.conformance.backend import Backend
+from moespec.conformance.cases import Case, digest
+from moespec.conformance.judge import Expectation, Verdict, expect
+from moespec.spec.registry import operator
 from .backends import CorrectBackend, correct_backends
 
 __all__ = ["CorrectBackend", "Score", "calibrate", "correct_backends"]

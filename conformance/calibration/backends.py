@@ -4,10 +4,10 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from ...spec.reference import reference
-from ...spec.registry import operators
-from ...spec.tensors import Attrs, Tensors
-from ..backend import Backend
+from moespec.conformance.backend import Backend
+from moespec.spec.reference import reference
+from moespec.spec.registry import operators
+from moespec.spec.tensors import Attrs, Tensors
 from .collective_kernels import COLLECTIVE_KERNELS
 from .kernels import KERNELS
 from .styles import STYLES, Style

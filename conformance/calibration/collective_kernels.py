@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...spec.tensors import Array, Attrs, Tensors
+from moespec.spec.tensors import Array, Attrs, Tensors
 from .kernels import by_expert, linear, weighted
 from .styles import Style, cut_to_ten_bits
 

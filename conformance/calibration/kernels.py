@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...spec.reference import reference
-from ...spec.tensors import Array, Attrs, Tensors
+from moespec.spec.reference import reference
+from moespec.spec.tensors import Array, Attrs, Tensors
 from .styles import Style
 
 GARBAGE = np.nan

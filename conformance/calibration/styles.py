@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...spec.tensors import BFLOAT16, Array, round_to
+from moespec.spec.tensors import BFLOAT16, Array, round_to
 
 ALL_ROUNDINGS = frozenset(
     {"x", "weight", "product", "z", "activation", "offset", "h", "y", "term", "partial sum"}

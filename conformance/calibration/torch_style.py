@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 from .styles import ALL_ROUNDINGS, Style
 
 

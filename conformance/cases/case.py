@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...spec.tensors import Attrs, Tensors
+from moespec.spec.tensors import Attrs, Tensors
 from .random import Shape
 
 TIERS = ("quick", "full", "large")

@@ -8,7 +8,8 @@ one magnitude a token besides, which int8 holds in blocks of any size.
 
 import numpy as np
 
-from ...spec.tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
+from moespec.spec.weight_formats import weight_format
 from .case import Signature
 from .factors import float32s, round_up
 from .generator import Settings
@@ -32,8 +33,9 @@ def signature(s: Settings, rank: int) -> Signature:
     }
     for layer, rows, columns in (("1", N, H), ("2", H, I)):
         if "bits" in s:
-            inputs["w" + layer] = ("uint8", (L, rows, columns * s["bits"] // 8))
-            inputs["s" + layer] = ("float32", (L, rows, _blocks(s, columns)))
+            form = weight_format(s)
+            codes, scales = form.stored_shapes((L, rows, columns))
+            inputs |= {"w" + layer: ("uint8", codes), "s" + layer: (form.scale, scales)}
         else:
             inputs["w" + layer] = (W, (L, rows, columns))
     return inputs | {name: (W, (L, rows)) for name, rows in (("b1", N), ("b2", H)) if s[name]}
@@ -44,7 +46,7 @@ def draw(s: Settings, rank: int, random: Random) -> Tensors:
     ids = expert_ids(random, s["routing"], (s["T"], s["k"]), s["num_experts"] or local.stop, local)
     inputs = (_exact if s["matrix"] in _EXACT_PATTERNS else _real)(s, random, ids)
     if "bits" in s:
-        inputs |= {name: _packed(inputs[name], s["bits"]) for name in ("w1", "w2")}
+        inputs |= {name: weight_format(s).encode(inputs[name]) for name in ("w1", "w2")}
     unread = (inputs["ids"] < local.start) | (inputs["ids"] >= local.stop)
     return inputs | {"weights": poison_unread(s["weights"], inputs["weights"], unread)}
 
@@ -153,9 +155,3 @@ def _largest_h_and_term(s: Settings, largest_product: int, largest_weight: int) 
 
 def _blocks(s: Settings, columns: int) -> int:
     return columns // int(s["block_size"] or columns)
-
-
-def _packed(codes: Array, bits: int) -> Array:
-    unsigned = codes.astype(np.int8, copy=False).view(np.uint8)
-    unsigned += np.uint8(1 << (bits - 1))
-    return unsigned if bits == 8 else unsigned[..., ::2] | (unsigned[..., 1::2] << 4)

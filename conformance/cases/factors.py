@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ...spec.tensors import FLOAT_TYPES
+from moespec.spec.tensors import FLOAT_TYPES
 from .generator import Factor, Group, Settings
 
 # Either side of the vector widths and tile sizes that kernels use, and the sizes of register blocks.

@@ -7,16 +7,19 @@ The setting "exponents" multiplies the inputs that it names by powers of two.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations, compress, product
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...spec.constraints import world_size
-from ...spec.registry import Operator
-from ...spec.tensors import Array, Tensors, dtype_of
+from moespec.spec.call import TensorInfo
+from moespec.spec.constraints import world_size
+from moespec.spec.opsets import attrs_in, lowest_opset
+from moespec.spec.registry import SUITE_OPSETS, operator, versions
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import Array, Tensors, dtype_of
 from .case import TIERS, Case, Signature
 from .covering import covering
 from .random import Random, Shape
@@ -32,6 +35,7 @@ class Group:
 
     A factor replaces the option of the same name. Options that are not crossed still vary from case to case.
     ``tier`` is the first tier that holds the group. A ``plain`` group has no options but the dtype.
+    ``since`` is the first suite version that holds it.
     """
 
     kind: str
@@ -42,6 +46,7 @@ class Group:
     settings: Settings = field(default_factory=dict)
     tier: str = "full"
     plain: bool = False
+    since: int = 1
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,19 @@ class Generator:
     conflicts: Sequence[tuple[str, str]] = ()
     range_limits: Sequence[str] = ()
 
-    def cases(self, op: Operator, tier: str, seed: int) -> Iterator[Case]:
+    def cases(self, op: Operator, tier: str, seed: int, version: int) -> Iterator[Case]:
+        """Those of a suite version that this version of the operator can express."""
         for group in self.groups:
-            if TIERS.index(group.tier) <= TIERS.index(tier):
+            if group.since <= version and TIERS.index(group.tier) <= TIERS.index(tier):
+                # A later attribute must not take over a setting of the same name.
+                then = operator(op.name, max(SUITE_OPSETS[group.since], versions(op.name)[0].since_version))
                 for labels, settings in self._rows(group):
                     name = "-".join(label for label in (group.name, *labels) if label)
-                    yield self._case(op, group.kind, name, settings, seed)
+                    case = self._case(then, group.kind, name, settings, seed)
+                    if then.since_version <= op.since_version:
+                        yield case
+                    elif _lowest_opset(case) <= op.since_version:
+                        yield replace(case, attrs=attrs_in(op.since_version, op.name, case.attrs))
 
     def _rows(self, group: Group) -> Iterator[tuple[list[str], Settings]]:
         options = {name: factor for name, factor in self.options.items() if name not in group.factors}
@@ -108,7 +120,7 @@ class Generator:
         settings["seed"] = seed
         attrs = {key: value for key, value in settings.items() if key in op.attributes}
         ranks = world_size(op.name, attrs)
-        complete = {**op.with_defaults(attrs), **settings}
+        complete = {**operator(op.name).with_defaults(attrs), **settings}
         return Case(
             id=identifier,
             op=op.name,
@@ -133,6 +145,11 @@ class Generator:
                 values[name] = np.ldexp(values[name].astype(np.float32), exponent)
             inputs.append({name: _stored(values[name], *spec) for name, spec in signature.items()})
         return inputs
+
+
+def _lowest_opset(case: Case) -> int:
+    ranks = ({name: TensorInfo(*spec) for name, spec in rank.items()} for rank in case.signatures())
+    return max(lowest_opset(case.op, inputs, case.attrs) for inputs in ranks)
 
 
 def _stored(values: Array, dtype: str, shape: Shape) -> Array:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 from .random import Random, Shape
 from .values import SIGNIFICANT_BITS, one_hot
 

@@ -4,16 +4,21 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby
 
-from ...spec.counterexamples import Counterexample, counterexamples
-from ...spec.registry import Operator
-from ...spec.tensors import Tensors
+from moespec.spec.constraints import violations
+from moespec.spec.counterexamples import Counterexample, counterexamples
+from moespec.spec.registry import operator
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import Tensors
 from .case import Case, Signature
 
 
-def negative_cases(op: Operator, tier: str, seed: int, left_out: Sequence[str]) -> Iterator[Case]:
+def negative_cases(
+    op: Operator, tier: str, seed: int, left_out: Sequence[str], latest: int
+) -> Iterator[Case]:
     """Every way of breaking a constraint on data, and one way of breaking each other, with dtypes in turn.
 
     The quick tier has one case for each constraint on data, and one for the last of the static ones.
+    A call that a later opset, up to ``latest``, makes valid need no longer be refused.
     """
     constraints = [each for each in op.constraints if each.id.partition(".")[2] not in left_out]
     last_static = [each for each in constraints if each.check not in ("data", "ranks")][-1]
@@ -23,16 +28,18 @@ def negative_cases(op: Operator, tier: str, seed: int, left_out: Sequence[str]) 
             continue
         # Finding an operator's counterexamples takes a while, so the quick tier asks for one dtype only.
         turn = 0 if is_quick else position
-        ways = len(_by_constraint(op.name, op.dtypes[0])[constraint.id])
+        ways = len(_by_constraint(op, op.dtypes[0])[constraint.id])
         for way in range(turn, turn + (ways if constraint.check == "data" and tier != "quick" else 1)):
             dtype = op.dtypes[way % len(op.dtypes)]
-            examples = _by_constraint(op.name, dtype)[constraint.id]
-            yield _case(op, dtype, examples[way % len(examples)], seed)
+            examples = _by_constraint(op, dtype)[constraint.id]
+            example = examples[way % len(examples)]
+            if operator(op.name, latest) is op or violations(op.name, example.inputs, example.attrs, latest):
+                yield _case(op, dtype, example, seed)
 
 
 @cache
-def _by_constraint(op: str, dtype: str) -> dict[str, list[Counterexample]]:
-    found = groupby(counterexamples(op, dtype), key=lambda example: example.constraint)
+def _by_constraint(op: Operator, dtype: str) -> dict[str, list[Counterexample]]:
+    found = groupby(counterexamples(op.name, dtype, op.since_version), key=lambda example: example.constraint)
     return {constraint: list(examples) for constraint, examples in found}
 
 

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from ...spec.tensors import Array, dtype_of
+from moespec.spec.tensors import Array, dtype_of
 
 Shape: TypeAlias = tuple[int, ...]
 Item = TypeVar("Item")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 from .factors import levels
 from .random import Random, Shape
 

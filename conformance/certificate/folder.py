@@ -5,19 +5,12 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ...spec.tensors import Tensors
-from ..checks import Problem
-from ..storage import (
-    MAX_JSON_BYTES,
-    FormatError,
-    dump_json,
-    inside,
-    make_folder,
-    read_bytes,
-    read_json,
-    write_bytes,
-)
-from ..tensorfile import MAX_HEADER_BYTES, encode
+from moespec.conformance.problem import Problem
+from moespec.conformance.tensorfile import MAX_HEADER_BYTES, encode
+from moespec.documents import MAX_JSON_BYTES, dump_json, read_json
+from moespec.errors import FormatError
+from moespec.files import inside, make_folder, read_bytes, write_bytes
+from moespec.spec.tensors import Tensors
 from .html import render_html
 from .junit import render_junit
 from .report import Report, read_report

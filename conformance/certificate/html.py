@@ -11,9 +11,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from ...spec.registry import operators
-from ...spec.text import plain_text
-from ..results import CaseResult, format_ratio
+from moespec.conformance.results import CaseResult, format_ratio
+from moespec.spec.registry import operators
+from moespec.text import plain_text
 from .report import Report, tally
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")

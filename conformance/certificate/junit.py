@@ -4,8 +4,8 @@ import math
 from itertools import groupby
 from xml.etree import ElementTree
 
-from ...spec.text import plain_text
-from ..results import CaseResult
+from moespec.conformance.results import CaseResult
+from moespec.text import plain_text
 from .report import Report, tally
 
 # A claimed case that did not run is no pass, so it must not look like a harmless skip.

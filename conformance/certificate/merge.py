@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...spec.errors import MoespecError
-from ..cases import Case
-from ..checks import Problem
-from ..execution import shorten
-from ..results import CaseResult
-from ..storage import MAX_JSON_BYTES
+from moespec.conformance.cases import Case
+from moespec.conformance.problem import Problem
+from moespec.conformance.results import CaseResult
+from moespec.documents import MAX_JSON_BYTES
+from moespec.errors import MoespecError
+from moespec.text import shorten
 from .folder import REPORT, Certificate, CertificateWriter, outputs_name, saved_names
 from .report import Report
 from .waivers import waive
@@ -24,7 +24,7 @@ def merge(folders: Sequence[Path], out: Path) -> tuple[Report, str]:
     found: dict[str, tuple[Certificate, CaseResult]] = {}
     for shard in shards:
         shard.read(REPORT)
-        if [case.id for case in shard.report.cases] != [case.id for case in shard.report.selection.cases()]:
+        if [case.id for case in shard.report.cases] != [case.id for case in shard.report.suite_cases()]:
             raise MoespecError(f"{shard.folder} does not list the cases of its shard")
         found |= {result.id: (shard, result) for result in shard.report.cases}
     selection = replace(reports[0].selection, shard=None)
@@ -37,7 +37,7 @@ def merge(folders: Sequence[Path], out: Path) -> tuple[Report, str]:
         host=_united(report.host for report in reports),
         folder=str(out),
     )
-    cases = selection.cases()
+    cases = merged.suite_cases()
     merged = replace(merged, cases=[waive(found[case.id][1], merged.waivers, merged.day) for case in cases])
     writer = CertificateWriter(out)
     for case in cases:
@@ -75,7 +75,7 @@ def _in_order(shards: list[Certificate]) -> list[Certificate]:
 
 def _shared(report: Report) -> dict[str, object]:
     return {
-        "versions": (report.moespec_version, report.opset_version, report.selection.suite_version),
+        "versions": (report.moespec_version, report.selection.suite_version),
         "tier, seed or selection": replace(report.selection, shard=None),
         "number of shards": report.selection.shard and report.selection.shard[1],
         "backend or its claims": replace(report.backend, device={}),

@@ -10,11 +10,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-from ...spec.registry import OPSET_VERSION
-from ..claims import Claims
-from ..results import STATUSES, CaseResult
-from ..selection import Selection
-from ..storage import FormatError, dump_json, read_json
+from moespec.conformance.cases import Case
+from moespec.conformance.claims import Claims
+from moespec.conformance.results import STATUSES, CaseResult
+from moespec.conformance.selection import Selection
+from moespec.documents import dump_json, read_json
+from moespec.errors import FormatError
 from .waivers import Waiver
 
 EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
@@ -38,7 +39,6 @@ class Report:
     """``adapter`` and ``folder`` are the command line's words, and serve only to write replay commands."""
 
     moespec_version: str = field(default_factory=lambda: version("moespec"))
-    opset_version: int = OPSET_VERSION
     created: str = field(default_factory=_now)
     seconds: float = 0.0
     selection: Selection
@@ -48,6 +48,11 @@ class Report:
     folder: str
     waivers: list[Waiver] = field(default_factory=list)
     cases: list[CaseResult] = field(default_factory=list)
+    overturned: Mapping[str, str] = field(default_factory=dict)
+    """The cases that passed and that a later suite's judge fails, with why. `verify` finds them."""
+
+    def suite_cases(self) -> list[Case]:
+        return self.selection.cases(self.backend.opset)
 
     @property
     def day(self) -> date:
@@ -65,7 +70,7 @@ class Report:
         # Refusals alone show nothing: a backend that only raises would earn them all.
         computed = any(case.status == "passed" and case.kind != "negative" for case in self.cases)
         shown = computed or (counts["passed"] and (self.selection.patterns or self.selection.shard))
-        return "passed" if shown and not counts["not_run"] else "incomplete"
+        return "passed" if shown and not counts["not_run"] and not self.overturned else "incomplete"
 
     @property
     def reservations(self) -> list[str]:
@@ -95,6 +100,11 @@ class Report:
             sentences.append(f"{counts['failed']:,} of {claimed:,} claimed cases failed.")
         if counts["not_run"]:
             sentences.append(f"{counts['not_run']:,} of {claimed:,} claimed cases did not run.")
+        if self.overturned:
+            sentences.append(
+                f"{len(self.overturned):,} of {claimed:,} claimed cases passed by the rules of suite "
+                f"{self.selection.suite_version}, and fail today's judge. Run the suite again."
+            )
         if self.verdict == "passed":
             sentences.append(f"{counts['passed']:,} of {claimed:,} claimed cases passed.")
         elif not sentences:
@@ -139,7 +149,10 @@ class Report:
             "waivers": [waiver.to_json() for waiver in self.waivers],
             "cases": [case.to_json() for case in self.cases],
         }
-        return dump_json("report", {"summary": self.summary, **vars(self), **nested})
+        stored = {key: value for key, value in vars(self).items() if key != "overturned"}
+        return dump_json(
+            "report", {"summary": self.summary, "opset_version": self.backend.opset, **stored, **nested}
+        )
 
 
 def read_report(path: Path) -> tuple[Report, dict[str, Any]]:
@@ -153,6 +166,8 @@ def read_report(path: Path) -> tuple[Report, dict[str, Any]]:
         raise FormatError(f"{path}, at created: {error}") from None
     document["selection"] = Selection.from_json(document["selection"])
     document["backend"] = Claims.from_json(document["backend"], f"{path}, at backend")
+    if document.pop("opset_version") != document["backend"].opset:
+        raise FormatError(f"{path}, at opset_version: it is not the opset of the backend's claims")
     document["waivers"] = [Waiver.from_json(entry, str(path)) for entry in document["waivers"]]
     document["cases"] = [CaseResult(**entry) for entry in document["cases"]]
     return Report(**document), stated

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...spec.constraints import validate
-from ...spec.errors import MoespecError
-from ..checks import Problem
-from ..storage import MAX_JSON_BYTES, MAX_TYPED_BYTES, FormatError, dump_json, inside, read_bytes, read_json
-from ..tensorfile import MAX_HEADER_BYTES, decode, encode
+from moespec.conformance.problem import Problem
+from moespec.conformance.tensorfile import MAX_HEADER_BYTES, decode, encode
+from moespec.documents import MAX_JSON_BYTES, MAX_TYPED_BYTES, dump_json, read_json
+from moespec.errors import FormatError, MoespecError
+from moespec.files import inside, read_bytes
+from moespec.spec.constraints import validate
 from .folder import REPORT, SAVED_CASE, SAVED_INPUTS, CertificateWriter, saved_names
 from .report import read_report
 
@@ -56,7 +57,7 @@ def load_case(path: Path, case_id: str | None = None) -> SavedCase:
 
 def _regenerate(folder: Path, case_id: str) -> SavedCase:
     report, _ = read_report(inside(folder, REPORT))
-    case = next((case for case in report.selection.cases() if case.id == case_id), None)
+    case = next((case for case in report.suite_cases() if case.id == case_id), None)
     if case is None:
         raise MoespecError(f"{folder} has no case '{case_id}'")
     return SavedCase(case.id, Problem.of(case), report.adapter, report.selection.tier)

@@ -4,7 +4,8 @@ Anybody can recompute the manifest's digests, so they catch accidents only. Ever
 states and that follows from the suite, the claims or the outputs is derived here anew.
 
 Facts must agree whichever release wrote them. Wording, pages and error figures must agree only within a
-release, so that later ones are free to change them.
+release, so that later ones are free to change them. A pass that today's judge rejects is a flaw only if the
+rules of the certificate's own suite reject it too.
 """
 
 import math
@@ -17,11 +18,12 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from ..cases import Case, Track, digest
-from ..checks import Problem, judged
-from ..results import CaseResult, Result, identity
-from ..storage import FormatError
-from ..tensorfile import TensorFileError, decode
+from moespec.conformance.cases import SUITE_VERSION, Case, Track, digest
+from moespec.conformance.checks import judged
+from moespec.conformance.problem import Problem
+from moespec.conformance.results import CaseResult, Result, identity
+from moespec.conformance.tensorfile import TensorFileError, decode
+from moespec.errors import FormatError
 from .folder import RENDERINGS, REPORT, Certificate, evidence_names, saved_names
 from .report import Report
 from .waivers import today, waive
@@ -51,8 +53,9 @@ def verify(folder: Path, track: Track = iter) -> Verification:
     """Raises `FormatError` if the folder cannot be read as a certificate at all."""
     certificate = Certificate(folder)
     stated = certificate.report
-    cases = stated.selection.cases()
+    cases = stated.suite_cases()
     flaws, differences, results = list(_case_list_flaws(stated, cases)), [], []
+    overturned = {}
     for case, result in () if flaws else zip(track(cases), stated.cases, strict=True):
         try:
             _check_standing(stated, case, result)
@@ -60,13 +63,15 @@ def verify(folder: Path, track: Track = iter) -> Verification:
         except (_Flaw, FormatError) as flaw:
             flaws.append(f"{case.id}: {flaw}")
             continue
-        if difference := _difference(result, again):
+        if result.status == "passed" and again.status != "passed":
+            overturned[case.id] = again.message
+        elif difference := _difference(result, again):
             differences.append(f"{case.id}: {difference}")
             result = replace(result, error_ratio=again.error_ratio, statistic_ratio=again.statistic_ratio)
         results.append(replace(result, message=again.message) if result.status == "outside" else result)
     flaws += _document_flaws(certificate)
     differences += _document_differences(certificate)
-    report = stated if flaws else replace(stated, cases=results)
+    report = stated if flaws else replace(stated, cases=results, overturned=overturned)
     writer, reader = _release(stated), Version(version("moespec"))
     if _FIRST_RELEASE <= writer < reader:
         return Verification(report, certificate.fingerprint, flaws, bool(differences))
@@ -143,9 +148,12 @@ def _judged_again(certificate: Certificate, problem: Problem, result: CaseResult
         raise _Flaw(f"its outputs cannot be read: {error}") from None
     if digest(outputs) != result.outputs or len(outputs) != result.ranks:
         raise _Flaw("its outputs are not those that the report names")
-    again = judged(problem, outputs, certificate.report.backend.options)
+    options, suite = certificate.report.backend.options, certificate.report.selection.suite_version
+    again = judged(problem, outputs, options)
     if result.status == "passed" and again.status != "passed":
-        raise _Flaw(f"it is listed as passed, but its outputs failed. {again.message}")
+        then = again if suite == SUITE_VERSION else judged(problem, outputs, options, suite)
+        if then.status != "passed":
+            raise _Flaw(f"it is listed as passed, but its outputs failed. {then.message}")
     return again
 
 

@@ -7,9 +7,10 @@ from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
-from ..cases import matches
-from ..results import CaseResult
-from ..storage import MAX_TYPED_BYTES, FormatError, read_json
+from moespec.conformance.cases import matches
+from moespec.conformance.results import CaseResult
+from moespec.documents import MAX_TYPED_BYTES, read_json
+from moespec.errors import FormatError
 
 
 @dataclass(frozen=True)

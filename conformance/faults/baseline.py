@@ -6,8 +6,8 @@ attributes and dtypes pairwise. Its tolerances are among the tightest in the tes
 
 import numpy as np
 
-from ...spec.tensors import Array, Tensors
-from ..cases import Case
+from moespec.conformance.cases import Case
+from moespec.spec.tensors import Array, Tensors
 
 _TOLERANCES = {"float64": 1e-3, "float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 _INT8_TOLERANCE = 0.065

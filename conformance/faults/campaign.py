@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
-from ...spec.call import TensorInfo
-from ...spec.reference import reference
-from ...spec.tensors import Tensors
-from ..cases import Case, Track
-from ..checks import Problem, check, in_process, repeated
-from ..results import Result
+from moespec.conformance.attempts import in_process, repeated
+from moespec.conformance.cases import Case, Track
+from moespec.conformance.checks import check
+from moespec.conformance.problem import Problem
+from moespec.conformance.results import Result
+from moespec.spec.call import TensorInfo
+from moespec.spec.reference import reference
+from moespec.spec.tensors import Tensors
 from .baseline import all_close, is_usual_test
 from .fault import Fault, KernelBackend, PlantedCrash
 

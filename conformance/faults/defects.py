@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ...spec.tensors import Array, Tensors, dtype_of
+from moespec.spec.tensors import Array, Tensors, dtype_of
 from .fault import Change, PlantedCrash, Step, after, around, both, instead
 from .kernels import Kernel
 

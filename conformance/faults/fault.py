@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...spec.constraints import holds
-from ...spec.registry import operator
-from ...spec.tensors import Attrs, Tensors
-from ..backend import Backend
+from moespec.conformance.backend import Backend
+from moespec.spec.constraints import holds
+from moespec.spec.registry import operator
+from moespec.spec.tensors import Attrs, Tensors
 from .kernels import KERNELS, Kernel
 
 Change: TypeAlias = Callable[[type[Kernel]], type[Kernel]]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ...spec.tensors import BFLOAT16, Attrs, Tensors
+from moespec.spec.tensors import BFLOAT16, Attrs, Tensors
 from .expectation import OPTIONS, Expectation, checked_options
 from .verdict import ConformanceWarning, Failure, Verdict
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 from .estimate import Estimate, quotient, repetition
-from .formats import FLOAT32, TF32, Format, format_of
+from .float_types import FLOAT32, TF32, FloatType, float_type
 from .functions import DIVISION_RELATIVE, Activation
 from .matrices import Matrices
 
@@ -17,7 +17,7 @@ _PROBED_PAIRS = np.triu_indices(9, 1)
 class Arithmetic:
     """Bounds every conforming kernel at once. ``site`` names a rounding that a kernel may take or leave."""
 
-    def __init__(self, storage: Format, *, tf32: bool = False) -> None:
+    def __init__(self, storage: FloatType, *, tf32: bool = False) -> None:
         self.storage = storage
         self.tf32 = tf32
 
@@ -27,7 +27,7 @@ class Arithmetic:
         magnitude = np.abs(value)
         if not magnitude.max(initial=0) < np.inf:
             value[np.isinf(value)] = np.nan
-        small = magnitude < format_of(array.dtype).tiny
+        small = magnitude < float_type(array.dtype).tiny
         if not (small.any() and magnitude[small].any()):
             return Estimate(value)
         flushed = np.where(small, magnitude, 0.0)
@@ -36,7 +36,7 @@ class Arithmetic:
     def narrow(self, array: Array, site: str) -> Estimate:
         """An input that may be rounded to the storage type. That error is known, not estimated."""
         given = self.read(array)
-        if format_of(array.dtype) == self.storage:
+        if float_type(array.dtype) == self.storage:
             return given
         magnitude = np.abs(given.value)
         error = np.abs(self.storage.nearest(given.value) - given.value)
@@ -47,7 +47,7 @@ class Arithmetic:
         """``value``, for which a kernel may use ``other``."""
         return Estimate(value, np.abs(other - value), (other - value) ** 2)
 
-    def round(self, number: Estimate, site: str, target: Format | None = None) -> Estimate:
+    def round(self, number: Estimate, site: str, target: FloatType | None = None) -> Estimate:
         """A result that may be rounded to ``target``, by default the storage type, and then flushed."""
         target = target or self.storage
         if target == FLOAT32:

@@ -3,26 +3,29 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from ...spec.tensors import Array, Attrs, Tensors
+from moespec.spec.tensors import Array, Attrs, Tensors
 from .arithmetic import Arithmetic
 from .comparisons import Bounded, blocks
 from .estimate import Estimate
-from .formats import format_of
+from .float_types import float_type
 
 
 @dataclass(frozen=True)
-class Call:
+class JudgedCall:
     ranks: Sequence[Tensors]
     attrs: Attrs
     exact: bool
     tf32: bool
+    suite: int
+    """Whose rules apply. A stricter rule names the suite that brought it, so that `verify` can tell an
+    earlier certificate that it fails from a forged one."""
 
     @property
     def inputs(self) -> Tensors:
         return self.ranks[0]
 
     def arithmetic(self, stored_like: Array) -> Arithmetic:
-        return Arithmetic(format_of(stored_like.dtype), tf32=self.tf32)
+        return Arithmetic(float_type(stored_like.dtype), tf32=self.tf32)
 
     def bounded(
         self,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 
 
 class Ranking(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Protocol
 
 import numpy as np
 
-from ...spec.tensors import Array, Tensors, round_to
+from moespec.spec.tensors import Array, Tensors, round_to
 from .arithmetic import Arithmetic
 from .estimate import Estimate, repetition
-from .formats import format_of
+from .float_types import float_type
 from .statistics import FEW_DEGREES, RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import Failure, Verdict
 from .witnesses import Witness, extreme_witnesses, ideal, varied_witnesses
@@ -128,7 +128,7 @@ class Bounded:
         if self.exact:
             rounded = round_to(value, self.dtype).astype(np.float64)
             return Estimate(rounded, np.broadcast_to(np.where(free, np.inf, 0.0), value.shape))
-        crowded, equal_pairs = repetition(value, format_of(self.dtype))
+        crowded, equal_pairs = repetition(value, float_type(self.dtype))
         tested = ~free & ~crowded[:, None] & np.isfinite(variance + shared).all(axis=1, keepdims=True)
         shared = np.maximum(shared, np.sqrt(equal_pairs)[:, None] * variance)
         return Estimate(
@@ -196,7 +196,7 @@ class Bounded:
             tallies = tallies or [Tally(self.count, golden.value.shape[1]) for _ in kernels]
             for kernel, tally in zip(kernels, tallies, strict=True):
                 result = next(iter(self.model(kernel, rows)))
-                tally.add(rows, golden, kernel.output(result.value, format_of(self.dtype)))
+                tally.add(rows, golden, kernel.output(result.value, float_type(self.dtype)))
         return [tally.statistics() for tally in tallies]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...spec.tensors import Array
-from .formats import FLOAT32, Format
+from moespec.spec.tensors import Array
+from .float_types import FLOAT32, FloatType
 
 
 def _none() -> Array:
@@ -93,7 +93,7 @@ class Estimate:
         error = FLOAT32.unit * reach + np.minimum(reach, FLOAT32.tiny)
         return self.widened(error, error**2).within(FLOAT32, reach)
 
-    def within(self, number_format: Format, reach: Array) -> "Estimate":
+    def within(self, number_format: FloatType, reach: Array) -> "Estimate":
         """Unspecified wherever ``reach`` overflows the format."""
         overflows = reach > number_format.largest
         return replace(self, value=np.where(overflows, np.nan, self.value)) if overflows.any() else self
@@ -112,7 +112,7 @@ def quotient(numerator: Array, denominator: Array) -> Array:
     return result
 
 
-def repetition(values: Array, number_format: Format) -> tuple[Array, Array]:
+def repetition(values: Array, number_format: FloatType) -> tuple[Array, Array]:
     """Equal values have equal rounding errors.
 
     For each row: whether it has too few distinct values for its errors to be taken as independent, and about

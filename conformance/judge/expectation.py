@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ...spec.constraints import format_shape, validate
-from ...spec.errors import MoespecError
-from ...spec.inference import infer
-from ...spec.registry import operator
-from ...spec.tensors import Attrs, Tensors
-from .call import Call
-from .comparisons import Exact
+from moespec.errors import MoespecError
+from moespec.spec.constraints import format_shape, validate
+from moespec.spec.inference import infer
+from moespec.spec.registry import SUITE_VERSION, operator
+from moespec.spec.tensors import Attrs, Tensors
+from .call import JudgedCall
+from .comparisons import Bounded, Exact
 from .operators import CHECKS
 from .verdict import Failure, Verdict, merge
 
@@ -29,14 +29,20 @@ class Expectation:
     """
 
     def __init__(
-        self, op: str, inputs: Sequence[Tensors], attrs: Attrs, exact: bool, options: Iterable[str]
+        self,
+        op: str,
+        inputs: Sequence[Tensors],
+        attrs: Attrs,
+        exact: bool,
+        options: Iterable[str],
+        suite: int = SUITE_VERSION,
     ) -> None:
         options = checked_options(options)
         validate(op, list(inputs), attrs)
         attrs = operator(op).with_defaults(attrs)
         # In DispatchFFNCombine the operands are int8, which tf32 holds exactly.
         tf32 = "tf32" in options and op != "DispatchFFNCombine"
-        call = Call(inputs, attrs, exact and not tf32, tf32)
+        call = JudgedCall(inputs, attrs, exact and not tf32, tf32, suite)
         with np.errstate(all="ignore"):
             self._checks = CHECKS[op](call)
         self._types = [
@@ -45,7 +51,7 @@ class Expectation:
         ]
         # Where the data decides an output's length, so does its golden.
         for check in self._checks:
-            if isinstance(check, Exact):
+            if isinstance(check, Exact | Bounded):
                 dtype, shape = self._types[check.rank][check.output]
                 if shape and not isinstance(shape[0], int):
                     self._types[check.rank][check.output] = dtype, (check.count, *shape[1:])

@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from ...spec.tensors import Array
-from .formats import FLOAT16, FLOAT32, Format
+from moespec.spec.tensors import Array
+from .float_types import FLOAT16, FLOAT32, FloatType
 
 DIVISION_RELATIVE = 2.0**-21
 EXP_RELATIVE = 2.0**-21
@@ -37,13 +37,13 @@ def sigmoid(z: Array) -> Array:
     return result
 
 
-def sigmoid_scores(logits: Array, stored: Format) -> tuple[Array, Array]:
+def sigmoid_scores(logits: Array, stored: FloatType) -> tuple[Array, Array]:
     """The scores and their hard bounds. A logit of -inf scores 0, within the same allowance."""
     scores = sigmoid(logits)
     return scores, (SIGMOID_RELATIVE + _flushable(logits, stored)) * scores + SIGMOID_ABSOLUTE
 
 
-def softmax_scores(logits: Array, stored: Format) -> tuple[Array, Array]:
+def softmax_scores(logits: Array, stored: FloatType) -> tuple[Array, Array]:
     """The softmax over the last axis, and its hard bounds."""
     top = logits.max(axis=-1, keepdims=True)
     powers = np.exp(logits - top)
@@ -106,7 +106,7 @@ def _cdf_table() -> Array:
     return np.stack([np.array(cdf), np.exp(-grid * grid / 2) / math.sqrt(2 * math.pi)])
 
 
-def _flushable(logits: Array, stored: Format) -> Array:
+def _flushable(logits: Array, stored: FloatType) -> Array:
     return np.where(np.abs(logits) < stored.tiny, np.abs(logits), 0.0)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 from .estimate import Estimate
 
 SLAB_ELEMENTS = 2**16

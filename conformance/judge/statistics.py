@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 from .estimate import Estimate, quotient
 
 FALSE_ALARM_RATE = 1e-8
@@ -68,7 +68,7 @@ class Tally:
         return float(quotient(self._counts.sum() ** 2, spread))
 
     def statistics(self) -> dict[str, Statistic]:
-        """By the names in ``RULES``. Call it only if ``degrees_of_freedom`` is above zero."""
+        """By the names in ``RULES``. JudgedCall it only if ``degrees_of_freedom`` is above zero."""
         counts, redundancy, repeats = self._counts, self._redundancy(), self._repeats()
         elements, signal = counts.sum(), self._signals.sum()
         scale = quotient(self._projections.sum(), signal)

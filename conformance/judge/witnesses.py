@@ -8,10 +8,10 @@ import random
 
 import numpy as np
 
-from ...spec.tensors import Array
+from moespec.spec.tensors import Array
 from .arithmetic import INT8_PEAK, Arithmetic, block_peaks
 from .estimate import Estimate, quotient
-from .formats import FLOAT32, TF32, Format, format_of
+from .float_types import FLOAT32, TF32, FloatType, float_type
 from .functions import Activation
 from .matrices import Matrices
 
@@ -30,12 +30,12 @@ class Witness(Arithmetic):
         super().__init__(like.storage, tf32=like.tf32)
         self.number, self.share, self.lean, self.shifted = number, share, lean, shifted
 
-    def output(self, values: Array, number_format: Format) -> Array:
+    def output(self, values: Array, number_format: FloatType) -> Array:
         """A shifted witness has taken the last rounding on its own grid."""
         return values if self.shifted else number_format.nearest(values)
 
     def read(self, array: Array) -> Estimate:
-        return Estimate(self._flushed(array.astype(np.float64), format_of(array.dtype)))
+        return Estimate(self._flushed(array.astype(np.float64), float_type(array.dtype)))
 
     def narrow(self, array: Array, site: str) -> Estimate:
         return self._rounded(self.read(array).value, site, self.storage, 1.0)
@@ -43,7 +43,7 @@ class Witness(Arithmetic):
     def either(self, value: Array, other: Array, site: str) -> Estimate:
         return Estimate(other if self._takes(site) else value)
 
-    def round(self, number: Estimate, site: str, target: Format | None = None) -> Estimate:
+    def round(self, number: Estimate, site: str, target: FloatType | None = None) -> Estimate:
         return self._rounded(number.value, site, target or self.storage, self._stretch(site))
 
     def activate(self, z: Estimate, activation: Activation) -> Estimate:
@@ -92,7 +92,7 @@ class Witness(Arithmetic):
             return Estimate(TF32.truncated(number.value))
         return self._rounded(number.value, "tf32", TF32, 1.0) if self.tf32 else number
 
-    def _rounded(self, values: Array, site: str, target: Format, stretch: float) -> Estimate:
+    def _rounded(self, values: Array, site: str, target: FloatType, stretch: float) -> Estimate:
         if self._takes(site):
             values = self._flushed(
                 target.nearest(values * stretch, ties_away=self.lean > 0) / stretch, target
@@ -110,7 +110,7 @@ class Witness(Arithmetic):
             return False  # An operand that is already rounded loses nothing more to tf32.
         return self._draw(site).random() < self.share
 
-    def _flushed(self, values: Array, number_format: Format) -> Array:
+    def _flushed(self, values: Array, number_format: FloatType) -> Array:
         return np.where(np.abs(values) < number_format.tiny, 0.0, values) if self.lean < 0 else values
 
 

@@ -11,13 +11,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from ..cases import Case
-from ..certificate.folder import CertificateWriter
-from ..certificate.report import Report
-from ..certificate.waivers import Waiver, waive
-from ..checks import LOSSES, Attempt, Checked, Problem, assess, repeated
-from ..results import CaseResult, Result
-from ..selection import Selection
+from moespec.conformance.attempts import LOSSES, Attempt, repeated
+from moespec.conformance.cases import Case
+from moespec.conformance.certificate.folder import CertificateWriter
+from moespec.conformance.certificate.report import Report
+from moespec.conformance.certificate.waivers import Waiver, waive
+from moespec.conformance.checks import Checked, assess
+from moespec.conformance.problem import Problem
+from moespec.conformance.results import CaseResult, Result
+from moespec.conformance.selection import Selection
 from .failures import save_failures
 from .isolated import IsolatedBackend
 
@@ -51,7 +53,7 @@ def certify(
     Ctrl-C ends the run early, with a report that says so.
     """
     observer, started = observer or Observer(), time.monotonic()
-    cases = selection.cases()
+    cases = selection.cases(backend.claims.opset)
     report = Report(
         selection=selection,
         backend=backend.claims.only(selection.ops),

@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, zip_longest
 
-from ...spec.constraints import sizes
-from ...spec.registry import operator
-from ...spec.tensors import Attrs, Tensors
-from ..cases import Case
-from ..certificate.folder import CertificateWriter
-from ..certificate.saved_case import MAX_INPUT_BYTES, SavedCase, save_case
-from ..checks import Problem
-from ..execution import MAX_LOG, shorten
-from ..results import Result
+from moespec.conformance.cases import Case
+from moespec.conformance.certificate.folder import CertificateWriter
+from moespec.conformance.certificate.saved_case import MAX_INPUT_BYTES, SavedCase, save_case
+from moespec.conformance.execution import MAX_LOG
+from moespec.conformance.problem import Problem
+from moespec.conformance.results import Result
+from moespec.spec.constraints import sizes
+from moespec.spec.registry import operator
+from moespec.spec.tensors import Attrs, Tensors
+from moespec.text import shorten
 from .isolated import IsolatedBackend
 from .shrink import shrink
 

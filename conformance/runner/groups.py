@@ -1,22 +1,26 @@
 """The communicators that a backend finds in `groups`, from MPI or torch.distributed."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
-from ...spec.tensors import Attrs
-from ..backend import Backend
+import numpy as np
+
+from moespec.conformance.backend import Backend
+from moespec.spec.registry import operator
+from moespec.spec.tensors import Attrs
 
 Partition: TypeAlias = tuple[tuple[int, ...], ...]
 
 
-def partitions(attrs: Attrs, ranks: int) -> dict[str, Partition]:
+def partitions(op: str, attrs: Attrs) -> dict[str, Partition]:
     """For each group name in the attributes, the sets of ranks that each form one group of that name."""
-    if "group" in attrs:
-        return {attrs["group"]: (tuple(range(ranks)),)}
-    tp = attrs["tp_world_size"]
+    groups = operator(op).groups
+    sizes = [attrs[size] for size in groups.values()]
+    grid = np.arange(math.prod(sizes)).reshape(sizes, order="F")
     return {
-        attrs["group_ep"]: tuple(tuple(range(t, ranks, tp)) for t in range(tp)),
-        attrs["group_tp"]: tuple(tuple(range(first, first + tp)) for first in range(0, ranks, tp)),
+        attrs[name]: tuple(map(tuple, np.moveaxis(grid, axis, -1).reshape(-1, sizes[axis]).tolist()))
+        for axis, name in reversed(list(enumerate(groups)))
     }
 
 
@@ -28,9 +32,9 @@ class World(ABC):
         self.size = size
         self._made: dict[Partition, Any] = {}
 
-    def groups(self, attrs: Attrs, ranks: int) -> dict[str, Any]:
+    def groups(self, op: str, attrs: Attrs) -> dict[str, Any]:
         """This rank's communicators. Every rank of the world calls this, in the case or not."""
-        named = partitions(attrs, ranks)
+        named = partitions(op, attrs)
         for partition in named.values():
             if partition not in self._made:
                 self._made[partition] = self._split(partition)

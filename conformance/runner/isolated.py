@@ -9,13 +9,16 @@ from typing import Self
 
 import psutil
 
-from ...spec.errors import MoespecError
-from ..backend import Unavailable
-from ..cases import Case
-from ..checks import Attempt, Checked, Problem, assess, attempt
-from ..claims import Claims
-from ..discovery import IN_PROCESS
-from ..execution import BackendCall, Outcome, shorten
+from moespec.conformance.attempts import Attempt, attempt
+from moespec.conformance.backend import Unavailable
+from moespec.conformance.cases import Case
+from moespec.conformance.checks import Checked, assess
+from moespec.conformance.claims import Claims
+from moespec.conformance.discovery import IN_PROCESS
+from moespec.conformance.execution import BackendCall, Outcome
+from moespec.conformance.problem import Problem
+from moespec.errors import MoespecError
+from moespec.text import shorten
 from .launch import missing_launcher
 from .workers import Limits, StartError, Workers
 

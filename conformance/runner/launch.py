@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from ..execution import MAX_LOG
+from moespec.conformance.execution import MAX_LOG
 from . import wire
 
 _WORKER = f"{__package__}.worker"

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...spec.call import Call, TensorInfo
-from ...spec.constraints import sizes, violations
-from ...spec.registry import operator
-from ...spec.tensors import Array, Attrs, Tensors
+from moespec.spec.call import Call, TensorInfo
+from moespec.spec.constraints import sizes, violations
+from moespec.spec.registry import operator
+from moespec.spec.tensors import Array, Attrs, Tensors
 
 Predicate = Callable[[list[Tensors], Attrs], bool]
 

@@ -3,8 +3,8 @@
 import contextlib
 from dataclasses import dataclass
 
-from ...spec.errors import MoespecError
-from ..claims import Claims
+from moespec.conformance.claims import Claims
+from moespec.errors import MoespecError
 from .isolated import IsolatedBackend, limits_for
 from .workers import StartError
 

@@ -14,9 +14,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ...spec.errors import MoespecError
-from ...spec.tensors import Tensors
-from ..tensorfile import TensorFileError, encode, read
+from moespec.conformance.tensorfile import TensorFileError, encode, read
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Tensors
 
 TOKEN_VARIABLE = "MOESPEC_TOKEN"
 PATH_VARIABLE = "MOESPEC_SEARCH_PATH"

@@ -11,12 +11,12 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...spec.errors import MoespecError
-from ...spec.tensors import Tensors
-from ...spec.text import plain_text
-from ..backend import Backend
-from ..discovery import declared_by, find_backend
-from ..execution import BackendCall, Outcome, describe_error, execute, shorten
+from moespec.conformance.backend import Backend
+from moespec.conformance.discovery import declared_by, find_backend
+from moespec.conformance.execution import BackendCall, Outcome, describe_error, execute
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Tensors
+from moespec.text import plain_text, shorten
 from . import wire
 from .groups import World, join_world
 
@@ -79,7 +79,7 @@ def _answer(
     # This timer needs no interpreter lock, so it also ends a hang inside a C extension.
     faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True, file=_STDERR)
     if world:
-        backend.groups = world.groups(request["attrs"], request["ranks"])
+        backend.groups = world.groups(request["op"], request["attrs"])
     call = BackendCall(request["op"], inputs, request["attrs"], request["max_output_bytes"])
     outcome = execute(backend, call) if inputs else Outcome()
     faulthandler.cancel_dump_traceback_later()

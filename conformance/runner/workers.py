@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from ...spec.tensors import Tensors
-from ..backend import Unavailable
-from ..execution import MAX_LOG, BackendCall, Outcome, Trouble, combine, shorten
+from moespec.conformance.backend import Unavailable
+from moespec.conformance.execution import MAX_LOG, BackendCall, Outcome, Trouble, combine
+from moespec.spec.tensors import Tensors
+from moespec.text import shorten
 from . import wire
 from .launch import Launch
 
@@ -182,7 +183,6 @@ class Workers:
         request = {
             "op": call.op,
             "attrs": dict(call.attrs),
-            "ranks": ranks,
             "seconds": self.limits.seconds,
             "max_output_bytes": call.max_output_bytes,
         }

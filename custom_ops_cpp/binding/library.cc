@@ -28,7 +28,7 @@ CustomOp callbacks() {
   abi.version = kApiVersion;
   abi.GetName = [](const OrtCustomOp* op) { return schema_of(op).name; };
   abi.GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
-  abi.GetStartVersion = [](const OrtCustomOp* op) { return schema_of(op).since_version; };
+  abi.GetStartVersion = [](const OrtCustomOp* op) { return schema_of(op).first_version; };
   abi.GetEndVersion = [](const OrtCustomOp*) { return INT_MAX; };
   abi.GetInputTypeCount = [](const OrtCustomOp* op) { return schema_of(op).inputs.size(); };
   abi.GetOutputTypeCount = [](const OrtCustomOp* op) { return schema_of(op).outputs.size(); };
@@ -99,4 +99,8 @@ const char* MoespecInstructionSet() {
   } catch (const std::exception&) {
     return nullptr;
   }
+}
+
+const char* MoespecOperator(size_t index) {
+  return index < moespec::schemas().size() ? moespec::schemas()[index].name : nullptr;
 }

@@ -1,18 +1,20 @@
-"""Writes the C++ form of schemas/operators: `python -m generator OUT_DIR`, from custom_ops_cpp/."""
+"""Writes the C++ form of each schema that has a kernel: `python -m generator OUT_DIR`."""
 
 import sys
 from pathlib import Path
 
+from moespec.spec import registry
 from .schemas import schemas_source
 from .signatures import signatures_header
-from .specification import registry
 
+_KERNELS = Path(__file__).parents[1] / "operators"
 _NOTICE = "// Generated from schemas/operators by custom_ops_cpp/generator. Do not edit.\n"
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    operators = registry.operators()
+    sources = "".join(path.read_text("utf-8") for path in _KERNELS.glob("*.cc"))
+    operators = [op for op in registry.operators() if f"\nvoid compute(const {op.name}& " in sources]
     for name, text in (
         ("signatures.h", signatures_header(operators)),
         ("schemas.cc", schemas_source(operators)),

@@ -3,8 +3,10 @@
 import ast
 from collections.abc import Iterable, Sequence
 
-from .signatures import adapter, groups
-from .specification import expressions, registry
+from moespec.spec import expressions
+from moespec.spec.registry import versions
+from moespec.spec.schema import Attribute, Constraint, Layout, Operator, Tensor
+from .signatures import adapter
 from .translation import input_position, literal, string, translate, witnesses
 
 _DTYPES = {"bfloat16": "BFloat16", "uint8": "UInt8"}
@@ -12,7 +14,7 @@ _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusive
 _KEYWORDS = {"type", "default", "description", "enum", *_BOUNDS}
 
 
-def schemas_source(operators: Sequence[registry.Operator]) -> str:
+def schemas_source(operators: Sequence[Operator]) -> str:
     source = _Source()
     everything = source.table("Schema", [_schema(source, op) for op in operators])
     return f"""#include "generated/signatures.h"
@@ -43,7 +45,7 @@ class _Source:
     def function(self, parameter: str, result: str) -> str:
         return self._define("Value", f"([[maybe_unused]] {parameter}) {{ return {result}; }}")
 
-    def expression(self, op: registry.Operator, tree: ast.expr | expressions.Expression | None) -> str:
+    def expression(self, op: Operator, tree: ast.expr | expressions.Expression | None) -> str:
         if isinstance(tree, expressions.Expression):
             tree = tree.tree
         return "nullptr" if tree is None else self.function("const Scope& s", translate(op, tree))
@@ -60,13 +62,13 @@ def _row(*members: object) -> str:
     return f"{{{', '.join(map(str, members))}}}"
 
 
-def _schema(source: _Source, op: registry.Operator) -> str:
+def _schema(source: _Source, op: Operator) -> str:
     sizes = (_row(string(size.name), source.expression(op, size.value)) for size in op.sizes.values())
-    positions = (_row(*map(list(op.attributes).index, pair)) for pair in groups(op).items())
+    positions = (_row(*map(list(op.attributes).index, pair)) for pair in op.groups.items())
     return _row(
         string(op.name),
         string(op.domain),
-        op.since_version,
+        versions(op.name)[0].since_version,
         source.table("AttributeSchema", (_attribute(source, each) for each in op.attributes.values())),
         source.table("SizeSchema", sizes),
         source.table("TensorSchema", (_tensor(source, op, each) for each in op.inputs.values())),
@@ -77,7 +79,7 @@ def _schema(source: _Source, op: registry.Operator) -> str:
     )
 
 
-def _attribute(source: _Source, attribute: registry.Attribute) -> str:
+def _attribute(source: _Source, attribute: Attribute) -> str:
     schema = attribute.schema
     if unknown := set(schema) - _KEYWORDS:
         raise ValueError(f"{attribute.name}: no C++ check exists for the keywords {sorted(unknown)}")
@@ -93,12 +95,12 @@ def _attribute(source: _Source, attribute: registry.Attribute) -> str:
     )
 
 
-def _tensor(source: _Source, op: registry.Operator, tensor: registry.Tensor) -> str:
+def _tensor(source: _Source, op: Operator, tensor: Tensor) -> str:
     def axis(extent: expressions.Expression) -> str:
         size = list(op.sizes).index(extent.text) if extent.symbol in op.sizes else -1
         return _row(source.expression(op, extent), size)
 
-    def layout(each: registry.Layout) -> str:
+    def layout(each: Layout) -> str:
         return _row(source.expression(op, each.when), source.table("Layout::Axis", map(axis, each.shape)))
 
     return _row(
@@ -111,7 +113,7 @@ def _tensor(source: _Source, op: registry.Operator, tensor: registry.Tensor) -> 
     )
 
 
-def _constraint(source: _Source, op: registry.Operator, constraint: registry.Constraint) -> str:
+def _constraint(source: _Source, op: Operator, constraint: Constraint) -> str:
     def witness(name: str, node: ast.expr) -> str:
         position = input_position(op, node)
         return _row(string(name), source.expression(op, node if position is None else None), position or 0)

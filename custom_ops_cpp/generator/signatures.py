@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .specification import registry
+from moespec.spec.schema import Operator
 
 _ATTRIBUTE_TYPES = {"integer": "int64_t", "number": "float", "string": "std::string"}
 _ATTRIBUTE_READS = {
@@ -12,16 +12,7 @@ _ATTRIBUTE_READS = {
 }
 
 
-def groups(op: registry.Operator) -> dict[str, str]:
-    """Each attribute that names a group, with the one that gives its size: group_ep has ep_world_size.
-
-    Ranks meet in this order, innermost first.
-    """
-    sizes = [name for name in reversed(list(op.attributes)) if name.endswith("world_size")]
-    return {f"group_{size.removesuffix('world_size')}".rstrip("_"): size for size in sizes}
-
-
-def signatures_header(operators: Sequence[registry.Operator]) -> str:
+def signatures_header(operators: Sequence[Operator]) -> str:
     return f"""// A file of operators/ defines each `compute`. It sees only calls that meet every constraint,
 // with their outputs allocated and uninitialised, and may be entered by several threads at once.
 #pragma once
@@ -39,7 +30,7 @@ class RankGroup;
 """
 
 
-def _struct(op: registry.Operator) -> str:
+def _struct(op: Operator) -> str:
     lines = [
         f"// {op.summary}",
         f"struct {op.name} {{",
@@ -51,14 +42,14 @@ def _struct(op: registry.Operator) -> str:
         "  } sizes;",
         *(f"  const Tensor& {name};" for name in op.inputs),
         *(f"  const OutputTensor& {name};" for name in op.outputs),
-        *(f"  RankGroup* {name};" for name in groups(op)),
+        *(f"  RankGroup* {name};" for name in op.groups),
         "};",
         f"void compute(const {op.name}& call, Context& context);",
     ]
     return "\n".join(lines) + "\n\n"
 
 
-def adapter(op: registry.Operator) -> str:
+def adapter(op: Operator) -> str:
     """The function that fills the struct from a checked call, and gives it to the kernel."""
     attributes = (
         _ATTRIBUTE_READS[each.type].format(f"call.scope.attribute({index})")
@@ -70,7 +61,7 @@ def adapter(op: registry.Operator) -> str:
         f"{{{', '.join(sizes)}}}",
         *(f"call.scope.input({index})" for index in range(len(op.inputs))),
         *(f"call.outputs[{index}]" for index in range(len(op.outputs))),
-        *(f"call.groups[{index}]" for index in range(len(groups(op)))),
+        *(f"call.groups[{index}]" for index in range(len(op.groups))),
     ]
     body = ",\n      ".join(members)
     return f"""void compute_{op.name}(const Arguments& call, Context& context) {{

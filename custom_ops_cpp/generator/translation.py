@@ -4,7 +4,8 @@ import ast
 import json
 from collections.abc import Iterator
 
-from .specification import expressions, registry
+from moespec.spec import expressions
+from moespec.spec.schema import Operator
 
 _SIGNS: dict[type[ast.AST], str] = {
     ast.Add: "+",
@@ -51,11 +52,11 @@ def witnesses(tree: ast.AST) -> Iterator[ast.expr]:
             yield from witnesses(child)
 
 
-def input_position(op: registry.Operator, node: ast.expr) -> int | None:
+def input_position(op: Operator, node: ast.expr) -> int | None:
     return list(op.inputs).index(node.id) if isinstance(node, ast.Name) and node.id in op.inputs else None
 
 
-def translate(op: registry.Operator, node: ast.expr) -> str:
+def translate(op: Operator, node: ast.expr) -> str:
     def cpp(child: ast.expr) -> str:
         return translate(op, child)
 
@@ -95,7 +96,7 @@ def translate(op: registry.Operator, node: ast.expr) -> str:
     raise ValueError(f"{op.name}: cannot translate `{ast.unparse(node)}` to C++")
 
 
-def _all(op: registry.Operator, condition: ast.expr) -> str:
+def _all(op: Operator, condition: ast.expr) -> str:
     """A loop over the elements. The scalars are worked out once, before it."""
     body = translate(op, condition)
     tensors: dict[str, None] = {}

@@ -16,6 +16,9 @@ extern "C" {
  * that it cannot run. */
 MOESPEC_EXPORT const char* MoespecInstructionSet(void);
 
+/* The name of each operator that has a kernel, from index 0 on, and NULL after the last. */
+MOESPEC_EXPORT const char* MoespecOperator(size_t index);
+
 #define MOESPEC_COLLECTIVES_VERSION 1
 
 /* How the operators of ai.moespec.dist reach the other ranks of one group. Later versions only append

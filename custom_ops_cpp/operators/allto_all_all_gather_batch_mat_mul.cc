@@ -50,7 +50,7 @@ const Element* gather_rows(const Call& call, Context& context) {
 
 }  // namespace
 
-void compute(const Call& call, Context& context) {
+void compute(const AlltoAllAllGatherBatchMatMul& call, Context& context) {
   const DType dtype = call.x.dtype;
   const Element* rows = gather_rows(call, context);
   const Weights weights = Weights::floats(call.weight, call.attrs.transpose_weight).with_bias(call.bias);

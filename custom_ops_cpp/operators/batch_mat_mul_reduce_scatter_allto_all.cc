@@ -57,7 +57,7 @@ const Element* sum_partials(const Call& call, const GridLayout& grid, const Elem
 
 }  // namespace
 
-void compute(const Call& call, Context& context) {
+void compute(const BatchMatMulReduceScatterAlltoAll& call, Context& context) {
   const GridLayout grid{
       call.attrs.ep_world_size,    call.attrs.tp_world_size, call.sizes.L, call.sizes.c, call.sizes.h,
       call.attrs.y_shard_type == 0};

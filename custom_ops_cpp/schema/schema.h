@@ -102,7 +102,7 @@ struct Arguments {
 struct Schema {
   const char* name;
   const char* domain;
-  int since_version;
+  int first_version;  // The newest version's kernel serves them all.
   Table<AttributeSchema> attributes;
   Table<SizeSchema> sizes;
   Table<TensorSchema> inputs;
@@ -112,7 +112,7 @@ struct Schema {
   void (*compute)(const Arguments& call, Context& context);
 };
 
-// Every operator of the specification.
+// Every operator that has a kernel.
 Table<Schema> schemas();
 
 }  // namespace moespec

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 import onnx
 from onnx import numpy_helper, shape_inference
 
-from ..call import Call, TensorInfo
-from ..constraints import broken_constraints, fits, format_shape
-from ..errors import ConstraintError, MoespecError, UnknownOperatorError
-from ..inference import output_types
-from ..registry import OPSET_VERSION, Operator, operator
+from moespec.errors import ConstraintError, MoespecError, UnknownOperatorError
+from moespec.spec.call import UNKNOWN, Call, TensorInfo
+from moespec.spec.constraints import broken_constraints, fits, format_shape
+from moespec.spec.inference import output_types
+from moespec.spec.opsets import lowest_opset
+from moespec.spec.registry import OPSET_VERSION, operator
+from moespec.spec.schema import Operator
 from .graphs import inline_callers_of
-from .model import DOMAINS, dtype_name, input_names, node_attrs, tensor_info
+from .model import DOMAINS, declared_types, dtype_name, node_attrs, node_inputs
 from .schemas import infer_past_errors
 from .soundness import require_sound
 
-_UNKNOWN = TensorInfo(None, None)
 # Larger constants are weights, whose values no constraint reads.
 _MAX_CONSTANT_BYTES = 2**26
 
@@ -57,11 +58,8 @@ def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
 def _check_graph(
     graph: onnx.GraphProto, outer: Mapping[str, TensorInfo], path: str, versions: Mapping[str, int]
 ) -> Iterator[CheckedNode]:
-    declared = {
-        each.name: tensor_info(each.type) for each in (*graph.output, *graph.value_info, *graph.input)
-    }
+    declared = declared_types(graph)
     inputs = {each.name for each in graph.input}
-    # An initializer that is also an input is only a default.
     constants = {each.name: each for each in graph.initializer if each.name not in inputs}
     for node in graph.node:
         if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
@@ -106,14 +104,13 @@ def _check_node(
         return
     if op.domain != node.domain:
         yield MoespecError(f"{op.name} belongs to the domain {op.domain}, not {node.domain}")
-    elif version is not None and version < op.since_version:
-        yield MoespecError(f"{op.name} needs {op.domain} {op.since_version}; the model imports {version}")
 
-    names = input_names(op, len(node.input))
-    inputs = {
-        name: known.get(value, _UNKNOWN) for name, value in zip(names, node.input, strict=True) if value
-    }
-    call = Call(op, inputs, node_attrs(node))
+    inputs, attrs = node_inputs(node, known), node_attrs(node)
+    if version and version < (needed := lowest_opset(op.name, inputs, attrs)):
+        yield MoespecError(f"the node needs {op.domain} {needed}; the model imports {version}")
+    elif version:
+        op = operator(op.name, version)
+    call = Call(op, inputs, attrs)
     yield from list(broken_constraints(call)) or _wrong_outputs(op, call, node, known)
 
 
@@ -126,7 +123,7 @@ def _wrong_outputs(
         yield ConstraintError(rule, f"the outputs are {', '.join(expected)}; got {list(node.output)}")
         return
     for name, (dtype, shape) in expected.items():
-        found = known.get(given[name], _UNKNOWN)
+        found = known.get(given[name], UNKNOWN)
         if dtype and found.dtype and dtype != found.dtype:
             yield ConstraintError(rule, f"{name} is {dtype}; the model declares {found.dtype}")
         elif shape is not None and found.shape is not None and not fits(found.shape, shape):

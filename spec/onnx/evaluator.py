@@ -5,9 +5,10 @@ from typing import Any
 
 from onnx.reference.op_run import OpRun
 
-from ..reference import reference
-from ..registry import Operator, operator, operators
-from ..tensors import Array
+from moespec.spec.reference import reference
+from moespec.spec.registry import operator, operators
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import Array
 from .model import input_names
 
 

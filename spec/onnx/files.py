@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,7 +13,8 @@ from onnx import GraphProto, ModelProto, TensorProto
 from rich.console import Console
 from rich.progress import Progress
 
-from ..errors import MoespecError
+from moespec.errors import MoespecError
+from moespec.files import staged
 from .graphs import scopes
 from .soundness import require_sound
 
@@ -41,19 +41,14 @@ def rewrite(
             raise MoespecError(f"{path} exists: pass --overwrite to replace it")
     model = transform(model)
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
+    # An old model must never be found beside the new weights.
+    with staged(target.parent, [target.name] if copies_data else []) as stage:
         if copies_data:
-            starts = _concatenate(list(files), Path(folder, target_data.name))
+            starts = _concatenate(list(files), stage / target_data.name)
             for tensor in _external_tensors(model):
                 file = _data_file(source, tensor)
                 _relocate(tensor, target_data.name, starts[file], file.stat().st_size)
-        Path(folder, target.name).write_bytes(model.SerializeToString())
-        if copies_data:
-            # An old model must never be found beside the new weights.
-            target.unlink(missing_ok=True)
-        for path in written:
-            Path(folder, path.name).replace(path)
+        (stage / target.name).write_bytes(model.SerializeToString())
     return written
 
 

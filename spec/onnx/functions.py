@@ -1,21 +1,23 @@
 """Gives a model's moespec nodes their bodies in standard ONNX, as local functions or in place."""
 
 import hashlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
 
-from ..errors import ConstraintError, MoespecError
-from ..inference import infer
-from ..registry import OPSET_VERSION, Operator, operator
+from moespec.errors import ConstraintError, MoespecError
+from moespec.spec.call import UNKNOWN, Call
+from moespec.spec.constraints import broken_constraints
+from moespec.spec.registry import OPSET_VERSION, operator
+from moespec.spec.schema import Operator
 from .bodies import OLDEST_OPSET, body, has_body
 from .bodies.builder import Builder, Value
 from .graphs import inline_callers_of, nodes, remove, scopes
-from .model import DOMAINS, STANDARD_OPSET, element_type, node_attrs
+from .model import DOMAINS, STANDARD_OPSET, element_type, imported_opsets, node_attrs
 from .soundness import require_sound
 
 _IR_WITH_OVERLOADS = 10
@@ -32,32 +34,32 @@ def attach_functions(model: ModelProto) -> ModelProto:
     span several ranks have no body and stay as they are. External data need not be loaded.
     """
     result = _prepared(model)
-    attached: set[tuple[str, str]] = set()
+    opsets = imported_opsets(model)
+    attached: dict[Operator, set[str]] = defaultdict(set)
     for node in (node for node in nodes(result.graph) if node.domain in DOMAINS):
-        call = _Call.of(node)
+        call = _Node.of(node, opsets)
         if has_body(node.op_type, call.attrs):
             node.overload = call.overload()
-            if (node.op_type, node.overload) not in attached:
-                attached.add((node.op_type, node.overload))
+            if node.overload not in attached[call.op]:
+                attached[call.op].add(node.overload)
                 result.functions.append(call.function(_ensure_standard_opset(result)))
                 result.ir_version = max(result.ir_version, _IR_WITH_OVERLOADS)
-    for op, bodies in Counter(
-        function.name for function in result.functions if function.domain in DOMAINS
-    ).items():
-        if bodies > 1:
-            result.functions.append(_tripwire(operator(op), _ensure_standard_opset(result)))
+    for op, overloads in attached.items():
+        if len(overloads) > 1:
+            result.functions.append(_tripwire(op, _ensure_standard_opset(result)))
     return result
 
 
 def lower(model: ModelProto) -> ModelProto:
     """A copy of the model with each of our nodes replaced by its body, and nothing of ours left."""
     result = _prepared(model)
+    opsets = imported_opsets(model)
     prefixes = _unused_prefixes(result.graph)
 
     def expand(node: NodeProto) -> list[NodeProto]:
         if node.domain not in DOMAINS:
             return [node]
-        call = _Call.of(node)
+        call = _Node.of(node, opsets)
         if not has_body(node.op_type, call.attrs):
             why = "communicates between ranks, which standard ONNX cannot do"
             raise NoBodyError(f"{_describe(node)} {why if call.op.is_distributed else 'has no body'}")
@@ -74,17 +76,17 @@ def lower(model: ModelProto) -> ModelProto:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Node:
     """All that a body depends on."""
 
-    op: Operator
+    op: Operator  # the version that the model imports
     attrs: dict[str, Any]
     inputs: dict[str, str]  # from formal to actual name, without the absent ones
 
     @classmethod
-    def of(cls, node: NodeProto) -> "_Call":
+    def of(cls, node: NodeProto, opsets: dict[str, int]) -> "_Node":
         """Raises if the node is wrong whatever its inputs' types and shapes may be."""
-        op = operator(node.op_type)
+        op = operator(node.op_type, opsets.get(node.domain, OPSET_VERSION))
         if node.domain != op.domain:
             raise NoBodyError(f"{_describe(node)} has the domain {node.domain}, not {op.domain}")
         if len(node.input) > len(op.inputs) or len(node.output) > len(op.outputs):
@@ -92,10 +94,8 @@ class _Call:
             raise ConstraintError(op.constraints[0].id, f"{detail}, more than the operator")
         inputs = {formal: actual for formal, actual in zip(op.inputs, node.input, strict=False) if actual}
         attrs = node_attrs(node)
-        try:
-            infer(op.name, dict.fromkeys(inputs, (None, None)), attrs)
-        except ConstraintError as error:
-            raise ConstraintError(error.constraint, f"{error.detail} in {_describe(node)}") from None
+        for error in broken_constraints(Call(op, dict.fromkeys(inputs, UNKNOWN), attrs)):
+            raise ConstraintError(error.constraint, f"{error.detail} in {_describe(node)}")
         return cls(op, op.with_defaults(attrs), inputs)
 
     def overload(self) -> str:
@@ -146,9 +146,6 @@ def _prepared(model: ModelProto) -> ModelProto:
     if not isinstance(model, ModelProto):
         raise TypeError(f"expected an onnx.ModelProto, not {type(model).__name__}")
     require_sound(model)
-    for entry in chain(*_opset_imports(model)):
-        if entry.domain in DOMAINS and entry.version > OPSET_VERSION:
-            raise NoBodyError(f"the model uses version {entry.version} of {entry.domain}: upgrade moespec")
     result = ModelProto()
     result.CopyFrom(model)
     remove(result.functions, lambda function: function.domain in DOMAINS)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, checker, inliner
 
-from ..errors import MoespecError
+from moespec.errors import MoespecError
 
 Scope: TypeAlias = GraphProto | FunctionProto
 

@@ -7,20 +7,19 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..call import TensorInfo, call_with_arrays
-from ..constraints import broken_constraints
-from ..errors import ConstraintError
-from ..inference import output_types
-from ..registry import DISTRIBUTED_DOMAIN, DOMAIN, OPSET_VERSION, Operator, operator
-from ..tensors import Attrs, dtype_of
+from moespec.errors import ConstraintError, MoespecError
+from moespec.spec.call import UNKNOWN, TensorInfo, call_with_arrays
+from moespec.spec.constraints import broken_constraints
+from moespec.spec.inference import output_types
+from moespec.spec.opsets import attrs_in, lowest_opset
+from moespec.spec.registry import OPSET_VERSION, operator, versions
+from moespec.spec.schema import DISTRIBUTED_DOMAIN, DOMAIN, Operator
+from moespec.spec.tensors import Attrs, dtype_of
+from .graphs import nodes, scopes
 
 STANDARD_OPSET = 21
 IR_VERSION = 10
 DOMAINS = (DOMAIN, DISTRIBUTED_DOMAIN)
-OPSET_IMPORTS = (
-    helper.make_opsetid("", STANDARD_OPSET),
-    *(helper.make_opsetid(domain, OPSET_VERSION) for domain in DOMAINS),
-)
 
 
 def element_type(dtype: str) -> int:
@@ -35,11 +34,14 @@ def make_node(
     attrs: Attrs | None = None,
     name: str | None = None,
 ) -> onnx.NodeProto:
-    """A node, unvalidated. Inputs and outputs are in the signature's order, with "" for an absent one."""
+    """A node, unvalidated. Inputs and outputs are in the signature's order, with "" for an absent one.
+
+    An attribute of a later opset is left out if it keeps its default, so that the first opset serves.
+    """
     schema = operator(op)
     stored = schema.with_defaults(attrs)
     node = helper.make_node(op, _trimmed(inputs), _trimmed(outputs), name, domain=schema.domain)
-    for key in attrs or {}:
+    for key in attrs_in(versions(op)[0].since_version, op, attrs or {}):
         try:
             node.attribute.append(helper.make_attribute(key, stored[key]))
         except (TypeError, ValueError):
@@ -92,12 +94,53 @@ def make_model(
         [_value_info(name, info) for name, info in results.items()],
         [numpy_helper.from_array(np.asarray(inputs[name]), name) for name in given if name in constants],
     )
-    # The oldest opset that has the operator, so that a later release writes the same model.
-    opsets = [
-        helper.make_opsetid("", STANDARD_OPSET),
-        helper.make_opsetid(schema.domain, schema.since_version),
-    ]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="moespec")
+    return model_of(graph)
+
+
+def model_of(graph: onnx.GraphProto, other_opsets: Mapping[str, int] | None = None) -> onnx.ModelProto:
+    opsets = {"": STANDARD_OPSET, **lowest_opsets(graph), **(other_opsets or {})}
+    imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION, producer_name="moespec")
+
+
+def lowest_opsets(graph: onnx.GraphProto) -> dict[str, int]:
+    """What every model of ours imports of our domains: the lowest opsets that express its nodes.
+
+    So a later release writes the same model, and an earlier one runs it.
+    """
+    graphs = (scope for scope in scopes(graph) if isinstance(scope, onnx.GraphProto))
+    known = {name: info for each in graphs for name, info in declared_types(each).items()}
+    opsets: dict[str, int] = {}
+    for node in nodes(graph):
+        if node.domain in DOMAINS:
+            needed = lowest_opset(node.op_type, node_inputs(node, known), node_attrs(node))
+            opsets[node.domain] = max(needed, opsets.get(node.domain, 1))
+    return opsets
+
+
+def imported_opsets(model: onnx.ModelProto) -> dict[str, int]:
+    """Those of our domains. Raises for one that is later than this release."""
+    imports = [*(entry for each in model.functions for entry in each.opset_import), *model.opset_import]
+    for entry in imports:
+        if entry.domain in DOMAINS and entry.version > OPSET_VERSION:
+            known = f"this moespec knows {OPSET_VERSION}: upgrade moespec"
+            raise MoespecError(f"the model imports {entry.domain} {entry.version}; {known}")
+    return {entry.domain: entry.version for entry in imports if entry.domain in DOMAINS}
+
+
+def declared_types(graph: onnx.GraphProto) -> dict[str, TensorInfo]:
+    """An initializer that is also an input is only a default, so the input's type counts."""
+    types = {each.name: tensor_info(each.type) for each in (*graph.output, *graph.value_info)}
+    types |= {
+        each.name: TensorInfo(dtype_name(each.data_type), tuple(each.dims)) for each in graph.initializer
+    }
+    return types | {each.name: tensor_info(each.type) for each in graph.input}
+
+
+def node_inputs(node: onnx.NodeProto, known: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """What is known of the inputs that the node has, by the operator's names for them."""
+    named = zip(input_names(operator(node.op_type), len(node.input)), node.input, strict=True)
+    return {name: known.get(value, UNKNOWN) for name, value in named if value}
 
 
 def input_names(op: Operator, count: int) -> list[str]:

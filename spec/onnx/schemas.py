@@ -8,10 +8,11 @@ import onnx
 from onnx import defs, helper
 from onnx.shape_inference import InferenceContext, InferenceError, infer_shapes
 
-from ..call import Call
-from ..constraints import broken_constraints
-from ..inference import output_types
-from ..registry import Attribute, Operator, Tensor, operators
+from moespec.spec.call import Call
+from moespec.spec.constraints import broken_constraints
+from moespec.spec.inference import output_types
+from moespec.spec.registry import operators, versions
+from moespec.spec.schema import Attribute, Operator, Tensor
 from .model import attribute_value, element_type, tensor_info
 
 _ATTRIBUTE_TYPES = {
@@ -26,7 +27,8 @@ _tolerant = ContextVar("tolerant", default=False)
 
 def register() -> None:
     """Make ``ai.moespec`` and ``ai.moespec.dist`` known to onnx. Calling it again does nothing."""
-    for op in operators():
+    # Newest first, since `has` takes an older version for the one that is asked for.
+    for op in (each for newest in operators() for each in reversed(versions(newest.name))):
         if not defs.has(op.name, op.since_version, op.domain):
             defs.register_schema(_schema(op))
             atexit.register(_deregister, op)

@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from google.protobuf.message import Message
 from onnx import ModelProto
 
-from ..errors import MoespecError
+from moespec.errors import MoespecError
 from .graphs import nodes
 
 MAX_CALL_DEPTH = 100

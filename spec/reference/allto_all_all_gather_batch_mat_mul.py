@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from ..tensors import Tensors
+from moespec.spec.tensors import Tensors
 from .functions import activate
 from .unspecified import finish, overflows
 
@@ -12,7 +12,7 @@ from .unspecified import finish, overflows
 ACTIVATIONS = (("identity", 1.0), ("gelu_tanh", 1.0), ("silu", 1.0), ("relu", 1.0), ("silu", 1.702))
 
 
-def run(
+def allto_all_all_gather_batch_mat_mul(
     ranks: list[Tensors],
     *,
     group_ep: str,  # The names only find the communicators.

@@ -4,11 +4,11 @@ from itertools import product
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .unspecified import finish, overflows
 
 
-def run(
+def batch_mat_mul_reduce_scatter_allto_all(
     ranks: list[Tensors],
     *,
     group_ep: str,  # The names only find the communicators.

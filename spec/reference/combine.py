@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .unspecified import TokenSums, overflows
 
 
-def run(rows: Array, weights: Array, index: Array) -> Tensors:
+def combine(rows: Array, weights: Array, index: Array) -> Tensors:
     sums = TokenSums(len(index), rows.shape[1], rows.dtype)
     is_read = (index != -1) & (weights != 0)
     for slot in np.flatnonzero(is_read.any(axis=0)):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 
 
-def run(x: Array, ids: Array, *, num_experts: int) -> Tensors:
+def dispatch(x: Array, ids: Array, *, num_experts: int) -> Tensors:
     experts = ids.reshape(-1)
     used = np.flatnonzero(experts >= 0)
     slot_of_row = used[np.argsort(experts[used], kind="stable")]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..tensors import Array, Tensors, round_to
+from moespec.spec.tensors import Array, Tensors, round_to
 from .unspecified import finish, overflows
 
 
-def run(
+def dispatch_ffn_combine(
     ranks: list[Tensors],
     *,
     max_output_size: int,

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .functions import activate, softmax
 from .unspecified import TokenSums, overflows
 
 
-def run(
+def expert_choice_moe(
     x: Array,
     gate: Array,
     bmm0: Array,

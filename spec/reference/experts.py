@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .functions import activate
 from .unspecified import TokenSums, overflows
 
 
-def run(
+def experts(
     x: Array,
     ids: Array,
     weights: Array,

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..tensors import Array
+from moespec.spec.tensors import Array
 
 _erfc = np.frompyfunc(math.erfc, 1, 1)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 
 
-def run(
+def gate_dispatch_partial(
     x: Array,
     combine_weights: Array,
     expert_id: Array,

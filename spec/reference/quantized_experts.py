@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
-from ..tensors import Array, Tensors
+from moespec.spec.registry import operator
+from moespec.spec.tensors import Array, Tensors
+from moespec.spec.weight_formats import weight_format
 from .experts import expert_layer
 
 
-def run(
+def quantized_experts(
     x: Array,
     ids: Array,
     weights: Array,
@@ -18,20 +18,13 @@ def run(
     s2: Array,
     b1: Array | None = None,
     b2: Array | None = None,
-    *,
-    bits: int,
-    block_size: int,  # The scales' shape says the same.
-    activation_bits: int,  # A permission, which the golden does not use.
     **attrs: Any,
 ) -> Tensors:
+    """`activation_bits` is a permission, which the golden does not use."""
+    form = weight_format(attrs)
+
     def matrices(expert: int) -> tuple[Array, Array]:
-        return dequantize(w1[expert], s1[expert], bits), dequantize(w2[expert], s2[expert], bits)
+        return form.dequantize(w1[expert], s1[expert]), form.dequantize(w2[expert], s2[expert])
 
-    return {"out": expert_layer(x, ids, weights, matrices, len(w1), x.dtype, b1, b2, **attrs)}
-
-
-def dequantize(packed: Array, scales: Array, bits: int) -> Array:
-    """The float64 weights that the bytes and scales along the last axis stand for."""
-    codes = packed if bits == 8 else np.stack([packed & 15, packed >> 4], axis=-1)
-    blocks = codes.reshape(*scales.shape, -1).astype(np.float64) - 2 ** (bits - 1)
-    return np.asarray(blocks * scales[..., np.newaxis]).reshape(*scales.shape[:-1], -1)
+    shared = {name: attrs[name] for name in operator("Experts").attributes}
+    return {"out": expert_layer(x, ids, weights, matrices, len(w1), x.dtype, b1, b2, **shared)}

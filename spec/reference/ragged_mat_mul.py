@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .unspecified import finish, overflows
 
 
-def run(rows: Array, weights: Array, counts: Array, bias: Array | None = None, *, transB: int) -> Tensors:
+def ragged_mat_mul(
+    rows: Array, weights: Array, counts: Array, bias: Array | None = None, *, transB: int
+) -> Tensors:
     matrices = weights.swapaxes(1, 2) if transB else weights
     out = np.zeros((len(rows), matrices.shape[2]), rows.dtype)
     ends = np.cumsum(counts)

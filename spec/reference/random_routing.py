@@ -1,9 +1,9 @@
 """RandomRouting: spec/operators/RandomRouting.md."""
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 
 
-def run(prob: Array, topk_value: Array, topk_idx: Array) -> Tensors:
+def random_routing(prob: Array, topk_value: Array, topk_idx: Array) -> Tensors:
     out = topk_idx.copy()
     if out.shape[1] > 1:
         # In the inputs' own type, so the doubled value may overflow. A NaN compares false.

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .functions import sigmoid, softmax
 
 
-def run(
+def top_k_router(
     logits: Array,
     bias: Array | None = None,
     *,

@@ -3,7 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
-from ..tensors import Array, largest, round_to
+from moespec.spec.tensors import Array, largest, round_to
 
 
 def overflows(dtype: npt.DTypeLike, *values: Array) -> Array:

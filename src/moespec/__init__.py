@@ -3,23 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .spec.errors import ConstraintError, MoespecError
+from moespec.errors import ConstraintError, MoespecError
 
 if TYPE_CHECKING:
-    from . import conformance, distributed, generation
-    from .exporter import export
-    from .runtime import library_path, run, session
-    from .spec.constraints import validate
-    from .spec.inference import infer
-    from .spec.onnx.evaluator import reference_ops
-    from .spec.onnx.functions import attach_functions, lower
-    from .spec.onnx.model import make_model
-    from .spec.onnx.schemas import register
-    from .spec.reference import reference
+    from moespec import conformance, distributed, generation
+    from moespec.exporter import export
+    from moespec.runtime import library_path, run, session
+    from moespec.spec.constraints import validate
+    from moespec.spec.inference import infer
+    from moespec.spec.onnx.evaluator import reference_ops
+    from moespec.spec.onnx.functions import attach_functions, lower
+    from moespec.spec.onnx.model import make_model
+    from moespec.spec.onnx.schemas import register
+    from moespec.spec.reference import reference
+    from moespec.spec.registry import OPSET_VERSION
 
     __version__: str
 
 __all__ = [
+    "OPSET_VERSION",
     "ConstraintError",
     "MoespecError",
     "attach_functions",
@@ -41,6 +43,7 @@ __all__ = [
 
 # Names load on first use, so that `moespec --help` waits for neither NumPy nor onnx.
 _HOMES = {
+    "OPSET_VERSION": ".spec.registry",
     "attach_functions": ".spec.onnx.functions",
     "export": ".exporter",
     "infer": ".spec.inference",

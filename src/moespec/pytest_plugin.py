@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .spec.errors import MoespecError
+from moespec.errors import MoespecError
 
 if TYPE_CHECKING:
-    from .conformance.cases import Case
-    from .conformance.runner.isolated import IsolatedBackend
+    from moespec.conformance.cases import Case
+    from moespec.conformance.runner.isolated import IsolatedBackend
 
 _BACKENDS = pytest.StashKey[dict[tuple[str, str], "IsolatedBackend"]]()
 
@@ -35,8 +35,8 @@ class ConformanceCase:
 
     def check(self) -> None:
         """Run the case in a worker as `moespec certify` does, and fail the test unless it passes."""
-        from .conformance.checks import Problem
-        from .spec.text import plain_text
+        from moespec.conformance.problem import Problem
+        from moespec.text import plain_text
 
         result = self.backend.check(Problem.of(self.case), repeat=self.repeat).result
         if result.status != "passed":
@@ -81,20 +81,21 @@ def _collect(
     ops: Sequence[str] = (),
 ) -> list[ConformanceCase]:
     """One test for each case inside the backend's claim."""
-    from .conformance.checks import repeated
-    from .conformance.runner.isolated import IsolatedBackend, limits_for
-    from .conformance.selection import Selection
+    from moespec.conformance.attempts import repeated
+    from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
+    from moespec.conformance.selection import Selection
 
     spec = config.option.moespec_backend or (backend if isinstance(backend, str) else _spec_of(backend))
     if not spec:
         raise MoespecError("name a backend with @pytest.mark.moespec(BACKEND) or --moespec-backend")
     tier = config.option.moespec_tier or tier
     seed = seed if config.option.moespec_seed is None else config.option.moespec_seed
-    cases = Selection(tier, seed, (ops,) if isinstance(ops, str) else tuple(ops)).cases()
+    selection = Selection(tier, seed, (ops,) if isinstance(ops, str) else tuple(ops))
     started = config.stash.setdefault(_BACKENDS, {})
     if (spec, tier) not in started:
         started[spec, tier] = IsolatedBackend(spec, limits_for(tier, config.option.moespec_timeout))
     isolated = started[spec, tier]
+    cases = selection.cases(isolated.claims.opset)
     claimed = isolated.in_launch_order(case for case in cases if not isolated.claims.excludes(case))
     if not claimed:
         raise MoespecError(f"'{spec}' claims none of the selected cases")

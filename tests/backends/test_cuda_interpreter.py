@@ -9,8 +9,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from moespec import MoespecError
 from moespec.backends.cuda import CudaBackend
-from moespec.conformance import Unavailable, Unsupported
+from moespec.conformance import Unavailable
 from moespec.conformance.judge import judge
 from moespec.spec.tensors import dtype_of
 from support import devices
@@ -189,7 +190,7 @@ def test_tf32_is_used_only_when_declared(process):
 def test_the_router_refuses_more_experts_than_it_claims(process):
     logits = np.random.default_rng(0).normal(size=(1, 16385)).astype(np.float32)
     assert_passes(process, "TopKRouter", {"logits": logits[:, 1:]}, {"k": 2})
-    with pytest.raises(Unsupported, match="at most 16384 experts"):
+    with pytest.raises(MoespecError, match="at most 16384 experts"):
         interpret(process, "TopKRouter", {"logits": logits}, {"k": 2})
 
 

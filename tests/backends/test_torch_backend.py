@@ -6,7 +6,7 @@ import pytest
 
 from moespec.backends.torch import TorchBackend
 from moespec.conformance import Unavailable
-from moespec.spec.errors import MoespecError
+from moespec.errors import MoespecError
 from moespec.spec.registry import operator, operators
 from moespec.spec.tensors import BFLOAT16
 from support.devices import moespec, report_in
@@ -63,7 +63,7 @@ def test_a_missing_library_gives_the_install_command(missing, adapter, extra):
 
 
 def test_every_bit_pattern_survives_the_way_to_torch_and_back():
-    from moespec.backends.torch.tensors import to_numpy, to_torch
+    from moespec.kernels.tensors import to_numpy, to_torch
 
     array = np.arange(2**16, dtype=np.uint16).view(BFLOAT16).reshape(256, 256).T[::-1]
     array.flags.writeable = False
@@ -117,7 +117,7 @@ def test_equal_logits_tie_exactly_wherever_they_stand():
 
 
 def test_an_unknown_group_or_one_of_the_wrong_size_is_named():
-    from moespec.backends.torch.exchange import process_group
+    from moespec.kernels.exchange import process_group
 
     groups = {"ep": torch.distributed.ProcessGroup(0, 2)}
     assert process_group(groups, "ep", 2) is groups["ep"]

@@ -7,7 +7,7 @@ import pytest
 from moespec.bench import timing
 from moespec.bench.layer import FORMATS, SHAPES, Layer
 from moespec.bench.results import Results
-from moespec.spec.errors import MoespecError
+from moespec.errors import MoespecError
 
 
 def bench(*arguments):

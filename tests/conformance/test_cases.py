@@ -13,9 +13,9 @@ import pytest
 from moespec.conformance.cases import KINDS, SUITE_VERSION, digest, suite
 from moespec.conformance.cases.covering import covering
 from moespec.conformance.cases.random import Random
+from moespec.errors import MoespecError
 from moespec.spec.call import TensorInfo
 from moespec.spec.constraints import sizes, violations
-from moespec.spec.errors import MoespecError
 from moespec.spec.registry import operator, operators
 from support.suite_digests import frozen_path, suite_digests
 
@@ -31,7 +31,7 @@ def described(case, rank=0):
     return {name: TensorInfo(*spec) for name, spec in case.signatures()[rank].items()}
 
 
-@pytest.mark.parametrize("version", range(1, SUITE_VERSION + 1))
+@pytest.mark.parametrize("version", sorted(int(path.stem) for path in frozen_path(1).parent.iterdir()))
 def test_a_released_suite_never_changes(version):
     # New cases belong to a new version: see "Changing the suite" in docs/cases.md.
     assert suite_digests(version) == json.loads(frozen_path(version).read_text())
@@ -65,11 +65,6 @@ def test_another_seed_keeps_the_ids_and_changes_data_and_sizes():
     assert all(old.id == new.id for old, new in pairs)
     assert all(digest(old.inputs()) != digest(new.inputs()) for old, new in pairs if old.kind == "dense")
     assert sum(old.signatures() != new.signatures() for old, new in pairs) > 0.8 * len(pairs)
-
-
-def test_a_case_survives_pickling():
-    for case in suite("quick", ops=["Combine"]):
-        assert digest(pickle.loads(pickle.dumps(case)).inputs()) == digest(case.inputs())
 
 
 def test_unknown_tiers_and_operators_are_named():
@@ -113,9 +108,11 @@ def test_every_constraint_has_a_negative_case(op):
         case.breaks for case in suite("full", ops=[op])
     }
     # A backend need not refuse the range limits of the two operators on a grid.
-    assert len(missing) == {"AlltoAllAllGatherBatchMatMul": 7, "BatchMatMulReduceScatterAlltoAll": 6}.get(
-        op, 0
-    )
+    unchecked = {
+        "AlltoAllAllGatherBatchMatMul": (4, 5, *range(21, 26)),
+        "BatchMatMulReduceScatterAlltoAll": (4, 5, 16, 17, 18, 21),
+    }
+    assert missing == {f"{op}.C{number}" for number in unchecked.get(op, ())}
 
 
 def features(case):

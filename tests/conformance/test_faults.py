@@ -13,8 +13,8 @@ from moespec.conformance.faults import Fault, KernelBackend, catalogue, hunt
 from moespec.conformance.faults.defects import crash, truncated
 from moespec.conformance.faults.fault import after, instead
 from moespec.conformance.faults.kernels import KERNELS, Combine
+from moespec.errors import MoespecError
 from moespec.spec.constraints import check_expression
-from moespec.spec.errors import MoespecError
 from moespec.spec.registry import operators
 from moespec.spec.tensors import BFLOAT16
 from support.in_process import check_backend

@@ -9,7 +9,7 @@ from moespec.conformance.calibration import CorrectBackend, calibrate, correct_b
 from moespec.conformance.calibration.styles import ALL_ROUNDINGS, Style
 from moespec.conformance.cases import suite
 from moespec.conformance.judge import comparisons, expect, judge
-from moespec.conformance.judge.formats import format_of
+from moespec.conformance.judge.float_types import float_type
 from moespec.spec.reference import reference
 from moespec.spec.registry import operator, operators
 from moespec.spec.tensors import FLOAT_TYPES, round_to
@@ -102,7 +102,7 @@ def test_each_statistical_rule_sees_what_the_hard_bound_cannot(change, rule):
 @dataclass(frozen=True)
 class Truncating(Style):
     def store(self, values, dtype):
-        return format_of(dtype).truncated(values.astype(np.float64)).astype(dtype)
+        return float_type(dtype).truncated(values.astype(np.float64)).astype(dtype)
 
 
 @pytest.mark.parametrize(("op", "dtype"), [pair for pair in EVERY_TYPE if pair[1] != "float32"])

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from moespec.conformance.judge import functions
 from moespec.conformance.judge.arithmetic import Arithmetic
 from moespec.conformance.judge.estimate import Estimate
-from moespec.conformance.judge.formats import FLOAT32, format_of
+from moespec.conformance.judge.float_types import FLOAT32, float_type
 from moespec.conformance.judge.statistics import FALSE_ALARM_RATE, mean_square_limit
 from moespec.spec.reference.functions import activate
 from moespec.spec.tensors import round_to
@@ -50,11 +50,11 @@ def test_a_rounded_interval_holds_every_rounding_and_is_tight(dtype):
     rng = np.random.default_rng(0)
     value = rng.normal(size=20000) * 2.0 ** rng.integers(-20, 10, 20000)
     bound = np.abs(value) * 2.0 ** rng.integers(-24, 2, 20000)
-    rounded = Arithmetic(format_of(dtype)).round(Estimate(value, bound), "")
+    rounded = Arithmetic(float_type(dtype)).round(Estimate(value, bound), "")
     ends = [value + share * bound for share in (-1, -0.3, 0.5, 1)]
     errors = np.abs(np.array([*ends, *(round_to(end, dtype).astype(np.float64) for end in ends)]) - value)
     assert (errors <= rounded.bound * (1 + 1e-8)).all()
-    normal = np.abs(value) - bound > format_of(dtype).tiny
+    normal = np.abs(value) - bound > float_type(dtype).tiny
     np.testing.assert_allclose(errors.max(axis=0)[normal], rounded.bound[normal], rtol=1e-7)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from moespec import MoespecError
 from moespec.generation import Decoder, Generation, Sampler, TextModel
-from moespec.spec.text import plain_text
+from moespec.text import plain_text
 
 
 def test_the_command_gives_the_text_of_transformers_without_importing_it(checkpoint, exported):

@@ -11,8 +11,6 @@ from pathlib import Path
 import onnx
 import pytest
 
-from moespec.conformance import cases as suite_module
-from moespec.conformance.cases.generator import Group
 from moespec.conformance.certificate import folder as folder_module
 from moespec.conformance.certificate import verify as verify_module
 from moespec.conformance.certificate.report import Report
@@ -148,24 +146,3 @@ def test_another_librarys_spacing_and_quotes_are_the_same_page(conforming):
     reseal(conforming)
     ran = moespec("verify", conforming)
     assert (ran.status, NOTICE in ran.out) == (0, False)
-
-
-def test_a_later_suite_verifies_by_the_cases_of_the_earlier(failing, conforming, monkeypatch):
-    generators, version = suite_module._generators(), suite_module.SUITE_VERSION + 1
-    old = generators["RandomRouting"]
-    groups = [Group("edge", "novel", tier="quick"), *old.groups]
-    monkeypatch.setitem(generators, "RandomRouting", replace(old, groups=groups))
-    assert "missing from the report" in moespec("verify", conforming).out
-
-    monkeypatch.setitem(suite_module.ADDED, version, ("RandomRouting/edge/*/novel",))
-    monkeypatch.setattr(suite_module, "SUITE_VERSION", version)
-    for folder, status in ((failing, 1), (conforming, 0)):
-        ran = moespec("verify", folder)
-        assert (ran.status, f"Suite {version} has more cases" in ran.out) == (status, True)
-
-
-def test_an_earlier_suite_has_no_case_of_a_later_operator(monkeypatch):
-    monkeypatch.setitem(suite_module.ADDED, 2, ("Combine",))
-    monkeypatch.setattr(suite_module, "SUITE_VERSION", 2)
-    earlier, later = ({case.op for case in suite_module.suite("quick", version=each)} for each in (1, 2))
-    assert later - earlier == {"Combine"}

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from moespec.conformance.cases import suite
-from moespec.conformance.checks import Problem
+from moespec.conformance.problem import Problem
 from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
 from support import adapters
 from support.in_process import check_backend

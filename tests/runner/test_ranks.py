@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from moespec.conformance.cases import suite
-from moespec.conformance.checks import Problem
+from moespec.conformance.problem import Problem
 from moespec.conformance.runner import launch, workers
 from moespec.conformance.runner.groups import partitions
 from moespec.conformance.runner.isolated import IsolatedBackend, Meeting, limits_for

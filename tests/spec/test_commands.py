@@ -13,8 +13,9 @@ from moespec.cli import commands
 from moespec.cli.main import COMMANDS, main
 from moespec.spec.counterexamples import counterexamples, example
 from moespec.spec.onnx.check import check_model
-from moespec.spec.onnx.model import OPSET_IMPORTS, make_node
+from moespec.spec.onnx.model import make_node
 from moespec.spec.registry import operator, operators
+from support.binding import OPSET_IMPORTS
 
 
 @pytest.fixture

@@ -10,14 +10,14 @@ from support.pages import ROOT
 
 def run_program_of(page):
     [program] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    exec(program, {"__name__": "program"})
-    return program
+    exec(program, names := {"__name__": "program"})
+    return names
 
 
 @pytest.mark.filterwarnings("ignore::moespec.conformance.ConformanceWarning")
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_program_checks_itself(page):
-    assert "assert" in run_program_of(page)
+def test_the_first_programs_choose_the_two_best_experts():
+    assert run_program_of("README.md")["outputs"]["ids"].tolist() == [[1, 3]]
+    assert run_program_of("docs/python.md")["weights"][0] == pytest.approx([0.6439, 0.2369], abs=1e-4)
 
 
 def test_the_program_that_attaches_bodies(tmp_path, monkeypatch):

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moespec.errors import ExpressionError
 from moespec.spec.call import Call, TensorInfo, call_with_arrays
 from moespec.spec.constraints import check_expression, holds
 from moespec.spec.counterexamples import example
-from moespec.spec.errors import ExpressionError
 from moespec.spec.registry import operator
 
 INPUTS, ATTRS = example("Experts", last={"ids": 3})

@@ -12,8 +12,9 @@ from onnx.reference import ReferenceEvaluator
 import moespec
 from moespec.spec.constraints import world_size
 from moespec.spec.counterexamples import example
-from moespec.spec.onnx.model import OPSET_IMPORTS, make_node, node_attrs, tensor_info
+from moespec.spec.onnx.model import make_node, node_attrs, tensor_info
 from moespec.spec.registry import operators
+from support.binding import OPSET_IMPORTS
 from support.pages import assert_matches_example, worked_example
 
 SINGLE_RANK = [op.name for op in operators() if world_size(op.name, op.example["attrs"]) == 1]

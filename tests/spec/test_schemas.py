@@ -1,29 +1,36 @@
+import copy
 import json
 import re
 
 import pytest
 from jsonschema import Draft202012Validator
 
-from moespec.spec.registry import SCHEMAS, operators
+from moespec.spec.registry import OPSET_VERSION, SCHEMAS, operator, operators, versions
 
 META = json.loads((SCHEMAS / "operator.schema.json").read_text())
-each_operator = pytest.mark.parametrize("op", operators(), ids=lambda op: op.name)
+DOCUMENTS = {
+    (document["name"], document["since_version"]): document
+    for document in (json.loads(path.read_text()) for path in (SCHEMAS / "operators").rglob("*.json"))
+}
+VERSIONS = [op for newest in operators() for op in versions(newest.name)]
+each_operator = pytest.mark.parametrize("op", VERSIONS, ids=lambda op: f"{op.name}-{op.since_version}")
 
 
-def document(name):
-    return json.loads((SCHEMAS / "operators" / f"{name}.json").read_text())
+def document(op):
+    return copy.deepcopy(DOCUMENTS[op.name, op.since_version])
 
 
-def test_there_are_twelve_operators_in_two_domains():
-    assert [op.number for op in operators()] == list(range(1, 13))
-    assert [op.domain for op in operators()] == ["ai.moespec"] * 9 + ["ai.moespec.dist"] * 3
+def test_every_operator_has_its_own_place_in_lists_and_a_suite_that_covers_it():
+    assert [op.number for op in operators()] == list(range(1, len(operators()) + 1))
+    assert len(VERSIONS) == len(DOCUMENTS)
+    assert all(op.since_version <= OPSET_VERSION for op in VERSIONS)
 
 
 @each_operator
 def test_conforms_to_the_meta_schema(op):
     Draft202012Validator.check_schema(META)
-    Draft202012Validator(META).validate(document(op.name))
-    Draft202012Validator.check_schema(document(op.name)["attributes"])
+    Draft202012Validator(META).validate(document(op))
+    Draft202012Validator.check_schema(document(op)["attributes"])
 
 
 @pytest.mark.parametrize(
@@ -39,7 +46,7 @@ def test_conforms_to_the_meta_schema(op):
     ],
 )
 def test_the_meta_schema_refuses(spoil):
-    spoiled = document("Experts")
+    spoiled = document(operator("Experts"))
     spoil(spoiled)
     assert not Draft202012Validator(META).is_valid(spoiled)
 
@@ -53,7 +60,11 @@ def test_every_part_of_the_signature_has_one_constraint(op):
     assert subjects("attribute") == sorted(op.attributes)
     assert subjects("shape") == sorted(op.inputs)
     assert subjects("dtype") == sorted({tensor.type for tensor in op.inputs.values()})
-    assert len(subjects("ranks")) == op.is_distributed
+    assert len(subjects("ranks")) == op.is_distributed == bool(op.groups)
+    counts = {
+        name for each in op.constraints if each.check == "ranks" for name in str(each.expression).split(" * ")
+    }
+    assert counts == set(op.groups.values())
     assert sorted(each.id for each in op.constraints) == sorted(
         f"{op.name}.C{number + 1}" for number in range(len(op.constraints))
     )
@@ -68,6 +79,6 @@ def test_constraints_are_of_the_kind_that_they_say(op):
 @each_operator
 def test_names_are_distinct_and_defaults_valid(op):
     assert len(op.scope) == len(op.sizes) + len(op.attributes) + len(op.inputs)
-    assert document(op.name)["attributes"]["required"] == [n for n, a in op.attributes.items() if a.required]
+    assert document(op)["attributes"]["required"] == [n for n, a in op.attributes.items() if a.required]
     for attribute in op.attributes.values():
         assert attribute.required or Draft202012Validator(attribute.schema).is_valid(attribute.default)

@@ -6,7 +6,9 @@ import onnxruntime
 from onnx import helper
 
 import moespec
-from moespec.spec.onnx.model import IR_VERSION, OPSET_IMPORTS
+from moespec.spec.onnx.model import DOMAINS, IR_VERSION
+
+OPSET_IMPORTS = [helper.make_opsetid("", 21), *(helper.make_opsetid(domain, 1) for domain in DOMAINS)]
 
 
 def run_kernel(op, inputs, attrs=None, *, threads=1, constants=()):

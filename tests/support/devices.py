@@ -146,7 +146,7 @@ def interpret_far_offsets():
     import torch
 
     StrictInterpreterBackend()
-    from moespec.backends.cuda.operators import run
+    from moespec.kernels.triton import run
 
     def vast(last, count):
         tensor = torch.from_numpy(np.empty((count, *last.shape), np.float16))
@@ -186,9 +186,8 @@ def compile_call(architecture, op, signature, attrs, tf32=False):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import jit
 
-    from moespec.backends.cuda import operators
-    from moespec.backends.cuda.kernels import tiles
-    from moespec.backends.torch.tensors import float32_precision
+    from moespec.kernels.tensors import float32_precision
+    from moespec.kernels.triton import tiles
 
     launches, run = [], jit.JITFunction.run
 
@@ -212,13 +211,15 @@ def compile_call(architecture, op, signature, attrs, tf32=False):
         mock.patch.object(tiles, "is_hopper", return_value=architecture == 90),
         float32_precision(tf32=tf32),
     ):
-        _without_exchange(operators, op, tensors, operator(op).with_defaults(attrs))
+        _without_exchange(op, tensors, operator(op).with_defaults(attrs))
     return launches
 
 
-def _without_exchange(operators, op, tensors, attrs):
+def _without_exchange(op, tensors, attrs):
     """Sizes that an exchange would bring are not known on meta tensors, so call the local steps directly."""
-    local = operators._LOCAL
+    from moespec.kernels.triton import run
+    from moespec.kernels.triton.operators.collectives import _LOCAL as local
+
     if op == "DispatchFFNCombine":
         index, _ = local.sort(tensors["expert_idx"], len(tensors["weight1"]))
         codes, scales = local.quantize(tensors["x"].repeat(index.shape[1], 1))
@@ -227,7 +228,7 @@ def _without_exchange(operators, op, tensors, attrs):
         weight = tensors["weight"].mT if attrs["transpose_weight"] else tensors["weight"]
         local.bmm(weight.new_empty(len(weight), tensors["x"].shape[1], weight.shape[1]), weight)
     else:
-        operators.run(op, tensors, attrs)
+        run(op, tensors, attrs)
 
 
 @functools.cache
@@ -246,7 +247,7 @@ def _describe(compiled):
 
 def kernel_names():
     """Every function in the kernels' source that is launched on a grid."""
-    import moespec.backends.cuda as package
+    import moespec.kernels.triton as package
 
-    sources = (path.read_text() for path in (Path(package.__file__).parent / "kernels").glob("*.py"))
+    sources = (path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
     return {name for source in sources for name in re.findall(r"^    (_\w+)\[", source, re.MULTILINE)}

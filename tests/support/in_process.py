@@ -1,8 +1,10 @@
 """Running cases on a trusted backend without a worker."""
 
-from moespec.conformance.checks import Problem, check, in_process, repeated
+from moespec.conformance.attempts import in_process, repeated
+from moespec.conformance.checks import check
 from moespec.conformance.claims import Claims
 from moespec.conformance.discovery import declared_by
+from moespec.conformance.problem import Problem
 from moespec.conformance.results import CaseResult, Result
 
 

@@ -8,6 +8,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
+from moespec import OPSET_VERSION
 from moespec.conformance.cases import SUITE_VERSION, digest, suite
 
 
@@ -17,9 +18,9 @@ def frozen_path(version):
 
 def suite_digests(version):
     """A count and a digest for each operator and kind. The large tier's gigabytes are not drawn."""
-    full = {case.id for case in suite("full", version=version)}
+    full = {case.id for case in suite("full", version=version, opset=OPSET_VERSION)}
     lines = defaultdict(list)
-    for case in suite("large", version=version):
+    for case in suite("large", version=version, opset=OPSET_VERSION):
         described = json.dumps([case.id, case.attrs, case.recipe], sort_keys=True)
         if case.id in full:
             lines[f"{case.op}/{case.kind}"].append(f"{described} {digest(case.inputs())}")
@@ -27,7 +28,9 @@ def suite_digests(version):
             lines[f"{case.op} (large, recipes only)"].append(described)
     # A report lists its cases in order, and a shard takes every n-th.
     for tier in ("quick", "large"):
-        lines[f"the order of the {tier} tier"] = [case.id for case in suite(tier, version=version)]
+        lines[f"the order of the {tier} tier"] = [
+            case.id for case in suite(tier, version=version, opset=OPSET_VERSION)
+        ]
     return {name: f"{len(each)} {_summary(each)}" for name, each in sorted(lines.items())}
 
 

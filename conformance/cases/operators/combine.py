@@ -2,15 +2,24 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, around_tiles, levels, only, past
-from ..generator import Factor, Generator, Group, Settings
-from ..integers import STORAGE_BUDGET, near_ties, nonzero_integers
-from ..models import layers
-from ..random import Random
-from ..routing import ROUNDING, routing_weights
-from ..values import HARD_TOKENS, tokens
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.factors import (
+    ALIGNED,
+    BFLOAT16_ONLY,
+    FLOATS,
+    NARROW_FLOATS,
+    around_tiles,
+    levels,
+    only,
+    past,
+)
+from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
+from moespec.conformance.cases.integers import STORAGE_BUDGET, near_ties, nonzero_integers
+from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.random import Random
+from moespec.conformance.cases.routing import ROUNDING, routing_weights
+from moespec.conformance.cases.values import HARD_TOKENS, tokens
+from moespec.spec.tensors import Array, Tensors
 
 
 def _index(random: Random, s: Settings) -> Array:

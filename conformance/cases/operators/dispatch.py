@@ -2,14 +2,24 @@
 
 import numpy as np
 
-from ....spec.tensors import FLOAT_TYPES, Tensors
-from ..case import Signature
-from ..factors import ALIGNED, BFLOAT16_ONLY, FLOATS, around_tiles, levels, only, past, round_up, twins
-from ..generator import Factor, Factors, Generator, Group, Settings
-from ..models import layers
-from ..random import Random
-from ..routing import ROUTINGS, expert_ids
-from ..values import special_values, tokens
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.factors import (
+    ALIGNED,
+    BFLOAT16_ONLY,
+    FLOATS,
+    around_tiles,
+    levels,
+    only,
+    past,
+    round_up,
+    twins,
+)
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
+from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.random import Random
+from moespec.conformance.cases.routing import ROUTINGS, expert_ids
+from moespec.conformance.cases.values import special_values, tokens
+from moespec.spec.tensors import FLOAT_TYPES, Tensors
 
 _DEFAULTS: Settings = {
     "T": range(9, 70),

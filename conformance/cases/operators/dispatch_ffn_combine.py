@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..case import Signature
-from ..experts_factors import PAIRS
-from ..factors import (
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.experts_factors import PAIRS
+from moespec.conformance.cases.factors import (
     ALIGNED,
     BFLOAT16_ONLY,
     FLOATS,
@@ -18,12 +17,20 @@ from ..factors import (
     past,
     twins,
 )
-from ..generator import Factor, Factors, Generator, Group, Settings
-from ..integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, thin_out, with_scales
-from ..models import layers
-from ..random import Random
-from ..routing import ROUNDING, ROUTINGS, expert_ids, poison_unread, routing_weights
-from ..values import FINE_SUMS, HARD_TOKENS, quantized_matrices, tokens
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
+from moespec.conformance.cases.integers import (
+    STORAGE_BUDGET,
+    Pairing,
+    near_ties,
+    nonzero_integers,
+    thin_out,
+    with_scales,
+)
+from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.random import Random
+from moespec.conformance.cases.routing import ROUNDING, ROUTINGS, expert_ids, poison_unread, routing_weights
+from moespec.conformance.cases.values import FINE_SUMS, HARD_TOKENS, quantized_matrices, tokens
+from moespec.spec.tensors import Array, Tensors
 
 
 def _draw(s: Settings, rank: int, random: Random) -> Tensors:

@@ -2,12 +2,22 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..case import Signature
-from ..factors import ALIGNED, FLOATS, OFF, around_tiles, beyond_float16, levels, only, past, twins
-from ..generator import Factor, Generator, Group, Settings
-from ..random import Random
-from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.factors import (
+    ALIGNED,
+    FLOATS,
+    OFF,
+    around_tiles,
+    beyond_float16,
+    levels,
+    only,
+    past,
+    twins,
+)
+from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
+from moespec.conformance.cases.random import Random
+from moespec.conformance.cases.values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
+from moespec.spec.tensors import Array, Tensors
 
 
 def _gate(random: Random, s: Settings) -> Array:

@@ -1,7 +1,7 @@
 """Cases of Experts."""
 
-from .. import experts_data
-from ..experts_factors import (
+from moespec.conformance.cases import experts_data
+from moespec.conformance.cases.experts_factors import (
     CONFLICTS,
     DEFAULTS,
     EDGES,
@@ -29,9 +29,9 @@ from ..experts_factors import (
     models,
     oversights,
 )
-from ..factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS
-from ..generator import Factor, Generator, Group
-from ..routing import ROUNDING
+from moespec.conformance.cases.factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS
+from moespec.conformance.cases.generator import Factor, Generator, Group
+from moespec.conformance.cases.routing import ROUNDING
 
 _MIXED_TYPES: Factor = {
     f"{narrow}_weights": {"dtype": "float32", "weight_dtype": narrow} for narrow in NARROW_FLOATS

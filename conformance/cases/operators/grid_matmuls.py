@@ -3,9 +3,8 @@
 ``rows`` is what one rank holds for one expert before the first and after the second: C, or C / tp.
 """
 
-from ....spec.tensors import Tensors
-from ..case import Signature
-from ..factors import (
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.factors import (
     ALIGNED,
     BFLOAT16_ONLY,
     NARROW_FLOATS,
@@ -18,10 +17,11 @@ from ..factors import (
     round_up,
     twins,
 )
-from ..generator import Factor, Factors, Generator, Group, Settings
-from ..integers import Pairing, nonzero_integers, one_product
-from ..random import Random, Shape
-from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
+from moespec.conformance.cases.integers import Pairing, nonzero_integers, one_product
+from moespec.conformance.cases.random import Random, Shape
+from moespec.conformance.cases.values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
+from moespec.spec.tensors import Tensors
 
 
 def _splits_width(s: Settings) -> bool:

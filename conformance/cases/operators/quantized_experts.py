@@ -1,7 +1,7 @@
 """Cases of QuantizedExperts. Widths are rounded up to whole blocks, so most groups keep blocks small."""
 
-from .. import experts_data
-from ..experts_factors import (
+from moespec.conformance.cases import experts_data
+from moespec.conformance.cases.experts_factors import (
     CONFLICTS,
     DEFAULTS,
     EDGES,
@@ -29,10 +29,10 @@ from ..experts_factors import (
     models,
     oversights,
 )
-from ..factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, OFF, only, past
-from ..generator import Factor, Factors, Generator, Group
-from ..routing import ROUNDING
-from ..values import HARD_TOKENS
+from moespec.conformance.cases.factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, OFF, only, past
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group
+from moespec.conformance.cases.routing import ROUNDING
+from moespec.conformance.cases.values import HARD_TOKENS
 
 _BITS: Factor = {"int4": {"bits": 4}, "int8": {"bits": 8}}
 _BLOCKS: Factor = {"": {}, **{f"block{size}": {"block_size": size} for size in (32, 64, 128, 256)}}

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from ....spec.tensors import Tensors
-from ..case import Signature
-from ..factors import (
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.factors import (
     ALIGNED,
     BFLOAT16_ONLY,
     FLOATS,
@@ -17,12 +16,13 @@ from ..factors import (
     past,
     twins,
 )
-from ..generator import Factor, Generator, Group, Settings
-from ..integers import Pairing, nonzero_integers, one_product
-from ..models import layers
-from ..random import Random
-from ..routing import ROUTINGS, expert_ids
-from ..values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
+from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
+from moespec.conformance.cases.integers import Pairing, nonzero_integers, one_product
+from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.random import Random
+from moespec.conformance.cases.routing import ROUTINGS, expert_ids
+from moespec.conformance.cases.values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
+from moespec.spec.tensors import Tensors
 
 
 def _draw(s: Settings, rank: int, random: Random) -> Tensors:

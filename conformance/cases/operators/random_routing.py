@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ....spec.tensors import Tensors, largest
-from ..case import Signature
-from ..factors import around_tiles, levels, past
-from ..generator import Factor, Generator, Group, Settings
-from ..random import Random
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.factors import around_tiles, levels, past
+from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
+from moespec.conformance.cases.random import Random
+from moespec.spec.tensors import Tensors, largest
 
 
 def _draw(s: Settings, rank: int, random: Random) -> Tensors:

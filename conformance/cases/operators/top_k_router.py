@@ -2,12 +2,23 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..case import Signature
-from ..factors import FLOATS, OFF, TILES, around_tiles, beyond_float16, flag, float32s, levels, past, twins
-from ..generator import Factor, Factors, Generator, Group, Settings
-from ..models import MODELS
-from ..random import Random, Shape
+from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.factors import (
+    FLOATS,
+    OFF,
+    TILES,
+    around_tiles,
+    beyond_float16,
+    flag,
+    float32s,
+    levels,
+    past,
+    twins,
+)
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
+from moespec.conformance.cases.models import MODELS
+from moespec.conformance.cases.random import Random, Shape
+from moespec.spec.tensors import Array, Tensors
 
 _ROWS = (
     "ties",

@@ -4,8 +4,8 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
-from ....spec.registry import operator
-from ..fault import Fault
+from moespec.conformance.faults.fault import Fault
+from moespec.spec.registry import operator
 
 
 @cache

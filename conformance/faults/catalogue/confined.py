@@ -4,10 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from ....spec.tensors import Array
-from ..defects import highest_of_ties, replaced, rounded, swapped_activation, truncated
-from ..fault import Change, Fault, Step, after, around, assuming, instead
-from ..kernels import ExpertChoice, Experts, FusedLayer, Kernel, QuantizedExperts, RaggedMatMul, Router
+from moespec.conformance.faults.defects import (
+    highest_of_ties,
+    replaced,
+    rounded,
+    swapped_activation,
+    truncated,
+)
+from moespec.conformance.faults.fault import Change, Fault, Step, after, around, assuming, instead
+from moespec.conformance.faults.kernels import (
+    ExpertChoice,
+    Experts,
+    FusedLayer,
+    Kernel,
+    QuantizedExperts,
+    RaggedMatMul,
+    Router,
+)
+from moespec.spec.tensors import Array
 
 _BFLOAT16_SILU = "dtype(x) == 'bfloat16' and activation == 'silu'"
 

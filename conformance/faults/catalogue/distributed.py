@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..defects import replaced, rounded, stale_input
-from ..fault import Fault, Step, after, around, assuming, instead
-from ..kernels import FusedLayer, GatherMatMul, ScatterMatMul
+from moespec.conformance.faults.defects import replaced, rounded, stale_input
+from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead
+from moespec.conformance.faults.kernels import FusedLayer, GatherMatMul, ScatterMatMul
+from moespec.spec.tensors import Array, Tensors
 
 
 def _last_source_first(kernel: FusedLayer, correct: Step, slots: Array, local: Array) -> Array:

@@ -2,10 +2,17 @@
 
 import numpy as np
 
-from ....spec.tensors import Array
-from ..defects import DIRTY_BUFFER, highest_of_ties, replaced, rounded, swapped_activation, unshifted_softmax
-from ..fault import Fault, Step, after, around, assuming, instead
-from ..kernels import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
+from moespec.conformance.faults.defects import (
+    DIRTY_BUFFER,
+    highest_of_ties,
+    replaced,
+    rounded,
+    swapped_activation,
+    unshifted_softmax,
+)
+from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead
+from moespec.conformance.faults.kernels import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
+from moespec.spec.tensors import Array
 
 
 def _bias_after_weight(

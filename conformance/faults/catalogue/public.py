@@ -2,10 +2,23 @@
 
 import numpy as np
 
-from ....spec.tensors import Array
-from ..defects import DIRTY_BUFFER, crash, first_of_repeats, highest_of_ties, replaced
-from ..fault import Fault, Step, after, around, assuming, instead, output
-from ..kernels import Combine, Dispatch, Experts, FusedLayer, QuantizedExperts, Router
+from moespec.conformance.faults.defects import (
+    DIRTY_BUFFER,
+    crash,
+    first_of_repeats,
+    highest_of_ties,
+    replaced,
+)
+from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead, output
+from moespec.conformance.faults.kernels import (
+    Combine,
+    Dispatch,
+    Experts,
+    FusedLayer,
+    QuantizedExperts,
+    Router,
+)
+from moespec.spec.tensors import Array
 
 _VLLM = "https://github.com/vllm-project/vllm/pull/"
 _VLLM_ASCEND = "https://github.com/vllm-project/vllm-ascend/"

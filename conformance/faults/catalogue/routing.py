@@ -2,10 +2,17 @@
 
 import numpy as np
 
-from ....spec.tensors import Array
-from ..defects import DIRTY_BUFFER, first_of_repeats, highest_of_ties, replaced, rounded, unshifted_softmax
-from ..fault import Fault, Step, after, around, assuming, instead, output
-from ..kernels import Combine, Dispatch, PartialDispatch, RandomRouting, Router
+from moespec.conformance.faults.defects import (
+    DIRTY_BUFFER,
+    first_of_repeats,
+    highest_of_ties,
+    replaced,
+    rounded,
+    unshifted_softmax,
+)
+from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead, output
+from moespec.conformance.faults.kernels import Combine, Dispatch, PartialDispatch, RandomRouting, Router
+from moespec.spec.tensors import Array
 
 
 def _strided_groups(kernel: Router, correct: Step, selection: Array) -> Array:

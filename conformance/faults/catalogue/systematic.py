@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....spec.registry import operator
-from ..defects import (
+from moespec.conformance.faults.defects import (
     TRUNCATING_CASTS,
     TRUNCATING_STORE,
     lost_tail,
@@ -17,8 +16,9 @@ from ..defects import (
     stale_attribute,
     stale_input,
 )
-from ..fault import Fault, after, assuming, ignoring, output
-from ..kernels import KERNELS, Kernel
+from moespec.conformance.faults.fault import Fault, after, assuming, ignoring, output
+from moespec.conformance.faults.kernels import KERNELS, Kernel
+from moespec.spec.registry import operator
 
 # Nothing else would keep the shapes that the inputs have, or change any output.
 _STRUCTURAL = {

@@ -2,10 +2,18 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..defects import DIRTY_BUFFER, replaced, spoiled_input, swapped_activation
-from ..fault import Fault, Step, after, around, instead, output
-from ..kernels import Combine, ExpertChoice, FusedLayer, GatherMatMul, PartialDispatch, RandomRouting, Router
+from moespec.conformance.faults.defects import DIRTY_BUFFER, replaced, spoiled_input, swapped_activation
+from moespec.conformance.faults.fault import Fault, Step, after, around, instead, output
+from moespec.conformance.faults.kernels import (
+    Combine,
+    ExpertChoice,
+    FusedLayer,
+    GatherMatMul,
+    PartialDispatch,
+    RandomRouting,
+    Router,
+)
+from moespec.spec.tensors import Array, Tensors
 
 _PADDLE, _ASCEND = "Paddle", "Ascend"
 

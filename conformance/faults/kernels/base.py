@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ....spec.constraints import validate
-from ....spec.reference.functions import activate
-from ....spec.tensors import Array, Attrs, Tensors
+from moespec.spec.constraints import validate
+from moespec.spec.reference.functions import activate
+from moespec.spec.tensors import Array, Attrs, Tensors
 
 
 class Kernel:

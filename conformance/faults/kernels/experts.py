@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .base import Kernel
 
 

@@ -6,28 +6,28 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..arithmetic import Arithmetic, common_factor
-from ..call import Call
-from ..choice import Ranking, exact_ties
-from ..comparisons import Bounded, Check, blocks, error_over_bound
-from ..estimate import Estimate, side_by_side
-from ..functions import activation, softmax_scores
-from ..verdict import Failure, Verdict
+from moespec.conformance.judge.arithmetic import Arithmetic, common_factor
+from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.choice import Ranking, exact_ties
+from moespec.conformance.judge.comparisons import Bounded, Check, blocks, error_over_bound
+from moespec.conformance.judge.estimate import Estimate, side_by_side
+from moespec.conformance.judge.functions import activation, softmax_scores
+from moespec.conformance.judge.verdict import Failure, Verdict
+from moespec.spec.tensors import Array, Tensors
 from .slots import Slots, bias_rows, stored_matrices
 
 DENOMINATOR_EPSILON = 1e-6
 """What a kernel may add to the softmax's denominator, which is at least 1."""
 
 
-def expert_choice_moe(call: Call) -> list[Check]:
+def expert_choice_moe(call: JudgedCall) -> list[Check]:
     return [_ExpertChoice(call)]
 
 
 class _ExpertChoice:
     """Choices are bool [B*S, E]. A pair that is neither ``picked`` nor ``refused`` may be either."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: JudgedCall) -> None:
         self.call = replace(call, exact=False)
         x, gate = call.inputs["x"], call.inputs["gate"].astype(np.float64)
         self.batch, self.length, self.experts = gate.shape

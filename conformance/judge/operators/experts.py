@@ -2,24 +2,29 @@
 
 import numpy as np
 
-from ....spec.tensors import Array, Attrs
-from ..arithmetic import Arithmetic, common_factor
-from ..call import Call
-from ..comparisons import Check
-from ..estimate import Estimate
-from ..functions import activation
-from ..matrices import Matrices
+from moespec.conformance.judge.arithmetic import Arithmetic, common_factor
+from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.comparisons import Check
+from moespec.conformance.judge.estimate import Estimate
+from moespec.conformance.judge.functions import activation
+from moespec.conformance.judge.matrices import Matrices
+from moespec.spec.tensors import Array, Attrs
+from moespec.spec.weight_formats import WeightFormat, weight_format
 from .slots import Slots, bias_rows, stored_matrices, unless_poisoned
 
 
-def experts(call: Call) -> list[Check]:
+def quantized_experts(call: JudgedCall) -> list[Check]:
+    return experts(call, weight_format(call.attrs))
+
+
+def experts(call: JudgedCall, form: WeightFormat | None = None) -> list[Check]:
     inputs, attrs = call.inputs, call.attrs
-    x, w1, quantized = inputs["x"], inputs["w1"], "bits" in attrs
+    x, w1 = inputs["x"], inputs["w1"]
 
     def layer(arithmetic: Arithmetic, number: int, rows: Estimate, slots: Slots) -> Estimate:
         weights = inputs[f"w{number}"]
-        if quantized:
-            matrices = _dequantized(arithmetic, weights, inputs[f"s{number}"], attrs["bits"])
+        if form:
+            matrices = _dequantized(arithmetic, form, weights, inputs[f"s{number}"])
         else:
             matrices = stored_matrices(arithmetic, weights)
         if attrs.get("activation_bits"):
@@ -41,9 +46,7 @@ def experts(call: Call) -> list[Check]:
 
     cost = inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1])
     return [
-        call.bounded(
-            "out", x, model, count=len(x), cost=cost, weights=w1.size, stored_like=x if quantized else w1
-        )
+        call.bounded("out", x, model, count=len(x), cost=cost, weights=w1.size, stored_like=x if form else w1)
     ]
 
 
@@ -79,11 +82,8 @@ def _hidden(arithmetic: Arithmetic, z: Estimate, attrs: Attrs) -> Estimate:
     return arithmetic.round(activated.times(up), "h")
 
 
-def _dequantized(arithmetic: Arithmetic, packed: Array, scales: Array, bits: int) -> Matrices:
+def _dequantized(arithmetic: Arithmetic, form: WeightFormat, packed: Array, scales: Array) -> Matrices:
     def slab(expert: int, results: slice) -> Estimate:
-        codes, scale = packed[expert, results], scales[expert, results]
-        if bits == 4:
-            codes = np.stack([codes & 15, codes >> 4], axis=-1)
-        return arithmetic.dequantize(codes.reshape(*scale.shape, -1) - 2.0 ** (bits - 1), scale)
+        return arithmetic.dequantize(*form.blocks(packed[expert], scales[expert], rows=results))
 
     return Matrices(packed.shape[1], slab)

@@ -5,19 +5,19 @@ from functools import partial
 
 import numpy as np
 
-from ....spec.tensors import Array
-from ..arithmetic import INT8_PEAK, Arithmetic, common_factor
-from ..call import Call
-from ..comparisons import Check, Exact
-from ..estimate import Estimate
-from ..formats import FLOAT16, FLOAT32, TF32, round_half_away
-from ..functions import DIVISION_RELATIVE, activation
-from ..matrices import Matrices
+from moespec.conformance.judge.arithmetic import INT8_PEAK, Arithmetic, common_factor
+from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.comparisons import Check, Exact
+from moespec.conformance.judge.estimate import Estimate
+from moespec.conformance.judge.float_types import FLOAT16, FLOAT32, TF32, round_half_away
+from moespec.conformance.judge.functions import DIVISION_RELATIVE, activation
+from moespec.conformance.judge.matrices import Matrices
+from moespec.spec.tensors import Array
 from .experts import clamped
 from .slots import Slots, unless_poisoned
 
 
-def dispatch_ffn_combine(call: Call) -> list[Check]:
+def dispatch_ffn_combine(call: JudgedCall) -> list[Check]:
     local = len(call.inputs["weight1"])
     kept, counts = _kept_slots(call, local)
     scale1, scale2 = (np.concatenate([rank[name] for rank in call.ranks]) for name in ("scale1", "scale2"))
@@ -72,7 +72,7 @@ def dispatch_ffn_combine(call: Call) -> list[Check]:
     return checks
 
 
-def _kept_slots(call: Call, local: int) -> tuple[list[Array], Array]:
+def _kept_slots(call: JudgedCall, local: int) -> tuple[list[Array], Array]:
     """Which slots of each rank survive the mask and the cut, and [ranks, L] counts before the cut."""
     ids = [
         np.where(rank["x_active_mask"][:, None], rank["expert_idx"], -1)

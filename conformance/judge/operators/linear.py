@@ -4,19 +4,19 @@ from functools import cache, partial
 
 import numpy as np
 
-from ....spec.tensors import Array
-from ..arithmetic import Arithmetic, common_factor
-from ..call import Call
-from ..comparisons import Check, Exact
-from ..estimate import Estimate, side_by_side
-from ..functions import Activation, activation, gelu_argument, in_float16
-from ..matrices import Matrices
+from moespec.conformance.judge.arithmetic import Arithmetic, common_factor
+from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.comparisons import Check, Exact
+from moespec.conformance.judge.estimate import Estimate, side_by_side
+from moespec.conformance.judge.functions import Activation, activation, gelu_argument, in_float16
+from moespec.conformance.judge.matrices import Matrices
+from moespec.spec.tensors import Array
 from .slots import Slots, bias_rows, stored_matrices
 
 _FAST_GELU_ALPHA = 1.702
 
 
-def ragged_mat_mul(call: Call) -> list[Check]:
+def ragged_mat_mul(call: JudgedCall) -> list[Check]:
     rows, counts = call.inputs["rows"], call.inputs["counts"]
     weights = _results_first(call.inputs["weights"], call.attrs["transB"])
     ends = np.cumsum(counts)
@@ -35,7 +35,7 @@ def ragged_mat_mul(call: Call) -> list[Check]:
     ]
 
 
-def combine(call: Call) -> list[Check]:
+def combine(call: JudgedCall) -> list[Check]:
     rows, weights, index = (call.inputs[name] for name in ("rows", "weights", "index"))
 
     def model(arithmetic: Arithmetic, block: slice) -> list[Estimate]:
@@ -49,7 +49,7 @@ def combine(call: Call) -> list[Check]:
     return [call.bounded("out", rows, model, count=len(index), cost=max(1, index.shape[1]) * rows.shape[1])]
 
 
-def all_gather_batch_mat_mul(call: Call) -> list[Check]:
+def allto_all_all_gather_batch_mat_mul(call: JudgedCall) -> list[Check]:
     attrs, x = call.attrs, call.inputs["x"]
     ep, tp = attrs["ep_world_size"], attrs["tp_world_size"]
     local = len(x) // ep
@@ -93,7 +93,7 @@ def all_gather_batch_mat_mul(call: Call) -> list[Check]:
     return checks
 
 
-def batch_mat_mul_reduce_scatter(call: Call) -> list[Check]:
+def batch_mat_mul_reduce_scatter_allto_all(call: JudgedCall) -> list[Check]:
     attrs, x = call.attrs, call.inputs["x"]
     ep, tp = attrs["ep_world_size"], attrs["tp_world_size"]
     weights = [_results_first(rank["weight"], attrs["transpose_weight"]) for rank in call.ranks]

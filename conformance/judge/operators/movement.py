@@ -6,24 +6,24 @@ which token each row must equal.
 
 import numpy as np
 
-from ....spec.reference import reference
-from ....spec.tensors import Array, Tensors
-from ..call import Call
-from ..comparisons import Exact
+from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.comparisons import Exact
+from moespec.spec.reference import reference
+from moespec.spec.tensors import Array, Tensors
 
 
-def random_routing(call: Call) -> list[Exact]:
+def random_routing(call: JudgedCall) -> list[Exact]:
     return _equal_to(reference("RandomRouting", call.inputs, call.attrs))
 
 
-def gate_dispatch_partial(call: Call) -> list[Exact]:
+def gate_dispatch_partial(call: JudgedCall) -> list[Exact]:
     x = call.inputs["x"]
     golden = reference("GateDispatchPartial", call.inputs | {"x": x[:, :1]}, call.attrs)
     del golden["y"]
     return [_moved_rows("y", x, golden["scatter_index_rev"]), *_equal_to(golden)]
 
 
-def dispatch(call: Call) -> list[Exact]:
+def dispatch(call: JudgedCall) -> list[Exact]:
     x, ids = call.inputs["x"], call.inputs["ids"]
     golden = reference("Dispatch", {"x": x[:, :1], "ids": ids}, call.attrs)
     del golden["rows"]

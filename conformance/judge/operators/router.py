@@ -5,25 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....spec.tensors import Array, Tensors
-from ..call import Call
-from ..choice import Ranking, exact_ties
-from ..comparisons import Check, blocks, error_over_bound
-from ..estimate import Estimate, quotient
-from ..formats import FLOAT32, format_of
-from ..functions import DIVISION_RELATIVE, sigmoid_scores, softmax_scores
-from ..verdict import Failure, Verdict, merge
+from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.choice import Ranking, exact_ties
+from moespec.conformance.judge.comparisons import Check, blocks, error_over_bound
+from moespec.conformance.judge.estimate import Estimate, quotient
+from moespec.conformance.judge.float_types import FLOAT32, float_type
+from moespec.conformance.judge.functions import DIVISION_RELATIVE, sigmoid_scores, softmax_scores
+from moespec.conformance.judge.verdict import Failure, Verdict, merge
+from moespec.spec.tensors import Array, Tensors
 
 SMALLEST_NORMALIZED_SUM = 1e-12
 
 
-def top_k_router(call: Call) -> list[Check]:
+def top_k_router(call: JudgedCall) -> list[Check]:
     return [_Routing(call)]
 
 
 @dataclass
 class _Routing:
-    call: Call
+    call: JudgedCall
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         tokens, experts = self.call.inputs["logits"].shape
@@ -38,7 +38,7 @@ class _Routing:
 
 
 class _Block:
-    def __init__(self, call: Call, rows: slice) -> None:
+    def __init__(self, call: JudgedCall, rows: slice) -> None:
         self.attrs, self.start = call.attrs, rows.start
         logits = call.inputs["logits"][rows].astype(np.float64)
         bias = call.inputs.get("bias", np.zeros(logits.shape[1])).astype(np.float64)
@@ -47,7 +47,7 @@ class _Block:
         logits[~self.specified] = 0
         bias = np.broadcast_to(np.where(np.isfinite(bias), bias, 0), logits.shape)
         score = softmax_scores if self.attrs["score"] == "softmax" else sigmoid_scores
-        self.scores = Estimate(*score(logits, format_of(call.inputs["logits"].dtype)))
+        self.scores = Estimate(*score(logits, float_type(call.inputs["logits"].dtype)))
         self.selection = self.scores.value + bias
         doubt = self.scores.bound + FLOAT32.unit * np.abs(self.selection) + FLOAT32.tiny
         self.ranking = Ranking(self.selection - doubt, self.selection + doubt, exact_ties(logits, bias))

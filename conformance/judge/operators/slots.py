@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....spec.tensors import Array
-from ..arithmetic import Arithmetic
-from ..estimate import Estimate
-from ..matrices import Matrices
+from moespec.conformance.judge.arithmetic import Arithmetic
+from moespec.conformance.judge.estimate import Estimate
+from moespec.conformance.judge.matrices import Matrices
+from moespec.spec.tensors import Array
 
 
 @dataclass(frozen=True)

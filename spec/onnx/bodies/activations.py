@@ -2,7 +2,7 @@
 
 import math
 
-from ...tensors import Attrs
+from moespec.spec.tensors import Attrs
 from .builder import Builder, Value
 
 _END = 2**62

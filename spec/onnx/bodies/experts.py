@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...tensors import Attrs
+from moespec.spec.tensors import Attrs
 from .activations import activate, hidden
 from .builder import FLOAT, INT64, Builder, Value
 from .routing import scores_of, top_k

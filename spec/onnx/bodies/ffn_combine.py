@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...tensors import Attrs
+from moespec.spec.tensors import Attrs
 from .activations import activate, gate_and_up
 from .builder import FLOAT, INT32, INT64, UINT8, Builder, Value
 from .slots import over_runs, run_starts, sort_slots, weighted_sum

@@ -1,6 +1,6 @@
 """Bodies of the operators that move rows to experts and back."""
 
-from ...tensors import Attrs
+from moespec.spec.tensors import Attrs
 from .builder import INT32, INT64, Builder, Value
 from .slots import after_zero_row, run_starts, sort_slots, weighted_sum
 

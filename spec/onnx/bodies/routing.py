@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...tensors import Attrs
+from moespec.spec.tensors import Attrs
 from .builder import DOUBLE, FLOAT, INT32, Builder, Value
 
 

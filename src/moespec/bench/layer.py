@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..spec.tensors import Array, dtype_of
+from moespec.spec.tensors import Array, dtype_of
+from moespec.spec.weight_formats import weight_format
 
 
 class Shape(NamedTuple):
@@ -24,7 +25,9 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
-class Format:
+class Precision:
+    """A weight format, and the arithmetic that goes with it."""
+
     peers: tuple[str, ...]
     """Those that are as accurate as we are in this format."""
     dtype: str = "float32"
@@ -47,16 +50,16 @@ class Format:
 
 
 FORMATS = {
-    "float32": Format(("ort-moe", "torch-loop", "torch-grouped", "unrolled-export")),
-    "bfloat16": Format(("torch-loop", "torch-grouped"), "bfloat16"),
-    "int8": Format(("ort-qmoe",), bits=8, block=128, int8_activations=True),
-    "int4": Format(("ort-qmoe",), bits=4, block=128, int8_activations=True),
-    "float16": Format(("ort-moe",), "float16"),
-    "int8-block32": Format(("ort-qmoe",), bits=8, block=32, int8_activations=True),
-    "int4-block32": Format(("ort-qmoe",), bits=4, block=32, int8_activations=True),
+    "float32": Precision(("ort-moe", "torch-loop", "torch-grouped", "unrolled-export")),
+    "bfloat16": Precision(("torch-loop", "torch-grouped"), "bfloat16"),
+    "int8": Precision(("ort-qmoe",), bits=8, block=128, int8_activations=True),
+    "int4": Precision(("ort-qmoe",), bits=4, block=128, int8_activations=True),
+    "float16": Precision(("ort-moe",), "float16"),
+    "int8-block32": Precision(("ort-qmoe",), bits=8, block=32, int8_activations=True),
+    "int4-block32": Precision(("ort-qmoe",), bits=4, block=32, int8_activations=True),
     # With blocks, QMoE quantises the activations of 8-bit weights whatever it is asked.
-    "int8-float": Format(("ort-qmoe",), bits=8),
-    "int4-float": Format(("ort-qmoe",), bits=4, block=128),
+    "int8-float": Precision(("ort-qmoe",), bits=8),
+    "int4-float": Precision(("ort-qmoe",), bits=4, block=128),
 }
 
 
@@ -67,7 +70,7 @@ class Projection:
     """
 
     def __init__(
-        self, width: int, depth: int, experts: int, form: Format, random: np.random.Generator
+        self, width: int, depth: int, experts: int, form: Precision, random: np.random.Generator
     ) -> None:
         self._width, self._experts = width, experts
         drawn = random.standard_normal((width + experts, depth), np.float32) * np.float32(depth**-0.5)
@@ -76,12 +79,10 @@ class Projection:
         self.scales: Array = np.empty(0, np.float32)
         if form.bits:
             blocks = drawn.reshape(len(drawn), -1, form.block or depth)
-            offset = 1 << (form.bits - 1)
-            self.scales = np.abs(blocks).max(axis=2) / np.float32(offset - 1)
-            steps = np.rint(blocks / self.scales[..., np.newaxis])
-            self.exact = (steps.astype(np.float64) * self.scales[..., np.newaxis]).reshape(drawn.shape)
-            codes = (steps + offset).astype(np.uint8).reshape(drawn.shape)
-            self.stored = codes if form.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+            self.scales = np.abs(blocks).max(axis=2) / np.float32(2 ** (form.bits - 1) - 1)
+            codec = weight_format({"bits": form.bits, "block_size": form.block})
+            self.stored = codec.encode(np.rint(blocks / self.scales[..., np.newaxis]).reshape(drawn.shape))
+            self.exact = codec.dequantize(self.stored, self.scales)
 
     def of_expert(self, rows: Array, expert: int) -> Array:
         return rows[expert : expert + self._width]
@@ -95,7 +96,7 @@ class Projection:
 class Layer:
     """Top-k of a softmax, renormalised, and SwiGLU experts."""
 
-    def __init__(self, shape: Shape, form: Format) -> None:
+    def __init__(self, shape: Shape, form: Precision) -> None:
         random = np.random.default_rng(0)
         self.shape, self.format = shape, form
         self.first = Projection(2 * shape.inner, shape.hidden, shape.experts, form, random)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..spec.errors import MoespecError
+from moespec.errors import MoespecError
 
 _ARITHMETIC = ("float32", "bfloat16", "int8", "int4")
 _PEAK_ROUNDS = 3_000_000

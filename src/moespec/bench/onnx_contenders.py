@@ -9,9 +9,9 @@ import onnxruntime
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph
 
-from ..runtime import session
-from ..spec.onnx.model import IR_VERSION, OPSET_IMPORTS, make_node
-from ..spec.tensors import Array
+from moespec.runtime import session
+from moespec.spec.onnx.model import make_node, model_of
+from moespec.spec.tensors import Array
 from .layer import Layer
 from .machine import Machine
 
@@ -118,7 +118,6 @@ def _save(
 
     inputs = [matrix("x", layer.shape.hidden), matrix("logits", layer.shape.experts)]
     graph = helper.make_graph(nodes, "layer", inputs, [matrix("y", layer.shape.hidden)], weights)
-    opsets = [*OPSET_IMPORTS, helper.make_opsetid("com.microsoft", 1)]
     path = folder / "model.onnx"
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION), path)
+    onnx.save(model_of(graph, {"com.microsoft": 1}), path)
     return path

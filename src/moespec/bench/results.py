@@ -7,7 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..spec.errors import MoespecError
+from moespec.documents import read_json
+from moespec.errors import MoespecError
 from .timing import Cell
 
 FORMAT_VERSION = 1
@@ -32,10 +33,11 @@ class Results:
 
     @staticmethod
     def read(path: Path) -> "Results":
-        document = json.loads(path.read_text())
+        document = read_json(path)
         if document.pop("format_version", None) != FORMAT_VERSION:
             raise MoespecError(f"{path} is not version {FORMAT_VERSION} of the results of `moespec bench`")
-        return Results(**document | {"cells": [Cell(**cell) for cell in document["cells"]]})
+        document["cells"] = [Cell(**cell) for cell in document["cells"]]
+        return Results(**document)
 
 
 def installed_versions() -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..spec.errors import MoespecError
+from moespec.errors import MoespecError
 from .layer import FORMATS, SHAPES, Layer
 from .machine import Machine
 from .onnx_contenders import Contender, PeerUnavailable

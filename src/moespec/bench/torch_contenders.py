@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..spec.tensors import Array
+from moespec.spec.tensors import Array
 from .layer import Layer, Projection
 from .machine import Machine
 from .onnx_contenders import Contender, open_model

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ..spec.errors import MoespecError
-from ..spec.text import plain_text
+from moespec.errors import MoespecError
+from moespec.text import plain_text
 
 # The modules of commands/, under their headings in --help.
 COMMANDS = {
@@ -21,7 +21,7 @@ COMMANDS = {
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from .. import __version__
+        from moespec import __version__
 
         print(f"moespec {__version__}")
         raise typer.Exit

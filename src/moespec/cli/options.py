@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from ..conformance.selection import Selection
+    from moespec.conformance.selection import Selection
 
 DEFAULT_OUT = Path("moespec-report")
 
@@ -59,7 +59,7 @@ MemoryOption = Annotated[
 def select(
     tier: Tier, seed: int, ops: list[str] | None, patterns: list[str] | None, shard: str | None
 ) -> "Selection":
-    from ..conformance.selection import Selection, parse_shard
+    from moespec.conformance.selection import Selection, parse_shard
 
     part = None if shard is None else parse_shard(shard)
     return Selection(tier.value, seed, tuple(dict.fromkeys(ops or ())), tuple(patterns or ()), part)

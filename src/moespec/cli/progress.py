@@ -8,10 +8,9 @@ from typing import Self, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from ..conformance.execution import shorten
-from ..conformance.results import Result
-from ..conformance.runner.certify import Observer
-from ..spec.text import plain_text
+from moespec.conformance.results import Result
+from moespec.conformance.runner.certify import Observer
+from moespec.text import plain_text, shorten
 
 _LOG_EVERY_SECONDS = 10
 

@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..conformance.cases import matches
-from ..conformance.certificate.report import EXIT_CODES, Report, tally
-from ..conformance.claims import Claims
-from ..conformance.results import CaseResult, format_ratio
-from ..spec.text import plain_text
+from moespec.conformance.cases import matches
+from moespec.conformance.certificate.report import EXIT_CODES, Report, tally
+from moespec.conformance.claims import Claims
+from moespec.conformance.results import CaseResult, format_ratio
+from moespec.text import plain_text
 from .progress import one_line
 
 INTERRUPTED = 130

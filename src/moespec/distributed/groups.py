@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..runtime.library import c_library
-from ..spec.errors import MoespecError
+from moespec.errors import MoespecError
+from moespec.runtime.library import c_library
 from .engine import Bytes, Engine
 
 DEFAULT_TIMEOUT = 60.0

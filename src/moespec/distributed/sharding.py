@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..spec.errors import MoespecError
-from ..spec.tensors import Array
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Array
 
 
 class Sliceable(Protocol):

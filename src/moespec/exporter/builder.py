@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..spec.tensors import Array
+from moespec.spec.tensors import Array
 
 MICROSOFT = "com.microsoft"
 

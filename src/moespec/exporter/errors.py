@@ -1,6 +1,6 @@
 """Why an export did not happen."""
 
-from ..spec.errors import MoespecError
+from moespec.errors import MoespecError
 
 
 class ExportError(MoespecError):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..spec.reference import reference
+from moespec.spec.reference import reference
 from .errors import ExportError
 
 # transformers' `use_experts_implementation` sets these on every module of its common interface.

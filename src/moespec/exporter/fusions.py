@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from ..generation.folder import LOGITS_TO_KEEP
+from moespec.generation.folder import LOGITS_TO_KEEP
 from .builder import MICROSOFT, Builder, fixed_size, operands, static_size
 from .errors import ExportError
 from .router import ancestors

@@ -8,7 +8,7 @@ from functools import cache
 import onnx_ir as ir
 import torch
 
-from ..spec.registry import operator
+from moespec.spec.registry import operator
 from . import fusions, markers, recurrence, turned
 from .builder import MICROSOFT, Builder, operands
 from .errors import ExportError

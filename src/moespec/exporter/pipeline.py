@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..generation.folder import DATA_FILE, MODEL_FILE, Manifest, write_manifest
+from moespec.generation.folder import DATA_FILE, MODEL_FILE, Manifest, write_manifest
 from . import fusions, saving, selfcheck
 from .errors import ExportError, first_line
 from .experts import describe, expert_modules

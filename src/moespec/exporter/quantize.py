@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-BLOCK_SIZES = (32, 64, 128, 256)
+from moespec.spec.registry import operator
+from moespec.spec.weight_formats import weight_format
+
+BLOCK_SIZES: list[int] = [
+    size for size in operator("QuantizedExperts").attributes["block_size"].schema["enum"] if size
+]
 
 
 def fitting_block(wanted: int, *widths: int) -> int:
@@ -21,10 +26,8 @@ class Quantizer:
     def encode(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """uint8 codes [..., width * bits / 8], low nibble first, and float32 scales [..., blocks]."""
         levels, scales = self._fit(rows)
-        codes = levels.add_(2 ** (self.bits - 1)).to(torch.uint8).flatten(-2)
-        if self.bits == 4:
-            codes = codes[..., 0::2] | codes[..., 1::2] << 4
-        return codes, scales.squeeze(-1)
+        codes = weight_format(vars(self)).encode(levels.to(torch.int8).flatten(-2).numpy())
+        return torch.from_numpy(codes), scales.squeeze(-1)
 
     def round(self, rows: torch.Tensor) -> torch.Tensor:
         """The values that the codes of `rows` stand for."""

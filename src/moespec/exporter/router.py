@@ -10,9 +10,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from ..spec.errors import ConstraintError
-from ..spec.reference import reference
-from ..spec.tensors import Array
+from moespec.errors import ConstraintError
+from moespec.spec.reference import reference
+from moespec.spec.tensors import Array
 from . import markers
 from .builder import operands, static_size
 

@@ -8,7 +8,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
-from ..spec.onnx.functions import attach_functions
+from moespec.spec.onnx.functions import attach_functions
+from moespec.spec.onnx.model import lowest_opsets
 from .tracing import OPSET
 from .weights import DataFile
 
@@ -45,4 +46,8 @@ def tidy(model: ir.Model, data: DataFile) -> None:
 
 
 def save(model: ir.Model, path: Path) -> None:
-    onnx.save(attach_functions(ir.to_proto(model)), path)
+    proto = ir.to_proto(model)
+    lowest = lowest_opsets(proto.graph)
+    for entry in proto.opset_import:
+        entry.version = lowest.get(entry.domain, entry.version)
+    onnx.save(attach_functions(proto), path)

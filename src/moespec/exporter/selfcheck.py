@@ -11,9 +11,9 @@ import onnxruntime
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from ..generation.decoder import Decoder
-from ..generation.folder import MODEL_FILE, Manifest
-from ..spec.tensors import Array
+from moespec.generation.decoder import Decoder
+from moespec.generation.folder import MODEL_FILE, Manifest
+from moespec.spec.tensors import Array
 from .builder import Builder
 from .errors import ExportError, first_line
 from .twin import Rounding, Twin

@@ -3,18 +3,16 @@
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..generation.folder import DATA_FILE, MANIFEST_FILE, MODEL_FILE, read_manifest
-from ..spec.errors import MoespecError
+from moespec import files
+from moespec.errors import MoespecError
+from moespec.generation.folder import DATA_FILE, MANIFEST_FILE, MODEL_FILE, read_manifest
 from .errors import ExportError
 
-# A folder looks finished once it has these, so they arrive last and leave first.
 _SEALS = (MODEL_FILE, MANIFEST_FILE)
-_STAGE_PREFIX = ".unfinished-"
 
 
 def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:
@@ -37,13 +35,11 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             # An export that was killed leaves its stage, which may hold gigabytes.
-            for left in folder.glob(f"{_STAGE_PREFIX}*"):
+            for left in folder.glob(f"{files.STAGE_PREFIX}*"):
                 shutil.rmtree(left, ignore_errors=True)
-            with tempfile.TemporaryDirectory(
-                prefix=_STAGE_PREFIX, dir=folder, ignore_cleanup_errors=True
-            ) as stage:
-                yield Path(stage)
-                _publish(Path(stage), folder, overwrite)
+            with files.staged(folder, _SEALS) as stage:
+                yield stage
+                _make_room(stage, folder, overwrite)
     except OSError as error:
         raise ExportError(f"cannot write {folder}: {error.strerror or error}") from error
     finally:
@@ -67,17 +63,9 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _publish(stage: Path, folder: Path, overwrite: bool) -> None:
-    names = [path.name for path in stage.iterdir() if path.name not in _SEALS]
+def _make_room(stage: Path, folder: Path, overwrite: bool) -> None:
     if not overwrite:
-        _refuse_to_overwrite(folder, [*_SEALS, *names])
-    earlier: list[str] = []
+        _refuse_to_overwrite(folder, [*_SEALS, *(path.name for path in stage.iterdir())])
     with suppress(MoespecError):
-        earlier = read_manifest(folder).files
-    for name in (*reversed(_SEALS), *earlier):
-        (folder / name).unlink(missing_ok=True)
-    for name in (*names, *_SEALS):
-        if (stage / name).is_dir():  # a tokenizer with several chat templates has one
-            shutil.copytree(stage / name, folder / name, dirs_exist_ok=True)
-        else:
-            (stage / name).replace(folder / name)
+        for name in (*reversed(_SEALS), *read_manifest(folder).files):
+            (folder / name).unlink(missing_ok=True)

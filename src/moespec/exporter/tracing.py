@@ -7,7 +7,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 
-from ..generation.folder import PAST_PREFIX, present_name
+from moespec.generation.folder import PAST_PREFIX, present_name
 from .cache import TensorCache, grows
 from .errors import ExportError, first_line
 from .positions import tabulate_rotary_embeddings

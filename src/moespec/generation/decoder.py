@@ -6,8 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import onnxruntime
 
-from ..spec.errors import MoespecError
-from ..spec.tensors import Array
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Array
 from .folder import LOGITS_TO_KEEP, PAST_PREFIX, present_name
 
 _TIME_AXIS = 2

@@ -11,8 +11,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..spec.errors import MoespecError
-from .folder import read_json
+from moespec.documents import read_json
+from moespec.errors import MoespecError
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ..spec.errors import MoespecError
-from ..spec.tensors import Array
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Array
 
 
 class Sampler:

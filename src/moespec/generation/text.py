@@ -9,8 +9,8 @@ from pathlib import Path
 
 import onnxruntime
 
-from ..runtime import session
-from ..spec.errors import MoespecError
+from moespec.errors import MoespecError
+from moespec.runtime import session
 from .decoder import Decoder
 from .folder import DATA_FILE, MODEL_FILE, read_manifest
 from .prompting import Vocabulary

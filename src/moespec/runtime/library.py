@@ -4,10 +4,11 @@ import ctypes
 import os
 import sys
 from functools import cache
+from itertools import count, takewhile
 from pathlib import Path
 
-from .. import __path__ as package_folders
-from ..spec.errors import MoespecError
+from moespec import __path__ as package_folders
+from moespec.errors import MoespecError
 
 _FILE_NAME = {"darwin": "libmoespec.dylib"}.get(sys.platform, "libmoespec.so")
 
@@ -44,3 +45,12 @@ def instruction_set() -> str:
         wanted = os.environ.get("MOESPEC_ISA")
         raise MoespecError(f"MOESPEC_ISA is {wanted!r}, which is not an instruction set that runs here")
     return name.decode()
+
+
+def library_operators() -> list[str]:
+    """The operators for which the library has a kernel."""
+    function = getattr(c_library(), "MoespecOperator", None)
+    if function is None:
+        raise MoespecError(f"{library_path()} is from an earlier release of moespec; build it again")
+    function.argtypes, function.restype = [ctypes.c_size_t], ctypes.c_char_p
+    return [name.decode() for name in takewhile(bool, map(function, count()))]

@@ -9,9 +9,9 @@ from weakref import WeakSet
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
-from ..spec.errors import ConstraintError, MoespecError
-from ..spec.registry import operators
-from ..spec.tensors import BFLOAT16, Array, Tensors
+from moespec.errors import ConstraintError, MoespecError
+from moespec.spec.registry import operators
+from moespec.spec.tensors import BFLOAT16, Array, Tensors
 from .library import library_path
 from .sources import Source, checked_source
 from .values import BFLOAT16_TENSOR, dense, to_array, to_value

@@ -8,9 +8,10 @@ from typing import TypeAlias
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto
 
-from ..spec.errors import ConstraintError, MoespecError
-from ..spec.onnx.graphs import nodes
-from ..spec.registry import OPSET_VERSION, operators
+from moespec.errors import ConstraintError, MoespecError
+from moespec.spec.onnx.graphs import nodes
+from moespec.spec.onnx.model import imported_opsets
+from moespec.spec.registry import operators
 
 Source: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
 
@@ -48,14 +49,10 @@ def _check_serialized(data: bytes) -> None:
 
 def _refuse_hidden_faults(model: ModelProto) -> None:
     """A kernel would ignore a misspelt attribute, and run a later opset's node as if it were of this one."""
-    known = {(op.domain, op.name): op for op in operators()}
-    for entry in model.opset_import:
-        if entry.version > OPSET_VERSION and any(entry.domain == domain for domain, _ in known):
-            raise MoespecError(
-                f"the model imports {entry.domain} {entry.version}; this moespec knows {OPSET_VERSION}"
-            )
+    opsets = imported_opsets(model)
+    known = {op.name: op for domain in opsets for op in operators(opsets[domain]) if op.domain == domain}
     for node in nodes(model.graph, *model.functions):
-        op = known.get((node.domain, node.op_type))
+        op = known.get(node.op_type) if node.domain in opsets else None
         for attribute in node.attribute:
             if op and attribute.name not in op.attributes:
                 names = op.constraints[0]

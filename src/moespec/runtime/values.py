@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 
-from ..spec.tensors import BFLOAT16, Array
+from moespec.spec.tensors import BFLOAT16, Array
 
 _ONNX_BFLOAT16 = 16
 BFLOAT16_TENSOR = "tensor(bfloat16)"

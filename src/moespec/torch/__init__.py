@@ -1,6 +1,6 @@
 """Importing this module registers the single-device operators as ``torch.ops.moespec.*``."""
 
-from ..spec.registry import operators
+from moespec.spec.registry import operators
 from .export import register_translation
 from .library import define
 

@@ -8,12 +8,13 @@ import onnxruntime
 import torch
 from onnx import helper
 
-from ..backends.torch.tensors import TorchTensors, to_numpy
-from ..runtime import run, session
-from ..spec.inference import infer
-from ..spec.onnx.model import IR_VERSION, OPSET_IMPORTS, element_type, make_node
-from ..spec.registry import Operator
-from ..spec.tensors import BFLOAT16, Array, Attrs
+from moespec.errors import MoespecError
+from moespec.kernels.tensors import TorchTensors, to_numpy
+from moespec.runtime import library_operators, run, session
+from moespec.spec.inference import infer
+from moespec.spec.onnx.model import element_type, make_node, model_of
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import BFLOAT16, Array, Attrs
 from .shapes import dtype_name
 
 
@@ -29,6 +30,8 @@ def _session(
     op: Operator, types: tuple[tuple[str, str, int], ...], attrs: tuple[tuple[str, Any], ...], threads: int
 ) -> onnxruntime.InferenceSession:
     """A session for every size, and for every layer: the weights are inputs. The kernel checks the sizes."""
+    if op.name not in library_operators():
+        raise MoespecError(f"{op.name} has no kernel for CPU tensors")
     inputs = {name: (dtype, (None,) * rank) for name, dtype, rank in types}
     outputs = infer(op.name, inputs, dict(attrs))
     input_infos, output_infos = (
@@ -42,12 +45,11 @@ def _session(
         op.name, [name if name in inputs else "" for name in op.inputs], list(outputs), dict(attrs)
     )
     graph = helper.make_graph([node], op.name, input_infos, output_infos)
-    model = helper.make_model(graph, opset_imports=OPSET_IMPORTS, ir_version=IR_VERSION)
     options = onnxruntime.SessionOptions()
     # Between our calls the cores are torch's, and so is the memory.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_cpu_mem_arena = False
-    return session(model, options, threads=threads)
+    return session(model_of(graph), options, threads=threads)
 
 
 def _view(array: Array) -> torch.Tensor:

@@ -8,8 +8,10 @@ import warnings
 from importlib.util import find_spec
 from typing import Any
 
-from ..spec.onnx.model import element_type
-from ..spec.registry import OPSET_VERSION, Operator
+from moespec.spec.call import TensorInfo
+from moespec.spec.onnx.model import dtype_name, element_type
+from moespec.spec.opsets import attrs_in, lowest_opset
+from moespec.spec.schema import Operator
 from .signature import bind
 
 
@@ -28,7 +30,15 @@ def register_translation(op: Operator, overload: Any) -> None:
         types = {op.inputs[name].type: value.dtype for name, value in inputs.items()}
         dtypes = [types.get(output.type) or element_type(output.type) for output in op.outputs.values()]
         operands = [inputs.get(name) for name in op.inputs]
-        outputs = _call_symbolic_op(op.name, op.domain, operands, attrs, dtypes, OPSET_VERSION, None)
+        opset = lowest_opset(op.name, {name: _info(value) for name, value in inputs.items()}, attrs)
+        stated = attrs_in(opset, op.name, attrs)
+        outputs = _call_symbolic_op(op.name, op.domain, operands, stated, dtypes, opset, None)
         return outputs if len(outputs) > 1 else outputs[0]
 
     onnx_impl(overload, no_compile=True)(translate)
+
+
+def _info(value: Any) -> TensorInfo:
+    return TensorInfo(
+        dtype_name(value.dtype), tuple(size if type(size) is int else None for size in value.shape)
+    )

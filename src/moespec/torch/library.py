@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
-from ..backends.torch.tensors import TorchTensors
-from ..spec.errors import MoespecError
-from ..spec.registry import Operator
-from ..spec.tensors import Attrs
+from moespec.errors import MoespecError
+from moespec.kernels import triton
+from moespec.kernels.tensors import TorchTensors
+from moespec.spec.call import TensorInfo
+from moespec.spec.opsets import lowest_opset
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import Attrs
 from .cpu import run_on_cpu
-from .shapes import check_static, empty_outputs
+from .shapes import check_static, dtype_name, empty_outputs
 from .signature import bind, torch_name, torch_schema
 
 
@@ -37,11 +40,12 @@ def define(op: Operator) -> Any:
 def run_on_cuda(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     # The Triton kernels trust their shapes, and would read out of bounds.
     check_static(op, tensors, attrs)
+    known = {name: TensorInfo(dtype_name(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()}
+    if op.name not in triton.OPERATORS or lowest_opset(op.name, known, attrs) > triton.OPSET:
+        raise MoespecError(f"there is no CUDA kernel for this call of {op.name}")
     try:
-        from ..backends.cuda.operators import run
+        return triton.run(op.name, tensors, attrs)
     except ImportError as error:
         raise MoespecError(
             f"{op.name} on CUDA needs Triton ({error}): pip install 'moespec[cuda]'"
         ) from error
-    with torch.cuda.device(next(iter(tensors.values())).get_device()):
-        return run(op.name, tensors, attrs)

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from ..backends.torch.tensors import TorchTensors
-from ..spec.call import Call
-from ..spec.errors import MoespecError
-from ..spec.inference import TensorType, infer
-from ..spec.registry import Operator
-from ..spec.tensors import Attrs
+from moespec.errors import MoespecError
+from moespec.kernels.tensors import TorchTensors
+from moespec.spec.call import Call
+from moespec.spec.inference import TensorType, infer
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import Attrs
 
 
 def dtype_name(tensor: torch.Tensor) -> str:

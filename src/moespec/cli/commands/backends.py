@@ -13,11 +13,11 @@ def command(
     """List the adapters: whether each can run here, what it claims, and if it cannot run, why."""
     from rich.text import Text
 
-    from ...conformance.discovery import registered
-    from ...conformance.runner.certify import interruptible
-    from ...conformance.runner.survey import survey
-    from ..progress import one_line
-    from ..summary import indented, make_console, print_claims
+    from moespec.cli.progress import one_line
+    from moespec.cli.summary import indented, make_console, print_claims
+    from moespec.conformance.discovery import registered
+    from moespec.conformance.runner.certify import interruptible
+    from moespec.conformance.runner.survey import survey
 
     console = make_console()
     with interruptible():

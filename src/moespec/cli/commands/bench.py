@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...spec.errors import MoespecError
+from moespec.errors import MoespecError
 
 if TYPE_CHECKING:
-    from ...bench.timing import Cell
+    from moespec.bench.timing import Cell
 
 _Names = list[str] | None
 
@@ -45,11 +45,11 @@ def command(
     The first four options may be repeated. With all its peers, qwen3-30b in float32 needs about 16 GB of
     memory and 8 GB of temporary files.
     """
-    from ...backends.cpu import CpuBackend
-    from ...bench.layer import FORMATS, SHAPES
-    from ...bench.machine import Machine
-    from ...bench.results import Results, installed_versions, load_average
-    from ...bench.timing import CONTENDERS, OURS, missing_packages, time_cells
+    from moespec.backends.cpu import CpuBackend
+    from moespec.bench.layer import FORMATS, SHAPES
+    from moespec.bench.machine import Machine
+    from moespec.bench.results import Results, installed_versions, load_average
+    from moespec.bench.timing import CONTENDERS, OURS, missing_packages, time_cells
 
     shapes = _chosen("shape", shapes or ["granite"], SHAPES)
     formats = _chosen("format", formats or ["float32", "bfloat16", "int8", "int4"], FORMATS)

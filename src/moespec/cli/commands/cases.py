@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ...spec.text import plain_text
-from .. import options
+from moespec.cli import options
+from moespec.text import plain_text
 
 
 def command(
@@ -25,12 +25,12 @@ def command(
     shard: options.ShardOption = None,
 ) -> None:
     """List the cases, or write them in ONNX's test-data layout for a kernel that has no Python adapter."""
-    from ...conformance.case_folder import read_claims, write_cases
-    from ..progress import tracked
+    from moespec.cli.progress import tracked
+    from moespec.conformance.case_folder import read_claims, write_cases
 
     selection, claims = options.select(tier, seed, op, case, shard), read_claims(claims_file)
     if out is None:
-        for each in selection.cases():
+        for each in selection.cases(claims.opset):
             if claims_file is None or not claims.excludes(each):
                 print(each.id)
         return

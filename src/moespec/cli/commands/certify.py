@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...spec.errors import MoespecError
-from ...spec.text import plain_text
-from .. import options
+from moespec.cli import options
+from moespec.errors import MoespecError
+from moespec.text import plain_text
 
 if TYPE_CHECKING:
-    from ...conformance.runner.isolated import Meeting
+    from moespec.conformance.runner.isolated import Meeting
 
 
 def command(
@@ -46,11 +46,11 @@ def command(
     Exit 0: every claimed case passed. 1: some failed.
     2: it could not start. 3: none failed, but some did not run.
     """
-    from ...conformance.certificate.waivers import read_waivers
-    from ...conformance.runner.certify import certify, interruptible
-    from ...conformance.runner.isolated import IsolatedBackend, limits_for
-    from ..progress import ProgressDisplay
-    from ..summary import conclude
+    from moespec.cli.progress import ProgressDisplay
+    from moespec.cli.summary import conclude
+    from moespec.conformance.certificate.waivers import read_waivers
+    from moespec.conformance.runner.certify import certify, interruptible
+    from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
 
     selection = options.select(tier, seed, op, case, shard)
     limits = limits_for(tier, timeout, memory)
@@ -73,8 +73,8 @@ def command(
 
 @contextlib.contextmanager
 def _meeting(address: str | None, backend: str) -> Iterator["Meeting | None"]:
-    from ...conformance.runner.isolated import Meeting
-    from ...conformance.runner.wire import TOKEN_VARIABLE, parse_address
+    from moespec.conformance.runner.isolated import Meeting
+    from moespec.conformance.runner.wire import TOKEN_VARIABLE, parse_address
 
     if address is None:
         yield None

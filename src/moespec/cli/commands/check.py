@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ...spec.text import plain_text
+from moespec.text import plain_text
 
 
 def command(
@@ -15,8 +15,8 @@ def command(
 
     External data is not read.
     """
-    from ...spec.onnx.check import check_model
-    from ...spec.onnx.files import load_model, model_file
+    from moespec.spec.onnx.check import check_model
+    from moespec.spec.onnx.files import load_model, model_file
 
     nodes = check_model(load_model(model_file(model)))
     problems = [f"node {node.where} ({node.op}): {error}" for node in nodes for error in node.errors]

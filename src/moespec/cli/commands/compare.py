@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ...spec.text import plain_text
+from moespec.text import plain_text
 
 
 def command(
@@ -13,9 +13,9 @@ def command(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("comparison.html"),
 ) -> None:
     """Show several reports side by side, in one HTML page. They are not verified."""
-    from ...conformance.certificate.folder import REPORT, folder_of, write_page
-    from ...conformance.certificate.report import read_report
-    from ...conformance.storage import inside
+    from moespec.conformance.certificate.folder import REPORT, folder_of, write_page
+    from moespec.conformance.certificate.report import read_report
+    from moespec.files import inside
 
     folders = [folder_of(certificate) for certificate in certificates]
     write_page(out, [read_report(inside(folder, REPORT))[0] for folder in folders], folders)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ...spec.text import plain_text
+from moespec.text import plain_text
 
 
 class Dtype(StrEnum):
@@ -46,7 +46,7 @@ def command(
 
     console = Console(stderr=True)
     with console.status("Importing torch") as status:
-        from ...exporter import export
+        from moespec.exporter import export
 
         report = export(
             model,

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...spec.errors import MoespecError
-from .. import options
+from moespec.cli import options
+from moespec.errors import MoespecError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from ...conformance.calibration import Score
-    from ...conformance.faults import Finding
+    from moespec.conformance.calibration import Score
+    from moespec.conformance.faults import Finding
 
 _ALARMS_SHOWN = 5
 
@@ -36,13 +36,14 @@ def command(
 
     Exits 1 if a fault survives or a correct backend fails.
     """
-    from ...conformance.calibration import calibrate
-    from ...conformance.cases import suite
-    from ...conformance.faults import catalogue, hunt
-    from ..progress import tracked
-    from ..summary import make_console
+    from moespec import OPSET_VERSION
+    from moespec.cli.progress import tracked
+    from moespec.cli.summary import make_console
+    from moespec.conformance.calibration import calibrate
+    from moespec.conformance.cases import suite
+    from moespec.conformance.faults import catalogue, hunt
 
-    cases = suite(tier.value, seed, op)
+    cases = suite(tier.value, seed, op, opset=OPSET_VERSION)
     operators = {case.op for case in cases}
     chosen = [
         each
@@ -62,7 +63,11 @@ def command(
 
     scores: list[Score] = []
     if seeds and not fault:
-        drawn = [case for number in range(seed, seed + seeds) for case in suite(tier.value, number, op)]
+        drawn = [
+            case
+            for number in range(seed, seed + seeds)
+            for case in suite(tier.value, number, op, opset=OPSET_VERSION)
+        ]
         scores = calibrate(tracked("Correct backends", drawn))
         _print_scores(console, scores, seeds)
     if not findings or not all(each.caught for each in findings) or any(each.false_alarms for each in scores):
@@ -70,7 +75,7 @@ def command(
 
 
 def _print_findings(console: "Console", findings: Sequence["Finding"], *, explain: bool) -> None:
-    from ..summary import indented
+    from moespec.cli.summary import indented
 
     width = max((len(each.fault.name) for each in findings), default=0)
     console.print(f"{'Fault':{width}}  allclose  Caught by", style="bold")
@@ -97,7 +102,7 @@ def _print_scores(console: "Console", scores: Sequence["Score"], seeds: int) -> 
     from rich import box
     from rich.table import Table
 
-    from ..summary import indented
+    from moespec.cli.summary import indented
 
     table = Table("Correct backend", box=box.SIMPLE_HEAD)
     for heading in ("Cases", "False alarms", "Error / bound", "Statistic / limit"):

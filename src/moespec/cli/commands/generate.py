@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ...spec.text import plain_text
+from moespec.text import plain_text
 
 
 def command(
@@ -26,7 +26,7 @@ def command(
     kernels: Annotated[bool, typer.Option(help="Load our kernels, or run in stock onnxruntime.")] = True,
 ) -> None:
     """Generate text with an exported model. The text goes to standard output, the speed to standard error."""
-    from ...generation import Generation, Sampler, TextModel
+    from moespec.generation import Generation, Sampler, TextModel
 
     sampler = Sampler(temperature, top_k, top_p, seed)
     model = TextModel(folder, threads=threads, kernels=kernels)

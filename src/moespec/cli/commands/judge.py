@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .. import options
+from moespec.cli import options
 
 
 def command(
@@ -16,10 +16,10 @@ def command(
     waivers: options.WaiversOption = None,
 ) -> None:
     """Judge outputs that were written to files, and write a certificate. Exits as certify does."""
-    from ...conformance.case_folder import judge_files
-    from ...conformance.certificate.waivers import read_waivers
-    from ..progress import tracked
-    from ..summary import conclude
+    from moespec.cli.progress import tracked
+    from moespec.cli.summary import conclude
+    from moespec.conformance.case_folder import judge_files
+    from moespec.conformance.certificate.waivers import read_waivers
 
     granted = read_waivers(waivers) if waivers else []
     report, fingerprint = judge_files(cases, outputs, out, granted, partial(tracked, "judging"))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ...spec.text import plain_text
+from moespec.text import plain_text
 
 
 def command(
@@ -17,8 +17,8 @@ def command(
 
     External data is shared when OUT is in the model's folder, and is otherwise copied to OUT.data.
     """
-    from ...spec.onnx.files import model_file, rewrite
-    from ...spec.onnx.functions import lower
+    from moespec.spec.onnx.files import model_file, rewrite
+    from moespec.spec.onnx.functions import lower
 
     for path in rewrite(model_file(model), out, lower, overwrite=overwrite):
         print(f"wrote {plain_text(str(path))}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .. import options
+from moespec.cli import options
 
 
 def command(
@@ -13,9 +13,9 @@ def command(
     out: options.OutOption = options.DEFAULT_OUT,
 ) -> None:
     """Join the runs of `certify --shard i/n` into one certificate. Exits as certify would have."""
-    from ...conformance.certificate.folder import folder_of
-    from ...conformance.certificate.merge import merge
-    from ..summary import conclude
+    from moespec.cli.summary import conclude
+    from moespec.conformance.certificate.folder import folder_of
+    from moespec.conformance.certificate.merge import merge
 
     report, fingerprint = merge([folder_of(shard) for shard in shards], out)
     conclude(report, out, fingerprint)

@@ -13,8 +13,8 @@ def command(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from ...spec import tables
-    from ...spec.registry import operator, operators
+    from moespec.spec import tables
+    from moespec.spec.registry import operator, operators
 
     shown = operators() if op is None else [operator(op)]
     console = Console(markup=False, highlight=False)

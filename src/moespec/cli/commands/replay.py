@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ...spec.errors import MoespecError
-from .. import options
+from moespec.cli import options
+from moespec.errors import MoespecError
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "not_run": 3}
 
@@ -21,13 +21,14 @@ def command(
     memory: options.MemoryOption = None,
 ) -> None:
     """Run one saved case again. Exits 0 if it passes now, 1 if it fails, and 3 if it did not run."""
-    from ...conformance.certificate.saved_case import load_case
-    from ...conformance.discovery import registered
-    from ...conformance.runner.certify import interruptible
-    from ...conformance.runner.failures import describe_call
-    from ...conformance.runner.isolated import IsolatedBackend, limits_for
-    from ..progress import one_line
-    from ..summary import indented, make_console
+    from moespec.cli.progress import one_line
+    from moespec.cli.summary import indented, make_console
+    from moespec.conformance.certificate.saved_case import load_case
+    from moespec.conformance.discovery import registered
+    from moespec.conformance.runner.certify import interruptible
+    from moespec.conformance.runner.failures import describe_call
+    from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
+    from moespec.spec.opsets import lowest_opset
 
     saved = load_case(path, case)
     if not backend and saved.adapter not in registered():
@@ -35,7 +36,10 @@ def command(
         raise MoespecError(f"add --backend; the case was saved from {saved.adapter or 'files'!r}")
     limits = limits_for(saved.tier, timeout, memory)
     with interruptible(), IsolatedBackend(backend or saved.adapter, limits) as isolated:
-        result = isolated.check(saved.problem).result
+        problem, opset = saved.problem, isolated.claims.opset
+        if (needed := max(lowest_opset(problem.op, each, problem.attrs) for each in problem.inputs)) > opset:
+            raise MoespecError(f"the case needs opset {needed}, and the backend claims opset {opset}")
+        result = isolated.check(problem).result
     console = make_console()
     status = result.status.replace("_", " ").upper()
     console.print(one_line(f"{status} {saved.id} on {isolated.claims.name}"), style="bold")

@@ -18,14 +18,14 @@ def command(
     """Check a certificate without the hardware: regenerate the inputs and judge the outputs again.
 
     Exit 0: intact, and its run passed. 1: changed, or some cases failed.
-    2: not readable. 3: intact, but some claimed cases did not run.
+    2: not readable. 3: intact, but some claimed cases did not run, or passed then and fail today's judge.
     """
-    from ...conformance.cases import SUITE_VERSION
-    from ...conformance.certificate.folder import folder_of, write_page
-    from ...conformance.certificate.report import EXIT_CODES
-    from ...conformance.certificate.verify import verify
-    from ..progress import one_line, tracked
-    from ..summary import make_console, print_claims, print_verdict, print_waivers
+    from moespec.cli.progress import one_line, tracked
+    from moespec.cli.summary import make_console, print_claims, print_verdict, print_waivers
+    from moespec.conformance.cases import SUITE_VERSION
+    from moespec.conformance.certificate.folder import folder_of, write_page
+    from moespec.conformance.certificate.report import EXIT_CODES
+    from moespec.conformance.certificate.verify import verify
 
     folder = folder_of(certificate)
     found = verify(folder, partial(tracked, "verifying"))
@@ -57,6 +57,8 @@ def command(
             ),
             style="bold yellow",
         )
+    for case, why in list(report.overturned.items())[:_SHOWN]:
+        console.print(one_line(f"{case} passed then, and fails today's judge: {why}"))
     print_verdict(console, report)
     console.print(f"Fingerprint: {found.fingerprint}", style="dim")
     raise typer.Exit(EXIT_CODES[report.verdict])

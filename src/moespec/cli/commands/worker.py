@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ...spec.errors import MoespecError
-from .. import options
+from moespec.cli import options
+from moespec.errors import MoespecError
 
 _WAIT_SECONDS = 120
 
@@ -21,8 +21,8 @@ def command(
 
     MOESPEC_TOKEN must hold the secret that certify printed, or was given in the same variable.
     """
-    from ...conformance.runner.wire import TOKEN_VARIABLE, parse_address
-    from ...conformance.runner.worker import serve
+    from moespec.conformance.runner.wire import TOKEN_VARIABLE, parse_address
+    from moespec.conformance.runner.worker import serve
 
     address = parse_address(connect)
     if not os.environ.get(TOKEN_VARIABLE):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....spec.tensors import Attrs
+from moespec.spec.tensors import Attrs
 from .sort import Sorted
 from .tiles import cdiv
 

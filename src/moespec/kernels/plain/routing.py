@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...spec.tensors import Attrs
-from .tensors import TorchTensors
+from moespec.kernels.tensors import TorchTensors
+from moespec.spec.tensors import Attrs
 
 
 def best(scores: Tensor, count: int) -> Tensor:

@@ -1,17 +1,17 @@
-"""Float formats, and rounding to them in float64."""
+"""Float types, and rounding to them in float64."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
-from ...spec.tensors import Array, dtype_of, largest
+from moespec.spec.tensors import Array, dtype_of, largest
 
 _EXPONENT_BITS = np.int64(0x7FF0_0000_0000_0000)
 
 
 @dataclass(frozen=True)
-class Format:
+class FloatType:
     digits: int
     """Significant bits, the hidden one included."""
     tiny: float
@@ -24,7 +24,7 @@ class Format:
         return 2.0**-self.digits
 
     def spacing(self, values: Array) -> Array:
-        """The distance between the format's two values on either side of each float64 value."""
+        """The distance between the type's two values on either side of each float64 value."""
         binade = (np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
         step: Array = np.maximum(binade, self.tiny) * (2 * self.unit)
         return step
@@ -45,13 +45,13 @@ class Format:
         return cut
 
 
-FLOAT32 = Format(24, 2.0**-126, largest("float32"))
-FLOAT16 = Format(11, 2.0**-14, largest("float16"))
-BFLOAT16 = Format(8, 2.0**-126, largest("bfloat16"))
-TF32 = Format(11, FLOAT32.tiny, FLOAT32.largest)
+FLOAT32 = FloatType(24, 2.0**-126, largest("float32"))
+FLOAT16 = FloatType(11, 2.0**-14, largest("float16"))
+BFLOAT16 = FloatType(8, 2.0**-126, largest("bfloat16"))
+TF32 = FloatType(11, FLOAT32.tiny, FLOAT32.largest)
 
 
-def format_of(dtype: npt.DTypeLike) -> Format:
+def float_type(dtype: npt.DTypeLike) -> FloatType:
     return {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}[dtype_of(dtype).name]
 
 

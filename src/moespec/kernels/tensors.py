@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from ...spec.tensors import BFLOAT16, Array
+from moespec.spec.tensors import BFLOAT16, Array
 
 TorchTensors: TypeAlias = dict[str, torch.Tensor]
 

@@ -89,7 +89,7 @@ def _combine(
     tl.store(out + offset, total, mask=inside)
 
 
-def combine(rows: Tensor, weights: Tensor, index: Tensor, residual: Tensor | None = None) -> Tensor:
+def combine_rows(rows: Tensor, weights: Tensor, index: Tensor, residual: Tensor | None = None) -> Tensor:
     """The weighted sum of the rows that each token's slots name."""
     (tokens, k), width = index.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)

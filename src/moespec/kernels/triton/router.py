@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....conformance import Unsupported
-from ....spec.tensors import Attrs
-from ..backend import MOST_ROUTED_EXPERTS
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Attrs
+from . import MOST_ROUTED_EXPERTS
 from .tiles import cdiv
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
@@ -102,7 +102,7 @@ def _top_k_router(
 def top_k_router(logits: Tensor, bias: Tensor | None, attrs: Attrs) -> tuple[Tensor, Tensor]:
     (tokens, experts), k = logits.shape, attrs["k"]
     if experts > MOST_ROUTED_EXPERTS:
-        raise Unsupported(f"the CUDA router takes at most {MOST_ROUTED_EXPERTS} experts, not {experts}")
+        raise MoespecError(f"the CUDA router takes at most {MOST_ROUTED_EXPERTS} experts, not {experts}")
     ids = logits.new_empty(tokens, k, dtype=torch.int32)
     weights = logits.new_empty(tokens, k, dtype=torch.float32)
     padded = next(size for size in (64, 256, 1024, 4096, MOST_ROUTED_EXPERTS) if size >= experts)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from ...spec.errors import MoespecError
-from ...spec.tensors import Attrs
+from moespec.errors import MoespecError
+from moespec.spec.tensors import Attrs
 from .tensors import TorchTensors
 
 Groups: TypeAlias = Mapping[str, dist.ProcessGroup]
@@ -178,10 +178,3 @@ def _all_to_all(
     arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
     dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
     return arrived
-
-
-EXCHANGES = {
-    "DispatchFFNCombine": dispatch_ffn_combine,
-    "AlltoAllAllGatherBatchMatMul": all_to_all_all_gather_bmm,
-    "BatchMatMulReduceScatterAlltoAll": bmm_reduce_scatter_all_to_all,
-}

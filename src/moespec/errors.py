@@ -1,5 +1,7 @@
 """The errors that are a user's to mend."""
 
+from moespec.text import shorten
+
 
 class MoespecError(Exception):
     """Bad input or a missing requirement. The command line prints the message alone and exits 2."""
@@ -23,3 +25,11 @@ class ConstraintError(MoespecError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.constraint}: {self.detail}"
+
+
+class FormatError(MoespecError):
+    """A file is missing, too large, or not what it should be."""
+
+    def __init__(self, message: str) -> None:
+        # It quotes the file's own keys and values, which must not pass for further lines of ours.
+        super().__init__(shorten(message.replace("\n", "\\n")))

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...spec.tensors import Attrs
+from moespec.kernels.tensors import TorchTensors
+from moespec.spec.tensors import Attrs
 from .routing import best
-from .tensors import TorchTensors
 
 # (layer 1 or 2, local expert) -> that matrix in float32.
 _Matrices: TypeAlias = Callable[[int, int], Tensor]
 
 
-def ragged_matmul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
+def ragged_mat_mul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     rows = tensors["rows"]
     weights = tensors["weights"].mT if attrs["transB"] else tensors["weights"]
     out = rows.new_zeros(len(rows), weights.shape[2])
