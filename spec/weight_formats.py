@@ -68,6 +68,12 @@ class WeightFormat:
         levels = levels.reshape(len(levels), scales.shape[1], -1)
         return levels if zeros is None else levels - zeros[of_row, :, np.newaxis], scales[of_row]
 
+    def spread(self, per_block: Array, shape: tuple[int, ...]) -> Array:
+        """For each weight of a matrix, the value of its block."""
+        rows, columns = shape
+        by_row = per_block[np.arange(rows) // self.block_rows]
+        return by_row.repeat(self.block_columns or columns, axis=1)[:, :columns]
+
     def dequantize(
         self, packed: Array, scales: Array, zeros: Array | None = None, tensor_scale: float | None = None
     ) -> Array:

@@ -2,6 +2,6 @@
 
 from .campaign import Finding, hunt
 from .catalogue import catalogue
-from .fault import Fault, KernelBackend
+from .fault import Fault, FaultyBackend
 
-__all__ = ["Fault", "Finding", "KernelBackend", "catalogue", "hunt"]
+__all__ = ["Fault", "FaultyBackend", "Finding", "catalogue", "hunt"]

@@ -11,11 +11,13 @@ from moespec.conformance.cases import Case, Track
 from moespec.conformance.checks import check
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
+from moespec.conformance.stepwise import CorrectBackend
+from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, Style
 from moespec.spec.call import TensorInfo
 from moespec.spec.reference import reference
 from moespec.spec.tensors import Tensors
 from .baseline import all_close, is_usual_test
-from .fault import Fault, KernelBackend, PlantedCrash
+from .fault import Fault, FaultyBackend, PlantedCrash
 
 _CATCHES = ("wrong", "stale", "modified", "accepted")
 
@@ -25,6 +27,7 @@ class Finding:
     """``case`` is the first that the fault failed. ``mistake`` says why that failure is no catch."""
 
     fault: Fault
+    style: Style
     case: str = ""
     message: str = ""
     mistake: str = ""
@@ -36,32 +39,26 @@ class Finding:
 
 
 def hunt(
-    faults: Sequence[Fault],
-    cases: Sequence[Case],
-    *,
-    baseline: bool = True,
-    track: Track = iter,
+    faults: Sequence[Fault], cases: Sequence[Case], *, baseline: bool = True, track: Track = iter
 ) -> list[Finding]:
-    """Each fault runs until its first failure. All of them share a case's data and the judge's work."""
-    findings = [Finding(fault) for fault in faults]
-    by_operator: dict[str, list[tuple[Finding, KernelBackend, KernelBackend]]] = {}
-    for finding in findings:
+    """Each fault is planted in a float32 kernel and in a low-precision one, and runs until its first failure.
+
+    All of them share a case's data and the judge's work. The baseline is given the float32 kernel only.
+    """
+    findings = [Finding(fault, style) for fault in faults for style in (FLOAT32, LOW_PRECISION)]
+    by_operator: dict[str, list[tuple[Finding, FaultyBackend, FaultyBackend]]] = defaultdict(list)
+    for each in findings:
         # The two tests must not share a fault's stale state.
-        backends = KernelBackend(finding.fault), KernelBackend(finding.fault)
-        by_operator.setdefault(finding.fault.kernel.op, []).append((finding, *backends))
+        backends = FaultyBackend(each.fault, each.style), FaultyBackend(each.fault)
+        by_operator[each.fault.kernel.op].append((each, *backends))
     twice = repeated(cases)
     for case in track(_varied(cases)):
-        trial = _Trial(case, repeat=case.id in twice)
-        for finding, backend, usual_backend in by_operator.get(case.op, ()):
-            if not finding.case and trial.concerns(finding.fault):
-                trial.check(finding, backend)
-            if (
-                baseline
-                and not finding.caught_by_allclose
-                and is_usual_test(case)
-                and trial.concerns(finding.fault)
-            ):
-                finding.caught_by_allclose = trial.fails_allclose(usual_backend)
+        trial, usual = _Trial(case, repeat=case.id in twice), baseline and is_usual_test(case)
+        for each, backend, usual_backend in by_operator[case.op]:
+            if not each.case and trial.concerns(each.fault):
+                trial.check(each, backend)
+            if usual and each.style is FLOAT32 and not each.caught_by_allclose and trial.concerns(each.fault):
+                each.caught_by_allclose = trial.fails_allclose(usual_backend)
     return findings
 
 
@@ -83,26 +80,25 @@ class _Trial:
             self._conditions[fault.when] = fault.applies(self._signature, self.case.attrs)
         return self._conditions[fault.when]
 
-    def check(self, finding: Finding, backend: KernelBackend) -> None:
+    def check(self, finding: Finding, backend: CorrectBackend) -> None:
         result = self._result(backend)
         if result.status == "passed":
             return
         finding.case, finding.message = self.case.id, result.message
         if result.cause not in _CATCHES and PlantedCrash.__name__ not in result.message:
             finding.mistake = "the fault's own code failed"
-        elif self._control.status != "passed":
+        elif self._result(CorrectBackend(finding.style)).status != "passed":
             finding.mistake = "the kernel fails this case without the fault"
 
-    def fails_allclose(self, backend: KernelBackend) -> bool:
+    def fails_allclose(self, backend: CorrectBackend) -> bool:
         # A test that a correct kernel fails would not have been kept.
-        return not self._is_close(backend) and self._is_close(KernelBackend())
+        return not self._is_close(backend) and self._is_close(CorrectBackend())
 
-    def _result(self, backend: KernelBackend) -> Result:
+    def _result(self, backend: CorrectBackend) -> Result:
         backend.refuses_invalid = bool(self.case.breaks)  # validating would take longer than computing
         return check(self._problem, in_process(backend), repeat=self.repeat).result
 
-    def _is_close(self, backend: KernelBackend) -> bool:
-        backend.refuses_invalid = False
+    def _is_close(self, backend: CorrectBackend) -> bool:
         outcome = in_process(backend)(self._problem.call)
         # A usual test does not look at its inputs afterwards.
         if outcome.trouble:
@@ -116,10 +112,6 @@ class _Trial:
     @cached_property
     def _problem(self) -> Problem:
         return Problem.of(self.case)
-
-    @cached_property
-    def _control(self) -> Result:
-        return self._result(KernelBackend())
 
     @cached_property
     def _golden(self) -> list[Tensors]:

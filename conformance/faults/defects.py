@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from moespec.conformance.stepwise import Kernel
 from moespec.spec.tensors import Array, Tensors, dtype_of
 from .fault import Change, PlantedCrash, Step, after, around, both, instead
-from .kernels import Kernel
 
 
 def rounded(values: Array, dtype: npt.DTypeLike) -> Array:
@@ -121,7 +121,7 @@ def spoiled_input(name: str, spoil: Step) -> Change:
 
 
 def _reused(kernel: Kernel, shape: tuple[int, ...]) -> Any:
-    return kernel.memory.setdefault(shape, np.zeros(shape, np.float32))
+    return kernel.memory.setdefault(shape, Kernel.buffer(kernel, shape))
 
 
 # Clean the first time that a shape is seen, and never cleared afterwards.

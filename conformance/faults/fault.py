@@ -4,13 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from moespec.conformance.backend import Backend
+from moespec.conformance.stepwise import CorrectBackend, Kernel
+from moespec.conformance.stepwise.styles import FLOAT32, Style
 from moespec.spec.constraints import holds
-from moespec.spec.registry import operator
 from moespec.spec.tensors import Attrs, Tensors
-from .kernels import KERNELS, Kernel
 
 Change: TypeAlias = Callable[[type[Kernel]], type[Kernel]]
 # Its first argument is the kernel.
@@ -44,32 +41,14 @@ class Fault:
         return not self.when or holds(self.when, self.kernel.op, inputs, attrs)
 
 
-class KernelBackend(Backend):
-    """The float32 kernels: correct, or with one fault."""
+class FaultyBackend(CorrectBackend):
+    def __init__(self, fault: Fault, style: Style = FLOAT32) -> None:
+        super().__init__(style)
+        self._fault, self._faulty = fault, fault.change(fault.kernel)
 
-    refuses_invalid = True
-
-    def __init__(self, fault: Fault | None = None) -> None:
-        self.name = fault.name if fault else "float32-steps"
-        self.supports = {op: operator(op).dtypes for op in KERNELS}
-        self._fault = fault
-        self._faulty = fault and fault.change(fault.kernel)
-        self._memory: dict[Any, Any] = {}
-
-    def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
-        kind = KERNELS[op]
-        if (
-            self._fault
-            and self._faulty
-            and self._fault.kernel is kind
-            and self._fault.applies(inputs[0], attrs)
-        ):
-            kind = self._faulty
-        kernel = kind(inputs, attrs, self._memory)
-        if self.refuses_invalid:
-            kernel.check()
-        with np.errstate(all="ignore"):
-            return kernel.run_ranks()
+    def kernel_for(self, op: str, inputs: Tensors, attrs: Attrs) -> type[Kernel]:
+        strikes = op == self._fault.kernel.op and self._fault.applies(inputs, attrs)
+        return self._faulty if strikes else super().kernel_for(op, inputs, attrs)
 
 
 def around(step: str, wrapper: Step) -> Change:

@@ -1,7 +1,6 @@
 """The suite's inventory: its ids, its coverage of attributes and sizes, and its reproducibility."""
 
 import json
-import pickle
 import re
 from collections import defaultdict
 from functools import cache
@@ -10,7 +9,7 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from moespec.conformance.cases import KINDS, SUITE_VERSION, digest, suite
+from moespec.conformance.cases import KINDS, digest, suite
 from moespec.conformance.cases.covering import covering
 from moespec.conformance.cases.random import Random
 from moespec.errors import MoespecError

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from moespec.conformance.cases import suite
-from moespec.conformance.faults.kernels import KERNELS
+from moespec.conformance.stepwise import KERNELS
+from moespec.conformance.stepwise.styles import FLOAT32
 from moespec.spec.reference import reference
 from moespec.spec.registry import operator
 
@@ -29,11 +30,10 @@ class Liberties:
     def nudged(self, values):
         return (values * (1 + ALLOWANCE * self.random.uniform(-1, 1, values.shape))).astype(np.float32)
 
-    def intermediate(self, values):
+    def intermediate(self, values, site=""):
         """Each element rounds or not, and a tie goes either way."""
-        narrowest = self.inputs["w1"].dtype if self.op == "Experts" else self.dtype
         off_the_tie = values.astype(np.float64) * (1 + 2.0**-23 * self.random.choice((-1, 1), values.shape))
-        rounded = values if narrowest == np.float32 else off_the_tie.astype(np.float32).astype(narrowest)
+        rounded = values if self.narrow == np.float32 else off_the_tie.astype(np.float32).astype(self.narrow)
         return np.where(self.random.random(values.shape) < 0.5, values, rounded.astype(np.float32))
 
     def store(self, values):
@@ -57,7 +57,7 @@ class Liberties:
 
     def activate(self, z, name, alpha=1.0):
         activated = super().activate(z, name, alpha)
-        return activated if name in ("identity", "relu", "relu2") else self.nudged(activated)
+        return activated if name in ("relu", "relu2") else self.nudged(activated)
 
     def step(self, rows):
         step = self.nudged(super().step(rows))
@@ -76,7 +76,7 @@ class Liberties:
 def with_liberties(case, inputs):
     kernel = type("Liberal", (Liberties, KERNELS[case.op]), {})
     with np.errstate(all="ignore"):
-        return kernel(inputs, operator(case.op).with_defaults(case.attrs), {}).run_ranks()
+        return kernel(inputs, operator(case.op).with_defaults(case.attrs), FLOAT32, {}).run_ranks()
 
 
 def differing_outputs(case):

@@ -12,7 +12,8 @@ from moespec.conformance.cases import suite
 from moespec.conformance.faults import Fault, KernelBackend, catalogue, hunt
 from moespec.conformance.faults.defects import crash, truncated
 from moespec.conformance.faults.fault import after, instead
-from moespec.conformance.faults.kernels import KERNELS, Combine
+from moespec.conformance.stepwise import KERNELS
+from moespec.conformance.stepwise.kernels.dispatch import Combine
 from moespec.errors import MoespecError
 from moespec.spec.constraints import check_expression
 from moespec.spec.registry import operators

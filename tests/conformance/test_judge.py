@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from moespec.conformance.calibration import CorrectBackend, calibrate, correct_backends
-from moespec.conformance.calibration.styles import ALL_ROUNDINGS, Style
+from moespec.conformance.calibration import calibrate, correct_backends
 from moespec.conformance.cases import suite
 from moespec.conformance.judge import comparisons, expect, judge
 from moespec.conformance.judge.float_types import float_type
+from moespec.conformance.stepwise import CorrectBackend
+from moespec.conformance.stepwise.styles import ALL_ROUNDINGS, Style
 from moespec.spec.reference import reference
 from moespec.spec.registry import operator, operators
 from moespec.spec.tensors import FLOAT_TYPES, round_to

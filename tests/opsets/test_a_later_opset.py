@@ -50,7 +50,7 @@ GENERATORS = {"GatherRows": Generator(
     "conformance/cases/operators/quantized_experts.py": f"""
 _LATER = {{"": {{"novel": "no"}}, "fp4": {{"novel": "fp4", "bits": 4}}, "block16": {{"block_size": 16}}}}
 GENERATORS["QuantizedExperts"].groups.append(
-    Group("dense", "later", {{"novel": _LATER}}, settings={{"bits": 8}}, tier="quick", plain=True, since={SUITE})
+    Group("dense", "later", {{"novel": _LATER}}, ("dtype",), 2, {{"bits": 8}}, "quick", True, since={SUITE})
 )
 """,
     # The editable install's finder would lead every process back to the checkout.
@@ -112,7 +112,7 @@ def edit(path, change):
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="the later library is built with cmake")
 def test_all_that_was_released_still_works_and_nothing_new_is_forced_on_it(tmp_path):
-    junk = shutil.ignore_patterns(".venv*", ".git", "build", "dist", "out", "moespec-report", "*cache*")
+    junk = shutil.ignore_patterns(".venv*", ".git", "build", "dist", "out", "moespec-report", ".*_cache")
     tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=junk)
     schemas = tree / "schemas"
     newest = schemas / "operators/QuantizedExperts.json"

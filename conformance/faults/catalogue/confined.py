@@ -12,15 +12,10 @@ from moespec.conformance.faults.defects import (
     truncated,
 )
 from moespec.conformance.faults.fault import Change, Fault, Step, after, around, assuming, instead
-from moespec.conformance.faults.kernels import (
-    ExpertChoice,
-    Experts,
-    FusedLayer,
-    Kernel,
-    QuantizedExperts,
-    RaggedMatMul,
-    Router,
-)
+from moespec.conformance.stepwise import Kernel
+from moespec.conformance.stepwise.kernels.distributed import FusedLayer
+from moespec.conformance.stepwise.kernels.experts import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.tensors import Array
 
 _BFLOAT16_SILU = "dtype(x) == 'bfloat16' and activation == 'silu'"
@@ -131,7 +126,7 @@ FAULTS = [
         "lowest-code-under-int8",
         "The code -128 is read as -127.",
         QuantizedExperts,
-        after("signed", lambda k, codes: np.maximum(codes, -127)),
+        after("levels", lambda k, codes: np.maximum(codes, -127)),
         when="activation_bits == 8 and bits == 8",
     ),
     Fault(

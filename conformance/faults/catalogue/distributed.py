@@ -4,7 +4,7 @@ import numpy as np
 
 from moespec.conformance.faults.defects import replaced, rounded, stale_input
 from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead
-from moespec.conformance.faults.kernels import FusedLayer, GatherMatMul, ScatterMatMul
+from moespec.conformance.stepwise.kernels.distributed import FusedLayer, GatherMatMul, ScatterMatMul
 from moespec.spec.tensors import Array, Tensors
 
 

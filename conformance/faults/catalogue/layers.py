@@ -11,7 +11,7 @@ from moespec.conformance.faults.defects import (
     unshifted_softmax,
 )
 from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead
-from moespec.conformance.faults.kernels import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.experts import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
 from moespec.spec.tensors import Array
 
 
@@ -210,21 +210,21 @@ FAULTS = [
         "high-nibble-first",
         "The high nibble is read first.",
         QuantizedExperts,
-        around("unpack", lambda k, correct, packed: correct(packed >> 4 | packed << 4)),
+        around("levels", lambda k, correct, packed: correct(packed >> 4 | packed << 4)),
         when="bits == 4",
     ),
     Fault(
         "zero-point-off-by-one",
         "The zero point is one too low.",
         QuantizedExperts,
-        after("signed", lambda k, codes: codes + 1),
+        after("levels", lambda k, codes: codes + 1),
         when="bits == 8",
     ),
     Fault(
         "lowest-code-clamped",
         "The code -128 is read as -127.",
         QuantizedExperts,
-        after("signed", lambda k, codes: np.maximum(codes, -127)),
+        after("levels", lambda k, codes: np.maximum(codes, -127)),
     ),
     Fault(
         "last-block-scale",

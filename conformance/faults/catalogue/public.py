@@ -10,14 +10,10 @@ from moespec.conformance.faults.defects import (
     replaced,
 )
 from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead, output
-from moespec.conformance.faults.kernels import (
-    Combine,
-    Dispatch,
-    Experts,
-    FusedLayer,
-    QuantizedExperts,
-    Router,
-)
+from moespec.conformance.stepwise.kernels.dispatch import Combine, Dispatch
+from moespec.conformance.stepwise.kernels.distributed import FusedLayer
+from moespec.conformance.stepwise.kernels.experts import Experts, QuantizedExperts
+from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.tensors import Array
 
 _VLLM = "https://github.com/vllm-project/vllm/pull/"

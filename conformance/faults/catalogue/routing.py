@@ -11,7 +11,8 @@ from moespec.conformance.faults.defects import (
     unshifted_softmax,
 )
 from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead, output
-from moespec.conformance.faults.kernels import Combine, Dispatch, PartialDispatch, RandomRouting, Router
+from moespec.conformance.stepwise.kernels.dispatch import Combine, Dispatch, PartialDispatch, RandomRouting
+from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.tensors import Array
 
 

@@ -17,7 +17,7 @@ from moespec.conformance.faults.defects import (
     stale_input,
 )
 from moespec.conformance.faults.fault import Fault, after, assuming, ignoring, output
-from moespec.conformance.faults.kernels import KERNELS, Kernel
+from moespec.conformance.stepwise import KERNELS, Kernel
 from moespec.spec.registry import operator
 
 # Nothing else would keep the shapes that the inputs have, or change any output.

@@ -4,15 +4,10 @@ import numpy as np
 
 from moespec.conformance.faults.defects import DIRTY_BUFFER, replaced, spoiled_input, swapped_activation
 from moespec.conformance.faults.fault import Fault, Step, after, around, instead, output
-from moespec.conformance.faults.kernels import (
-    Combine,
-    ExpertChoice,
-    FusedLayer,
-    GatherMatMul,
-    PartialDispatch,
-    RandomRouting,
-    Router,
-)
+from moespec.conformance.stepwise.kernels.dispatch import Combine, PartialDispatch, RandomRouting
+from moespec.conformance.stepwise.kernels.distributed import FusedLayer, GatherMatMul
+from moespec.conformance.stepwise.kernels.experts import ExpertChoice
+from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.tensors import Array, Tensors
 
 _PADDLE, _ASCEND = "Paddle", "Ascend"
@@ -139,7 +134,7 @@ FAULTS = [
         "only-the-residual",
         "The output is x, which the upstream test accepts.",
         ExpertChoice,
-        instead("add", lambda k, total, term: total),
+        instead("total", lambda k, terms: terms[:, 0]),
         source=_PADDLE,
     ),
     Fault(

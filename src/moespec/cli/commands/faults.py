@@ -77,23 +77,24 @@ def command(
 def _print_findings(console: "Console", findings: Sequence["Finding"], *, explain: bool) -> None:
     from moespec.cli.summary import indented
 
+    # A fault counts as caught only in both of its kernels, so the worse finding speaks for it.
+    pairs = list(zip(findings[::2], findings[1::2], strict=True))
+    rows = [(min(pair, key=lambda each: each.caught), pair[0].caught_by_allclose) for pair in pairs]
     width = max((len(each.fault.name) for each in findings), default=0)
     console.print(f"{'Fault':{width}}  allclose  Caught by", style="bold")
     # What needs attention comes last, where it stays on the screen.
-    for each in sorted(findings, key=lambda each: not each.caught):
-        outcome = f"NO CATCH: {each.mistake} ({each.case})" if each.mistake else each.case or "SURVIVED"
-        usual = "caught" if each.caught_by_allclose else "missed"
-        console.print(f"{each.fault.name:{width}}  {usual:8}  {outcome}", style="" if each.caught else "red")
+    for each, by_allclose in sorted(rows, key=lambda row: not row[0].caught):
+        outcome = f"NO CATCH: {each.mistake} ({each.case})" if each.mistake else each.case
+        usual = "caught" if by_allclose else "missed"
+        line = f"{each.fault.name:{width}}  {usual:8}  {outcome or f'SURVIVED in {each.style.name}'}"
+        console.print(line, style="" if each.caught else "red")
         if explain or not each.caught:
             source = each.fault.source and f"Seen in: {each.fault.source}"
             only = each.fault.when and f"Only when {each.fault.when}."
             console.print(indented("\n".join(filter(None, (each.fault.what, only, source, each.message)))))
-    caught, by_allclose = (
-        sum(each.caught for each in findings),
-        sum(each.caught_by_allclose for each in findings),
-    )
+    caught, usually = sum(each.caught for each, _ in rows), sum(by_allclose for _, by_allclose in rows)
     console.print(
-        f"\nThe suite caught {caught} of {len(findings)} faults; allclose on random data, {by_allclose}.",
+        f"\nThe suite caught {caught} of {len(rows)} faults; allclose on random data, {usually}.",
         style="bold",
     )
 

@@ -2,14 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 
-from moespec.conformance.backend import Backend
-from moespec.conformance.cases import Case, digest
-from moespec.conformance.judge import Expectation, Verdict, expect
 from moespec.spec.registry import operator
-from .backends import CorrectBackend, correct_backends
+from .backend import Backend
+from .cases import Case, digest
+from .judge import Expectation, Verdict, expect
+from .stepwise import CorrectBackend
+from .stepwise.styles import STYLES
 
-__all__ = ["CorrectBackend", "Score", "calibrate", "correct_backends"]
+
+def correct_backends() -> list[CorrectBackend]:
+    """Eight in NumPy, and one on torch's operators if torch is installed."""
+    styles = list(STYLES)
+    if find_spec("torch"):
+        from .stepwise.torch_style import TorchStyle
+
+        styles.append(TorchStyle())
+    return [CorrectBackend(style) for style in styles]
 
 
 @dataclass

@@ -30,6 +30,8 @@ class Style:
     """Where it may, it quantises activations in blocks of this size; 0 is the size of the weights' blocks."""
     cuts_scales: bool = False
     tf32: bool = False
+    garbage: float = math.nan
+    """What it leaves where nothing is specified."""
 
     def read(self, array: Array) -> Array:
         return self._flushed(array.astype(self.working_type), array.dtype)
@@ -99,13 +101,6 @@ class Style:
             result = np.maximum(z, 0) ** (2 if name == "relu2" else 1)
         return result
 
-    def quantize(self, rows: Array) -> tuple[Array, Array]:
-        """Symmetric int8 codes and their scale, along the last axis."""
-        scales = self._flushed(np.abs(rows).max(axis=-1, keepdims=True) / 127, rows.dtype)
-        ratio = np.where(scales == 0, 0, rows / scales).astype(np.float64)
-        codes = np.rint(ratio * (1 + 2.0**-40) if self.ties_away else ratio)
-        return np.clip(codes, -127, 127).astype(rows.dtype), scales
-
     def _erf(self, z: Array) -> Array:
         if self.working_type == "float64":
             return np.asarray(np.vectorize(math.erf, otypes=[z.dtype])(z))
@@ -135,6 +130,10 @@ def _truncated_sum(left: Array, right: Array) -> Array:
     exact = left.astype(np.float64) + right
     return (exact.view(np.int64) & np.int64(-(2**29))).view(np.float64).astype(np.float32)
 
+
+# Faults are planted in each of these two. Rounding is the noise that a small fault could hide in.
+FLOAT32 = Style("float32", int8_block=0, garbage=0)
+LOW_PRECISION = Style("low-precision", ALL_ROUNDINGS, int8_block=0, garbage=0)
 
 STYLES = (
     Style("float64", working_type="float64"),

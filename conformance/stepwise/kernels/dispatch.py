@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from moespec.conformance.stepwise.base import Kernel
 from moespec.spec.tensors import Array, Tensors
-from .base import Kernel
 
 
 class RandomRouting(Kernel):
@@ -32,7 +32,7 @@ class Dispatch(Kernel):
         x, (T, k) = self.inputs["x"], self.inputs["ids"].shape
         ids = self.flat_ids(self.inputs["ids"])
         order = self.sort(np.flatnonzero(ids >= 0), ids)
-        rows = np.zeros((T * k, x.shape[1]), x.dtype)
+        rows = np.full((T * k, x.shape[1]), self.style.garbage, x.dtype)
         rows[: len(order)] = self.move(x[order // max(k, 1)])
         return {"rows": rows, "index": self.index(order).reshape(T, k), "counts": self.counts(ids)}
 
@@ -144,6 +144,3 @@ class Combine(Kernel):
 
     def gather(self, index: Array) -> Array:
         return np.asarray(self.inputs["rows"][index])
-
-    def weigh(self, rows: Array, weights: Array) -> Array:
-        return self.intermediate(rows * self.intermediate(weights))

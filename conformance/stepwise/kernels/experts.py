@@ -1,13 +1,16 @@
 """The operators that multiply by experts' matrices on one device."""
 
+from typing import Any
+
 import numpy as np
 
+from moespec.conformance.stepwise.base import Kernel
 from moespec.spec.tensors import Array, Tensors
-from .base import Kernel
+from moespec.spec.weight_formats import weight_format
 
 
 class RaggedMatMul(Kernel):
-    op = "RaggedMatMul"
+    op, takes_tf32 = "RaggedMatMul", True
 
     def run(self) -> Tensors:
         rows, counts = self.inputs["rows"], self.inputs["counts"]
@@ -15,6 +18,7 @@ class RaggedMatMul(Kernel):
         for expert, start in self.runs(counts):
             run = slice(start, start + counts[expert])
             out[run] = self.linear(self.load(rows[run]), self.matrix(expert), self.bias(expert))
+        out[counts.sum() :] = self.style.garbage
         return {"out": self.store(out)}
 
     def runs(self, counts: Array) -> list[tuple[int, int]]:
@@ -31,7 +35,11 @@ class RaggedMatMul(Kernel):
 
 
 class Experts(Kernel):
-    op = "Experts"
+    op, takes_tf32 = "Experts", True
+
+    @property
+    def narrow(self) -> np.dtype[Any]:
+        return self.inputs["w1"].dtype
 
     def run(self) -> Tensors:
         x, weights = self.load(self.inputs["x"]), self.inputs["weights"]
@@ -39,8 +47,8 @@ class Experts(Kernel):
         terms = self.buffer((*local.shape, x.shape[1]))
         for expert in np.unique(local[(local >= 0) & (local < len(self.inputs["w1"]))]):
             token, slot = self.slots(local, expert)
-            weight = self.intermediate(weights[token, slot, np.newaxis])
-            terms[token, slot] = self.term(self.intermediate(x[token]), weight, expert)
+            rows = self.intermediate(x[token], "x")
+            terms[token, slot] = self.term(rows, weights[token, slot, np.newaxis], expert)
         return {"out": self.store(self.total(terms))}
 
     def local_ids(self, ids: Array) -> Array:
@@ -51,13 +59,13 @@ class Experts(Kernel):
 
     def term(self, x: Array, weight: Array, expert: int) -> Array:
         if self.attrs["weight_on_input"]:
-            return self.expert(self.intermediate(x * weight), expert)
-        return self.intermediate(self.expert(x, expert) * weight)
+            return self.expert(self.weigh(x, weight), expert)
+        return self.weigh(self.expert(x, expert), weight)
 
     def expert(self, x: Array, expert: int) -> Array:
-        z = self.linear(self.operand(x), self.matrix("1", expert), self.bias("1", expert))
-        h = self.intermediate(self.hidden(z))
-        return self.linear(self.operand(h), self.matrix("2", expert), self.bias("2", expert))
+        z = self.linear(self.operand(x), self.matrix("1", expert), self.bias("1", expert), "z")
+        h = self.intermediate(self.hidden(z), "h")
+        return self.linear(self.operand(h), self.matrix("2", expert), self.bias("2", expert), "y")
 
     def operand(self, rows: Array) -> Array:
         return rows
@@ -71,95 +79,92 @@ class Experts(Kernel):
     def hidden(self, z: Array) -> Array:
         if self.attrs["gating"] == "none":
             return self.activation(z)
-        (gate, up), limit = self.split(z), self.attrs["limit"] or np.inf
+        gate, up = self.split(z)
+        limit = self.intermediate(np.array([self.attrs["limit"] or np.inf], z.dtype), "z")
         return np.asarray(self.gate_factor(gate, limit) * self.up_factor(up, limit))
 
     def split(self, z: Array) -> list[Array]:
         return np.split(z, 2, axis=1) if self.attrs["gating"] == "concat" else [z[:, ::2], z[:, 1::2]]
 
-    def gate_factor(self, gate: Array, limit: float) -> Array:
+    def gate_factor(self, gate: Array, limit: Array) -> Array:
         if self.attrs["limit_after_activation"]:
             return np.asarray(np.minimum(self.activation(gate), limit))
         return self.activation(np.minimum(gate, limit))
 
-    def up_factor(self, up: Array, limit: float) -> Array:
-        return np.asarray(np.clip(up, -limit, limit) + self.attrs["up_offset"])
+    def up_factor(self, up: Array, limit: Array) -> Array:
+        up = np.clip(up, -limit, limit)
+        return self.intermediate(up + self.attrs["up_offset"], "offset") if self.attrs["up_offset"] else up
 
     def activation(self, z: Array) -> Array:
-        return self.intermediate(self.activate(z, self.attrs["activation"], self.attrs["alpha"]))
+        return self.intermediate(
+            self.activate(z, self.attrs["activation"], self.attrs["alpha"]), "activation"
+        )
 
 
 class QuantizedExperts(Experts):
     op = "QuantizedExperts"
 
+    @property
+    def narrow(self) -> np.dtype[Any]:
+        return self.dtype
+
     def matrix(self, layer: str, expert: int) -> Array:
-        codes = self.signed(self.unpack(self.inputs["w" + layer][expert]))
-        scales = self.scales(layer, expert)
-        return self.intermediate(codes * scales.repeat(codes.shape[1] // scales.shape[1], axis=1))
+        levels = self.levels(self.inputs["w" + layer][expert]).astype(self.style.working_type)
+        scales = weight_format(self.attrs).spread(self.scales(layer, expert), levels.shape)
+        return self.intermediate(levels * scales, "dequantised")
 
-    def unpack(self, packed: Array) -> Array:
-        if self.attrs["bits"] == 8:
-            return packed
-        return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
-
-    def signed(self, codes: Array) -> Array:
-        return np.asarray(codes.astype(np.float32) - (1 << self.attrs["bits"] - 1))
+    def levels(self, packed: Array) -> Array:
+        return weight_format(self.attrs).decode(packed)
 
     def scales(self, layer: str, expert: int) -> Array:
-        return self.intermediate(self.inputs["s" + layer][expert])
+        return self.intermediate(self.load(self.inputs["s" + layer][expert]), "scale")
 
     def operand(self, rows: Array) -> Array:
-        if not self.attrs["activation_bits"]:
+        if self.style.int8_block is None or not self.attrs["activation_bits"]:
             return rows
-        blocks = rows.reshape(len(rows), -1, self.activation_block(rows.shape[1]))
-        step = self.step(blocks)
-        return np.asarray(self.codes(np.where(step == 0, 0, blocks / step)) * step).reshape(rows.shape)
+        codes, steps = self.quantize(rows.reshape(len(rows), -1, self.activation_block(rows.shape[1])))
+        return np.reshape(codes * steps, rows.shape)
 
     def activation_block(self, width: int) -> int:
-        return int(self.attrs["block_size"] or width)
-
-    def step(self, blocks: Array) -> Array:
-        return np.asarray(np.abs(blocks).max(axis=-1, keepdims=True) / 127)
-
-    def codes(self, quotients: Array) -> Array:
-        return np.clip(np.rint(quotients), -127, 127)
+        widest, wanted = self.attrs["block_size"] or width, self.style.int8_block
+        return int(wanted if wanted and widest % wanted == 0 else widest)
 
 
 class ExpertChoice(Kernel):
-    op = "ExpertChoiceMoE"
+    op, takes_tf32 = "ExpertChoiceMoE", True
 
     def run(self) -> Tensors:
         x, self.gate = self.load(self.inputs["x"]), self.load(self.inputs["gate"])
-        B, S, _ = x.shape
+        B, S, H = x.shape
         probability = self.softmax(self.gate)
-        picked = self.best(self.ranking(probability).mT, self.capacity(S))
-        out, sequence = self.residual(x), np.arange(B)[:, np.newaxis]
-        for expert in range(picked.shape[1]):
-            tokens = (sequence, picked[:, expert])
-            rows, weight = x[tokens], probability[..., expert, np.newaxis][tokens]
-            terms = self.term(rows.reshape(-1, x.shape[2]), weight.reshape(-1, 1), expert)
-            out[tokens] = self.add(out[tokens], terms.reshape(rows.shape))
-        return {"out": self.store(out)}
+        picked = self.best(self.ranking(probability).mT, self.capacity(S)) + S * np.arange(B)[:, None, None]
+        x, probability = x.reshape(B * S, H), probability.reshape(B * S, picked.shape[1], 1)
+        # A token's first term is the residual. Each expert that picks it fills the next.
+        terms = self.buffer((B * S, 1 + np.bincount(picked.ravel(), minlength=1).max(), H))
+        terms[:, 0], filled = self.residual(x), np.zeros(B * S, int)
+        for expert in range(picked.shape[1] if picked.size else 0):
+            tokens = picked[:, expert].ravel()
+            filled[tokens] += 1
+            terms[tokens, filled[tokens]] = self.term(x[tokens], probability[tokens, expert], expert)
+        return {"out": self.store(self.total(terms)).reshape(B, S, H)}
+
+    def softmax(self, logits: Array) -> Array:
+        return self.style.softmax(logits, epsilon=1e-6 * ("rank" in self.style.roundings))
 
     def capacity(self, S: int) -> int:
         return S // 16 if self.attrs["capacity"] == -1 else int(self.attrs["capacity"])
 
     def ranking(self, probability: Array) -> Array:
-        return probability
+        return self.intermediate(probability, "rank")
 
     def residual(self, x: Array) -> Array:
-        return x.copy()
+        return x
 
     def term(self, x: Array, weight: Array, expert: int) -> Array:
-        return self.intermediate(self.expert(x, expert) * self.intermediate(weight))
-
-    def expert(self, x: Array, expert: int) -> Array:
-        z = self.linear(x, self.load(self.inputs["bmm0"][expert]).T, self.bias("0", expert))
-        h = self.intermediate(self.activate(z, self.attrs["act_type"]))
-        return self.linear(h, self.load(self.inputs["bmm1"][expert]).T, self.bias("1", expert))
+        first, second = (self.load(self.inputs[name][expert]).T for name in ("bmm0", "bmm1"))
+        z = self.linear(x, first, self.bias("0", expert), "z")
+        h = self.intermediate(self.activate(z, self.attrs["act_type"]), "h")
+        return self.weigh(self.linear(h, second, self.bias("1", expert), "y"), weight)
 
     def bias(self, layer: str, expert: int) -> Array | None:
         return np.asarray(self.inputs["bias" + layer][expert])
-
-    def add(self, total: Array, term: Array) -> Array:
-        return self.intermediate(total + term)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from moespec.conformance.stepwise.base import Kernel
+from moespec.conformance.stepwise.styles import cut_to_ten_bits
 from moespec.spec.tensors import Array, Tensors
-from .base import Kernel
 
 
 class FusedLayer(Kernel):
@@ -49,15 +50,21 @@ class FusedLayer(Kernel):
     def expert(self, codes: Array, steps: Array, rank: Tensors, expert: int) -> Array:
         h = self.swiglu(self.product(codes, rank, "1", expert) * steps, self.attrs["swiglu_limit"] or np.inf)
         codes, steps = self.quantize_hidden(h)
-        return self.intermediate(self.product(codes, rank, "2", expert) * steps)
+        return self.intermediate(self.product(codes, rank, "2", expert) * steps, "y")
 
     def product(self, codes: Array, rank: Tensors, layer: str, expert: int) -> Array:
         matrix = rank["weight" + layer][expert].astype(np.float64)
         exact = self.dot(codes.astype(np.float64), matrix if self.attrs["transB"] else matrix.T)
-        return np.asarray(exact.astype(np.float32) * self.scales(rank, layer, expert))
+        scaled = exact.astype(self.style.working_type) * self.scales(rank, layer, expert)
+        return self.style.cast(scaled, np.dtype("float16"), "c" + layer)
+
+    def dot(self, rows: Array, matrix: Array) -> Array:
+        """Sums of integers are exact in every style."""
+        return np.asarray(rows @ matrix.T)
 
     def scales(self, rank: Tensors, layer: str, expert: int) -> Array:
-        return np.asarray(rank["scale" + layer][expert])
+        scales = rank["scale" + layer][expert]
+        return self.load(cut_to_ten_bits(scales) if self.style.cuts_scales else scales)
 
     def swiglu(self, z: Array, limit: float) -> Array:
         gate, up = np.split(z, 2, axis=1)
@@ -68,19 +75,6 @@ class FusedLayer(Kernel):
 
     def quantize_hidden(self, h: Array) -> tuple[Array, Array]:
         return self.quantize(h)
-
-    def quantize(self, rows: Array) -> tuple[Array, Array]:
-        steps = self.step(rows)
-        return self.codes(np.where(steps == 0, 0, rows / steps)), steps
-
-    def step(self, rows: Array) -> Array:
-        return np.asarray(np.abs(rows).max(axis=1, keepdims=True) / 127)
-
-    def codes(self, quotients: Array) -> Array:
-        return np.clip(np.rint(quotients), -127, 127)
-
-    def weigh(self, y: Array, probs: Array) -> Array:
-        return self.intermediate(y * self.intermediate(probs))
 
 
 class _OnGrid(Kernel):
@@ -132,8 +126,14 @@ class GatherMatMul(_OnGrid):
         return outputs
 
     def activation(self, z: Array) -> Array:
-        forms = [("identity", 1.0), ("gelu_tanh", 1.0), ("silu", 1.0), ("relu", 1.0), ("silu", 1.702)]
-        return self.activate(z, *forms[self.attrs["act_type"]])
+        code, z = self.attrs["act_type"], self.intermediate(z, "z")
+        if self.dtype == np.float16 and code in (1, 4) and "activation" in self.style.roundings:
+            # Every step of these two may be made in float16.
+            z = z.astype(np.float16)
+            argument = 1.702 * z if code == 4 else 1.5957691216057308 * (z + 0.044715 * z * z * z)
+            return self.load(z / (1 + np.exp(-argument)))
+        forms = {1: ("gelu_tanh", 1.0), 2: ("silu", 1.0), 3: ("relu", 1.0), 4: ("silu", 1.702)}
+        return self.activate(z, *forms[code]) if code else z
 
 
 class ScatterMatMul(_OnGrid):
@@ -147,7 +147,7 @@ class ScatterMatMul(_OnGrid):
 
     def products(self, rank: Tensors) -> Array:
         x = self.load(rank["x"])
-        return np.stack([self.linear(x[l], self.matrix(rank, l), None) for l in range(len(x))])
+        return np.stack([self.linear(x[l], self.matrix(rank, l), None, "product") for l in range(len(x))])
 
     def reduce(self, products: list[Array], e: int, t: int) -> Array:
         """[L, ep, rows, columns]: the sum of the shares of t, with its bias."""
@@ -160,7 +160,7 @@ class ScatterMatMul(_OnGrid):
         return np.split(product.reshape(L, ep, -1, H), tp, axis=2 if self.attrs["y_shard_type"] else 3)[t]
 
     def add_bias(self, total: Array, bias: Array) -> Array:
-        return np.asarray(self.intermediate(total) + bias.reshape(len(total), 1, 1, -1))
+        return np.asarray(self.intermediate(total, "product") + bias.reshape(len(total), 1, 1, -1))
 
     def exchange(self, reduced: Array, s: int, t: int) -> Array:
         """``reduced`` is [ep, tp, L, ep, rows, columns], by the rank that computed it."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from moespec.conformance.stepwise.base import Kernel
 from moespec.spec.tensors import Array, Tensors
-from .base import Kernel
 
 
 class Router(Kernel):
@@ -23,10 +23,10 @@ class Router(Kernel):
         return self.softmax(logits) if self.attrs["score"] == "softmax" else self.sigmoid(logits)
 
     def sigmoid(self, logits: Array) -> Array:
-        return np.asarray(1 / (1 + np.exp(-logits)))
+        return self.style.sigmoid(logits)
 
     def add_bias(self, scores: Array) -> Array:
-        return np.asarray(scores + self.inputs.get("bias", 0))
+        return scores + self.load(self.inputs["bias"]) if "bias" in self.inputs else scores
 
     def in_kept_groups(self, selection: Array) -> Array:
         (T, E), count = selection.shape, self.attrs["num_groups"]
@@ -52,7 +52,9 @@ class Router(Kernel):
 
     def normalize(self, weights: Array) -> Array:
         total = weights.sum(axis=1, keepdims=True)
-        return np.where(total > 0, weights / total, 0)
+        return np.asarray(
+            weights / (np.maximum(total, 1e-12) if self.style.functions == "libm" else total + 1e-20)
+        )
 
     def scale(self, weights: Array) -> Array:
-        return np.asarray(weights * self.attrs["scale"], np.float32)
+        return self.style.store(weights * self.attrs["scale"], np.dtype("float32"))

@@ -1,0 +1,1 @@
+"""A class here that names its `op` is that operator's kernel."""
