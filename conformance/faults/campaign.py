@@ -1,14 +1,15 @@
 """Runs faulty backends through the suite, in this process and with the checks of `moespec certify`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
-from moespec.conformance.attempts import in_process, repeated
-from moespec.conformance.cases import Case, Track
-from moespec.conformance.checks import check
+from moespec.conformance.attempts import attempt, in_process, repeated
+from moespec.conformance.cases import Case, Track, digest
+from moespec.conformance.checks import assess
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
 from moespec.conformance.stepwise import CorrectBackend
@@ -63,9 +64,15 @@ def hunt(
 
 
 def _varied(cases: Sequence[Case]) -> list[Case]:
-    """Kinds of case take turns, so that no fault waits behind hundreds of one kind."""
+    """Small cases first. Among those of a size, kinds take turns, so that no fault waits behind hundreds."""
     turns: dict[str, count[int]] = defaultdict(count)
-    return sorted(cases, key=lambda case: next(turns[f"{case.op} {case.kind} {case.group}"]))
+
+    def place(case: Case) -> tuple[int, int]:
+        elements = sum(math.prod(shape) for rank in case.signatures() for _, shape in rank.values())
+        size = max(elements.bit_length() // 2, 7)
+        return size, next(turns[f"{case.op} {case.kind} {case.group} {size}"])
+
+    return sorted(cases, key=place)
 
 
 class _Trial:
@@ -74,6 +81,7 @@ class _Trial:
     def __init__(self, case: Case, *, repeat: bool) -> None:
         self.case, self.repeat = case, repeat
         self._conditions: dict[str, bool] = {}
+        self._results: dict[object, Result] = {}
 
     def concerns(self, fault: Fault) -> bool:
         if fault.when not in self._conditions:
@@ -96,7 +104,12 @@ class _Trial:
 
     def _result(self, backend: CorrectBackend) -> Result:
         backend.refuses_invalid = bool(self.case.breaks)  # validating would take longer than computing
-        return check(self._problem, in_process(backend), repeat=self.repeat).result
+        made = attempt(self._problem, in_process(backend), repeat=self.repeat)
+        # Where a fault does not strike, its outputs are those of many others.
+        key = made.trouble, *(digest(each.outputs) for each in (made.first, made.again) if each)
+        if made.trouble or key not in self._results:
+            self._results[key] = assess(self._problem, made, ()).result
+        return self._results[key]
 
     def _is_close(self, backend: CorrectBackend) -> bool:
         outcome = in_process(backend)(self._problem.call)

@@ -127,4 +127,4 @@ def _reused(kernel: Kernel, shape: tuple[int, ...]) -> Any:
 # Clean the first time that a shape is seen, and never cleared afterwards.
 DIRTY_BUFFER = instead("buffer", _reused)
 TRUNCATING_STORE = around("store", lambda k, correct, values: correct(truncated(values, k.dtype)))
-TRUNCATING_CASTS = both(TRUNCATING_STORE, after("intermediate", lambda k, values: truncated(values, k.dtype)))
+TRUNCATING_CASTS = both(TRUNCATING_STORE, instead("intermediate", lambda k, x, site: truncated(x, k.dtype)))

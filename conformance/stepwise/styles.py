@@ -131,9 +131,10 @@ def _truncated_sum(left: Array, right: Array) -> Array:
     return (exact.view(np.int64) & np.int64(-(2**29))).view(np.float64).astype(np.float32)
 
 
-# Faults are planted in each of these two. Rounding is the noise that a small fault could hide in.
+# Faults are planted in each of these two. Rounding is the noise that a small fault could hide in. Sums
+# stay wide, or the last cast would have nothing left to round.
 FLOAT32 = Style("float32", int8_block=0, garbage=0)
-LOW_PRECISION = Style("low-precision", ALL_ROUNDINGS, int8_block=0, garbage=0)
+LOW_PRECISION = Style("low-precision", ALL_ROUNDINGS - {"partial sum"}, int8_block=0, garbage=0)
 
 STYLES = (
     Style("float64", working_type="float64"),

@@ -1,4 +1,4 @@
-"""The fault catalogue and its campaign. `moespec faults` runs all of it; these tests run a part."""
+"""The fault catalogue and its campaign. CI runs all of it with `moespec faults`."""
 
 from functools import cache
 
@@ -9,11 +9,12 @@ from typer.testing import CliRunner
 from moespec.cli.main import build_app
 from moespec.conformance import calibration, faults
 from moespec.conformance.cases import suite
-from moespec.conformance.faults import Fault, KernelBackend, catalogue, hunt
+from moespec.conformance.faults import Fault, FaultyBackend, catalogue, hunt
 from moespec.conformance.faults.defects import crash, truncated
 from moespec.conformance.faults.fault import after, instead
-from moespec.conformance.stepwise import KERNELS
+from moespec.conformance.stepwise import KERNELS, CorrectBackend
 from moespec.conformance.stepwise.kernels.dispatch import Combine
+from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION
 from moespec.errors import MoespecError
 from moespec.spec.constraints import check_expression
 from moespec.spec.registry import operators
@@ -27,16 +28,18 @@ def combine_cases():
 
 
 def finding_of(change):
-    (finding,) = hunt([Fault("planted", "", Combine, change)], combine_cases())
-    return finding
+    return hunt([Fault("planted", "", Combine, change)], combine_cases())[0]
 
 
 def faults_command(*arguments):
     return CliRunner().invoke(build_app(), ["faults", *arguments])
 
 
-def test_the_kernels_are_correct_without_a_fault():
-    results = list(check_backend(KernelBackend(), suite("quick")))
+@pytest.mark.parametrize("style", [FLOAT32, LOW_PRECISION], ids=lambda style: style.name)
+def test_the_kernels_are_correct_without_a_fault(style):
+    backend = CorrectBackend(style)
+    backend.refuses_invalid = True
+    results = list(check_backend(backend, suite("quick", opset=backend.opset)))
     assert {result.op for result in results} == {op.name for op in operators()}
     assert [(result.id, result.message) for result in results if result.status != "passed"] == []
 
@@ -52,11 +55,11 @@ def test_every_fault_is_well_formed():
             check_expression(fault.when, fault.kernel.op)
 
 
-def test_every_fault_seen_in_a_real_kernel_is_caught():
-    seen = [fault for fault in catalogue() if fault.source and fault.tier != "large"]
-    findings = hunt(seen, suite("full"), baseline=False)
-    assert len(findings) > 45
-    assert [(each.fault.name, each.mistake, each.message) for each in findings if not each.caught] == []
+def test_a_fault_that_only_low_precision_hides_survives(monkeypatch):
+    zeros = after("total", lambda kernel, total: total * (kernel.style is LOW_PRECISION))
+    monkeypatch.setattr(faults, "catalogue", lambda: (Fault("zeros", "Zeros.", Combine, zeros),))
+    result = faults_command("--op", "Combine", "--tier", "quick", "--seeds", "0")
+    assert (result.exit_code, "SURVIVED in low-precision" in result.output) == (1, True)
 
 
 def test_a_change_that_conforms_survives():
@@ -87,7 +90,9 @@ def test_allclose_sees_a_gross_fault_and_misses_a_fine_one():
     planted = [
         Fault("planted", "", Combine, after("total", lambda k, out, e=e: out * e)) for e in (1.5, 1.0001)
     ]
-    gross, fine = hunt(planted, [case for case in suite("full", ops=["Combine"]) if case.group == "mix"])
+    gross, _, fine, _ = hunt(
+        planted, [case for case in suite("full", ops=["Combine"]) if case.group == "mix"]
+    )
     assert (gross.caught, gross.caught_by_allclose) == (True, True)
     assert (fine.caught, fine.caught_by_allclose) == (True, False)
 
@@ -123,7 +128,7 @@ def test_the_command_fails_on_a_survivor(monkeypatch):
 def test_the_command_fails_on_a_false_alarm(monkeypatch):
     zeros = Fault("zeros", "Zeros.", Combine, after("total", lambda kernel, total: 0 * total))
     monkeypatch.setattr(faults, "catalogue", lambda: (zeros,))
-    monkeypatch.setattr(calibration, "correct_backends", lambda: [KernelBackend(zeros)])
+    monkeypatch.setattr(calibration, "correct_backends", lambda: [FaultyBackend(zeros)])
     result = faults_command("--op", "Combine", "--tier", "quick")
     assert "caught 1 of 1" in result.output
     assert result.exit_code == 1
