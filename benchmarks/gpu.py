@@ -1,18 +1,23 @@
-"""Benchmark and certify the CUDA kernels on this machine's GPU: python benchmarks/gpu.py OUT_DIR
+"""Certify and benchmark the CUDA kernels on this machine's GPU: python benchmarks/gpu.py OUT_DIR
 
-It leaves OUT_DIR/benchmark.md and OUT_DIR/certificate, and exits as `moespec certify` does.
+It leaves OUT_DIR/certificate and OUT_DIR/benchmark.md. It exits as `moespec verify` does, or with 1 if a
+size could not be timed.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -28,6 +33,10 @@ ATTRS = operator("Experts").with_defaults({})
 TARGET = 1.3
 # bfloat16 roundings give about 0.004. A route that is further from float32 is not worth timing.
 LARGEST_ERROR = 0.01
+# What a shard is given of the host's memory and of the GPU's.
+SHARD_BYTES = 3 * 2**30
+
+Round = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -62,35 +71,45 @@ def grouped_mm_route(tensors: TorchTensors) -> Tensor:
     return torch.bmm(weights.to(y.dtype)[:, None], by_slot)[:, 0]
 
 
-def seconds(calls: list[Callable[[], object]], device: torch.device, repeats: int) -> float:
-    """The median time of a call, when the calls are queued back to back. The first round warms up."""
-    rounds = []
-    for _ in range(repeats + 1):
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for call in calls:
-            call()
-        torch.get_device_module(device).synchronize()
-        rounds.append((time.perf_counter() - start) / len(calls))
-    return statistics.median(rounds[1:])
+def eager(route: Callable[[TorchTensors], Tensor], batches: list[TorchTensors]) -> Round:
+    """One call for each batch, queued back to back."""
+
+    def calls() -> None:
+        for batch in batches:
+            route(batch)
+
+    return calls
 
 
-def graph_seconds(calls: list[Callable[[], object]], device: torch.device, repeats: int) -> float:
+def graph(route: Callable[[TorchTensors], Tensor], batches: list[TorchTensors]) -> Round:
     """The same without Python's share, as a server that replays CUDA graphs sees it."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    return seconds([graph.replay], device, repeats) / len(calls)
+    captured = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        eager(route, batches)()
+    return captured.replay
+
+
+def seconds(rivals: list[Round], device: torch.device, repeats: int) -> list[float]:
+    """Each rival's median time. They take turns, so that all meet the same clocks. A first turn warms up."""
+    synchronize = torch.get_device_module(device).synchronize
+    times: list[list[float]] = [[] for _ in rivals]
+    for _ in range(repeats + 1):
+        for rival, taken in zip(rivals, times, strict=True):
+            synchronize()
+            start = time.perf_counter()
+            rival()
+            synchronize()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[1:]) for taken in times]
 
 
 def ceilings(plan: Plan, device: torch.device) -> tuple[float, float]:
-    """Bytes a second of a large copy, and operations a second of a large bfloat16 product."""
+    """Bytes a second of a large sum, and operations a second of a large bfloat16 product."""
     size = plan.ceiling_size
-    source = torch.randn(8, size, size, dtype=torch.bfloat16, device=device)
-    copy = seconds([partial(torch.empty_like(source).copy_, source)] * 8, device, plan.repeats)
-    product = seconds([partial(torch.mm, source[0], source[1])] * 8, device, plan.repeats)
-    return 2 * source.nbytes / copy, 2 * size**3 / product
+    source = torch.randn(32, size, size, dtype=torch.bfloat16, device=device)
+    rivals: list[Round] = [source.view(torch.float32).sum, partial(torch.mm, source[0], source[1])]
+    read, product = seconds(rivals, device, plan.repeats)
+    return source.nbytes / read, 2 * size**3 / product
 
 
 def roofline_seconds(batch: TorchTensors, bandwidth: float, rate: float) -> float:
@@ -124,17 +143,29 @@ def check(name: str, route: Callable[[TorchTensors], Tensor], batch: TorchTensor
         raise MoespecError(f"{name} is {error:.3g} away from float32 at {len(expected)} tokens")
 
 
-def benchmark(backend: TorchDeviceBackend, plan: Plan) -> str:
-    device = backend.device
+def compare(
+    backend: TorchDeviceBackend, batches: list[TorchTensors], repeats: int
+) -> dict[str, tuple[float, float]]:
+    """The seconds of our call and of grouped_mm's, for each way of launching them."""
     routes: dict[str, Callable[[TorchTensors], Tensor]] = {
         "moespec": lambda batch: backend.compute("Experts", batch, ATTRS)["out"],
         "grouped_mm": grouped_mm_route,
     }
-    timers = {"eager": seconds}
+    for name, route in routes.items():
+        check(name, route, batches[0])
+    launchers = {"eager": eager}
     # Elsewhere torch's grouped_mm reads the offsets on the host, which a graph cannot hold.
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10):
-        timers["CUDA graph"] = graph_seconds
-    bandwidth, rate = ceilings(plan, device)
+    if backend.device.type == "cuda" and torch.cuda.get_device_capability(backend.device)[0] in (9, 10):
+        launchers["CUDA graph"] = graph
+    times = {}
+    for name, launch in launchers.items():
+        ours, theirs = seconds([launch(route, batches) for route in routes.values()], backend.device, repeats)
+        times[name] = ours / len(batches), theirs / len(batches)
+    return times
+
+
+def benchmark(backend: TorchDeviceBackend, plan: Plan, page: Path) -> int:
+    bandwidth, rate = ceilings(plan, backend.device)
     lines = [
         f"# bfloat16 Experts, H = {plan.hidden}, I = {plan.inner}, E = {plan.experts}, k = {plan.k}",
         "",
@@ -142,24 +173,57 @@ def benchmark(backend: TorchDeviceBackend, plan: Plan) -> str:
         *(f"- {key}: {value}" for key, value in backend.describe().items()),
         f"- measured ceilings: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s",
         "",
-        f"| Tokens | Launch | moespec, us | grouped_mm, us | Speed-up | {TARGET}x | Share of the roofline |",
+        f"| Tokens | Launch | moespec, us | grouped_mm, us | Speed-up | {TARGET}x | Roofline, us |",
         "|---:|---|---:|---:|---:|---|---:|",
     ]
-    for tokens, batches in draw(plan, device).items():
-        for name, route in routes.items():
-            check(name, route, batches[0])
-        least = statistics.mean(roofline_seconds(batch, bandwidth, rate) for batch in batches)
-        for launch, timer in timers.items():
-            ours, theirs = (
-                timer([partial(route, batch) for batch in batches], device, plan.repeats)
-                for route in routes.values()
-            )
+    failures = []
+    for tokens, batches in draw(plan, backend.device).items():
+        try:
+            least = statistics.mean(roofline_seconds(batch, bandwidth, rate) for batch in batches)
+            times = compare(backend, batches, plan.repeats)
+        except (
+            Exception
+        ) as error:  # Triton's errors have no common base, and the other sizes are still wanted.
+            failures += ["", f"{tokens} tokens could not be timed: {type(error).__name__}: {error}"]
+            continue
+        for launch, (ours, theirs) in times.items():
             verdict = "met" if theirs / ours >= TARGET else "missed"
             lines.append(
                 f"| {tokens} | {launch} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / ours:.2f}x "
-                f"| {verdict} | {least / ours:.0%} |"
+                f"| {verdict} | {least * 1e6:,.1f} |"
             )
-    return "\n".join(lines) + "\n"
+    page.write_text("\n".join(lines + failures) + "\n")
+    print(page.read_text(), flush=True)
+    return 1 if failures else 0
+
+
+def moespec(*arguments: object, quiet: bool = False) -> int:
+    command = [sys.executable, "-m", "moespec", *map(str, arguments)]
+    # Each shard has a core, so its judge must not start threads for all the others.
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.call(command, env=environment, stdout=subprocess.DEVNULL if quiet else None)
+
+
+def count_shards(device: torch.device) -> int:
+    """Compiling and judging take the time, and not the GPU, so every core gets a shard if memory allows."""
+    if device.type != "cuda":
+        return 2
+    free = min(psutil.virtual_memory().available, torch.cuda.mem_get_info(device)[0])
+    return max(1, min(len(os.sched_getaffinity(0)), int(free // SHARD_BYTES)))
+
+
+def certify(backend: TorchDeviceBackend, plan: Plan, out: Path) -> int:
+    shards, ranks = count_shards(backend.device), max(1, torch.cuda.device_count())
+    command = ("certify", "--backend", backend.name, *plan.certify, "--max-ranks", ranks)
+    print(f"Certifying in {shards} shards.", flush=True)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(shards) as pool:
+
+        def run_shard(number: int) -> Path:
+            folder = Path(scratch, str(number))
+            moespec(*command, "--shard", f"{number}/{shards}", "--out", folder, quiet=True)
+            return folder
+
+        return moespec("merge", *pool.map(run_shard, range(1, shards + 1)), "--out", out)
 
 
 def main() -> int:
@@ -176,21 +240,12 @@ def main() -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
 
-    status = 0
-    try:
-        table = benchmark(backend, plan)
-    except (MoespecError, RuntimeError) as error:
-        # The certificate is still wanted: it shows which cases are wrong.
-        table, status = f"The benchmark failed: {error}\n", 1
-    (arguments.out / "benchmark.md").write_text(table)
-    print(table, flush=True)
+    page, certificate = arguments.out / "benchmark.md", arguments.out / "certificate"
     if arguments.benchmark_only:
-        return status
-
-    torch.cuda.empty_cache()
-    command = [sys.executable, "-m", "moespec", "certify", "--backend", backend.name, *plan.certify]
-    command += ["--max-ranks", str(max(1, torch.cuda.device_count()))]
-    return subprocess.call([*command, "--out", str(arguments.out / "certificate")]) or status
+        return benchmark(backend, plan, page)
+    certified = certify(backend, plan, certificate)
+    timed = benchmark(backend, plan, page)
+    return certified or moespec("verify", certificate) or timed
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from moespec import MoespecError
 from moespec.backends.cuda import CudaBackend
 from moespec.conformance import Unavailable
 from moespec.conformance.judge import judge
-from moespec.spec.tensors import dtype_of
 from support import devices
+from support.devices import TILE_EDGES, layer
 
 pytestmark = pytest.mark.skipif(
     not (find_spec("torch") and find_spec("triton")), reason="needs the extra cuda"
@@ -34,23 +34,6 @@ def interpret(process, op, inputs, attrs, options=()):
 def assert_passes(process, op, inputs, attrs):
     verdict = judge(op, [inputs], attrs, [interpret(process, op, inputs, attrs)])
     assert verdict.passed, verdict.failures[0]
-
-
-def layer(dtype, tokens, hidden, inner, experts):
-    random = np.random.default_rng(0)
-
-    def normal(*shape):
-        return (random.normal(size=shape) * (shape[-1] ** -0.5 if len(shape) == 3 else 1)).astype(
-            dtype_of(dtype)
-        )
-
-    return {
-        "x": normal(tokens, hidden),
-        "ids": random.integers(-1, experts, (tokens, 2), dtype=np.int32),
-        "weights": random.random((tokens, 2), dtype=np.float32),
-        "w1": normal(experts, 2 * inner, hidden),
-        "w2": normal(experts, hidden, inner),
-    }
 
 
 def test_the_quick_tier_passes_and_certifies_no_gpu(tmp_path):
@@ -122,20 +105,9 @@ def test_the_cuda_backend_never_falls_back_on_the_interpreter(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("tokens", "hidden", "inner", "experts"),
-    [
-        (1, 160, 48, 3),
-        (3, 160, 48, 30),
-        (12, 160, 48, 4),
-        (90, 80, 80, 3),
-        (200, 1040, 144, 2),
-        (40, 33, 35, 2),
-    ],
-    ids=["one token", "unsorted", "16 rows", "64 rows", "128 rows", "unaligned"],
-)
-def test_every_tile_is_right_at_its_ragged_edges(process, tokens, hidden, inner, experts):
-    assert_passes(process, "Experts", layer("bfloat16", tokens, hidden, inner, experts), {})
+@pytest.mark.parametrize("sizes", TILE_EDGES.values(), ids=TILE_EDGES)
+def test_every_tile_is_right_at_its_ragged_edges(process, sizes):
+    assert_passes(process, "Experts", layer("bfloat16", *sizes), {})
 
 
 def test_the_search_for_a_tiles_expert_is_right_over_two_steps(process):

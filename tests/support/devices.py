@@ -21,6 +21,34 @@ import numpy as np
 
 from moespec.backends.cuda import CudaInterpreterBackend
 from moespec.spec.registry import operator
+from moespec.spec.tensors import dtype_of
+
+# Tokens, H, I and E of a layer that ends inside each of the product's tiles.
+TILE_EDGES = {
+    "one token": (1, 160, 48, 3),
+    "unsorted": (3, 160, 48, 30),
+    "16 rows": (12, 160, 48, 4),
+    "64 rows": (90, 80, 80, 3),
+    "128 rows": (200, 1040, 144, 2),
+    "unaligned": (40, 33, 35, 2),
+}
+
+
+def layer(dtype, tokens, hidden, inner, experts):
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return (random.normal(size=shape) * (shape[-1] ** -0.5 if len(shape) == 3 else 1)).astype(
+            dtype_of(dtype)
+        )
+
+    return {
+        "x": normal(tokens, hidden),
+        "ids": random.integers(-1, experts, (tokens, 2), dtype=np.int32),
+        "weights": random.random((tokens, 2), dtype=np.float32),
+        "w1": normal(experts, 2 * inner, hidden),
+        "w2": normal(experts, hidden, inner),
+    }
 
 
 def own_process():
