@@ -245,7 +245,9 @@ def main() -> int:
         return benchmark(backend, plan, page)
     certified = certify(backend, plan, certificate)
     timed = benchmark(backend, plan, page)
-    return certified or moespec("verify", certificate) or timed
+    status = certified or moespec("verify", certificate)
+    # 3 is an intact certificate that does not certify, and a rehearsal can give no more.
+    return timed if arguments.rehearse and status == 3 else status or timed
 
 
 if __name__ == "__main__":
