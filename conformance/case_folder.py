@@ -47,7 +47,7 @@ def read_claims(path: Path | None) -> Claims:
 def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = iter) -> int:
     """Write each claimed case with its golden outputs, and an index. Returns how many there are."""
     _check_tier(selection)
-    claimed = [case for case in selection.cases(claims.opset) if not claims.excludes(case)]
+    claimed = [case for case in selection.cases(claims) if not claims.excludes(case)]
     if not claimed:
         raise MoespecError("none of the selected cases is inside the claims")
     make_folder(out)
@@ -100,7 +100,7 @@ def judge_files(
         folder=str(out),
         waivers=list(waivers),
     )
-    cases, results = selection.cases(claims.opset), []
+    cases, results = selection.cases(claims), []
     written = {entry["id"]: entry["inputs"] for entry in index["cases"]}
     writer = CertificateWriter(out)
     for case in track(cases):

@@ -11,7 +11,7 @@ from moespec.spec.constraints import check_expression, holds
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
-from .cases import Case
+from .cases import Case, suite
 from .judge import checked_options
 
 
@@ -26,6 +26,7 @@ class Claims:
     options: list[str] = field(default_factory=list)
     refuses_invalid: bool = False
     simulated: bool = False
+    views: bool = False
     device: Mapping[str, str] = field(default_factory=dict)
     launcher: str = "files"
     max_ranks: int | None = None
@@ -43,14 +44,18 @@ class Claims:
         return claims
 
     def to_json(self) -> dict[str, Any]:
-        """The first release has no `opset`, and can go on reading claims that do not need one."""
-        return {key: value for key, value in asdict(self).items() if (key, value) != ("opset", 1)}
+        """The first release lacks these two, and can go on reading claims that do not need them."""
+        later = (("opset", 1), ("views", False))
+        return {key: value for key, value in asdict(self).items() if (key, value) not in later}
 
     def only(self, ops: Sequence[str]) -> "Claims":
         """The claims that a run of these operators can bear out. No operators means all."""
         kept = [op for op in self.supports if not ops or op in ops]
         limits = {op: self.limits[op] for op in kept if op in self.limits}
         return replace(self, supports={op: self.supports[op] for op in kept}, limits=limits)
+
+    def suite(self, tier: str, seed: int, ops: Sequence[str] | None, version: int) -> list[Case]:
+        return suite(tier, seed, ops, version=version, opset=self.opset)
 
     def excludes(self, case: Case) -> str | None:
         """Why the case is outside the claim, or None if it is inside."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from moespec.errors import MoespecError
 from moespec.spec.registry import operator
-from .cases import SUITE_VERSION, TIERS, Case, matches, suite
+from .cases import SUITE_VERSION, TIERS, Case, matches
+from .claims import Claims
 
 # As in schemas/formats/report.json, so that no run ends in a report that cannot be read.
 _MAX_SHARDS = 100_000
@@ -32,6 +33,8 @@ class Selection:
     patterns: tuple[str, ...] = ()
     shard: tuple[int, int] | None = None
     suite_version: int = SUITE_VERSION
+    model: Mapping[str, Any] | None = None
+    """The MoE layer of a real model, whose cases take the place of the suite's."""
 
     def __post_init__(self) -> None:
         if self.tier not in TIERS:
@@ -48,8 +51,8 @@ class Selection:
         for op in self.ops:
             operator(op)
 
-    def cases(self, opset: int) -> list[Case]:
-        cases = suite(self.tier, self.seed, self.ops or None, version=self.suite_version, opset=opset)
+    def cases(self, claims: Claims) -> list[Case]:
+        cases = claims.suite(self.tier, self.seed, self.ops or None, self.suite_version)
         for pattern in self.patterns:
             if not any(matches(case.id, (pattern,)) for case in cases):
                 raise MoespecError(f"no selected case of the {self.tier} tier matches {pattern!r}")
@@ -66,6 +69,7 @@ class Selection:
             "ops": [*self.ops],
             "cases": [*self.patterns],
             "shard": shard,
+            **({"model": self.model} if self.model else {}),
         }
 
     @staticmethod
@@ -73,5 +77,11 @@ class Selection:
         shard = document["shard"] and (int(document["shard"][0]), int(document["shard"][1]))
         ops, patterns = tuple(document["ops"]), tuple(document["cases"])
         return Selection(
-            document["tier"], int(document["seed"]), ops, patterns, shard, int(document["suite_version"])
+            document["tier"],
+            int(document["seed"]),
+            ops,
+            patterns,
+            shard,
+            int(document["suite_version"]),
+            document.get("model"),
         )

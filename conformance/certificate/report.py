@@ -52,7 +52,7 @@ class Report:
     """The cases that passed and that a later suite's judge fails, with why. `verify` finds them."""
 
     def suite_cases(self) -> list[Case]:
-        return self.selection.cases(self.backend.opset)
+        return self.selection.cases(self.backend)
 
     @property
     def day(self) -> date:

@@ -53,7 +53,7 @@ def certify(
     Ctrl-C ends the run early, with a report that says so.
     """
     observer, started = observer or Observer(), time.monotonic()
-    cases = selection.cases(backend.claims.opset)
+    cases = selection.cases(backend.claims)
     report = Report(
         selection=selection,
         backend=backend.claims.only(selection.ops),

@@ -95,7 +95,7 @@ def _collect(
     if (spec, tier) not in started:
         started[spec, tier] = IsolatedBackend(spec, limits_for(tier, config.option.moespec_timeout))
     isolated = started[spec, tier]
-    cases = selection.cases(isolated.claims.opset)
+    cases = selection.cases(isolated.claims)
     claimed = isolated.in_launch_order(case for case in cases if not isolated.claims.excludes(case))
     if not claimed:
         raise MoespecError(f"'{spec}' claims none of the selected cases")

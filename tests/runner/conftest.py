@@ -19,7 +19,7 @@ def pids(tmp_path, monkeypatch):
 def small_tiers(monkeypatch):
     """Every tier is as small as the quick one, for tests of what only the full tier can be."""
     monkeypatch.setattr(
-        "moespec.conformance.selection.suite", lambda _, *rest, **named: suite("quick", *rest, **named)
+        "moespec.conformance.claims.suite", lambda _, *rest, **named: suite("quick", *rest, **named)
     )
 
 

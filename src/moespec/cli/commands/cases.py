@@ -30,7 +30,7 @@ def command(
 
     selection, claims = options.select(tier, seed, op, case, shard), read_claims(claims_file)
     if out is None:
-        for each in selection.cases(claims.opset):
+        for each in selection.cases(claims):
             if claims_file is None or not claims.excludes(each):
                 print(each.id)
         return
