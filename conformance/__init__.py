@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from moespec.spec.tensors import Array, Attrs, Tensors
 from .backend import Backend, Unavailable, Unsupported, all_dtypes
+from .memory import memory_of
 
 if TYPE_CHECKING:
     from .judge import ConformanceWarning, assert_conforms
@@ -19,6 +20,7 @@ __all__ = [
     "Unsupported",
     "all_dtypes",
     "assert_conforms",
+    "memory_of",
 ]
 
 

@@ -47,6 +47,9 @@ class Backend:
     refuses_invalid: bool = False
     """The claim that `run` raises an exception for a call that breaks a constraint."""
 
+    views: bool = False
+    """The claim that `run` takes inputs with strided rows, as slices of larger arrays have."""
+
     simulated: bool = False
     """The kernels run on the CPU in place of their device, so that a run certifies no device."""
 

@@ -7,7 +7,7 @@ from moespec.spec.constraints import violations
 from moespec.spec.registry import SUITE_VERSION
 from moespec.spec.tensors import Tensors
 from moespec.text import shorten
-from .attempts import LOSSES, Attempt, attempt
+from .attempts import LOSSES, Attempt, Step, attempt
 from .cases import digest
 from .execution import Executor, Outcome
 from .problem import Problem
@@ -22,20 +22,19 @@ class Checked:
     outputs: list[Tensors] = field(default_factory=list)
 
 
-def check(problem: Problem, run: Executor, options: Sequence[str] = (), *, repeat: bool = False) -> Checked:
-    return assess(problem, attempt(problem, run, repeat=repeat), options)
+def check(problem: Problem, run: Executor, options: Sequence[str] = ()) -> Checked:
+    """The problem alone, in one call."""
+    return assess(problem, attempt([Step(problem)], run), options)
 
 
 def assess(problem: Problem, attempt: Attempt, options: Sequence[str]) -> Checked:
-    checked = _assess_outcome(problem, attempt.first, options)
-    result, again = checked.result, attempt.again
-    if again and result.status == "passed" and digest(again.outputs) != result.outputs:
-        second = _assess_outcome(problem, again, options)
-        if second.result.status != "passed":
-            message = f"right at first, but not when run again after another call: {second.result.message}"
-            cause = "stale" if second.result.cause == "wrong" else second.result.cause
-            checked, result = second, replace(second.result, cause=cause, message=shorten(message))
-    return Checked(replace(result, inputs=problem.digest, seconds=attempt.seconds), checked.outputs)
+    """Every call is judged. If the case's own call failed, that is the failure to report."""
+    checked = _assess_calls(sorted(attempt.calls, key=lambda call: bool(call[0].name)), options)
+    extra = list(dict.fromkeys(step.name for step, _ in attempt.calls if step.name))
+    result = replace(
+        checked.result, inputs=problem.digest, seconds=attempt.seconds, extra_calls=extra or None
+    )
+    return Checked(result, checked.outputs)
 
 
 def judged(
@@ -49,6 +48,25 @@ def judged(
         error_ratio=storable_ratio(verdict.error_over_bound),
         statistic_ratio=storable_ratio(verdict.statistic_over_limit or None),
     )
+
+
+def _assess_calls(calls: list[tuple[Step, Outcome]], options: Sequence[str]) -> Checked:
+    """The first that does not pass, or else the first of all."""
+    passed: list[tuple[Problem, Checked]] = []
+    for step, outcome in calls:
+        right = [checked.result.outputs for problem, checked in passed if problem is step.problem]
+        if right and not outcome.trouble and digest(outcome.outputs) in right:
+            continue
+        checked = _assess_outcome(step.problem, outcome, options)
+        if (result := checked.result).status != "passed":
+            stale = right and result.cause == "wrong" and step.name != "views"
+            message = shorten(f"{step.when}: {result.message}") if step.when else result.message
+            cause = "stale" if stale else result.cause
+            return replace(
+                checked, result=replace(result, cause=cause, message=message, failed_call=step.name)
+            )
+        passed.append((step.problem, checked))
+    return passed[0][1]
 
 
 def _assess_outcome(problem: Problem, outcome: Outcome, options: Sequence[str]) -> Checked:

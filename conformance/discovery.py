@@ -111,6 +111,7 @@ def declared_by(backend: Backend | type[Backend]) -> dict[str, Any]:
         "limits": _lists_by_operator(backend, "limits"),
         "options": _words(backend.options),
         "refuses_invalid": bool(backend.refuses_invalid),
+        "views": backend.views is True,
         "simulated": bool(backend.simulated),
         "device": {str(key): str(value) for key, value in device.items()},
         "launcher": str(backend.launcher) if backend_class.run_ranks is Backend.run_ranks else IN_PROCESS,

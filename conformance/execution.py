@@ -1,7 +1,6 @@
 """One call of a backend, and what came of it. A worker and an in-process run both go through here."""
 
 import traceback
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
@@ -9,10 +8,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from moespec.spec.opsets import attrs_in
-from moespec.spec.tensors import Array, Attrs, Tensors
+from moespec.spec.tensors import Attrs, Tensors
 from moespec.text import shorten
 from .backend import Backend, Unsupported
-from .tensorfile import can_encode, raw_bytes
+from .memory import Layout, checksums, laid_out
+from .tensorfile import can_encode
 
 MAX_LOG = 4000
 _MAX_OUTPUTS = 64
@@ -30,6 +30,7 @@ class BackendCall:
     attrs: Attrs
     max_output_bytes: int
     must_refuse: bool = False
+    layout: Layout = "dense"
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,12 @@ def describe_error(error: BaseException) -> str:
 
 
 def execute(backend: Backend, call: BackendCall) -> Outcome:
-    """Hand the call's own arrays to the backend, and check that they come back as they went."""
-    lent = [dict(tensors) for tensors in call.inputs]
-    before = [(name, array, _checksum(array)) for tensors in lent for name, array in tensors.items()]
+    """Hand the inputs to the backend between their margins, and check that both come back as they went."""
+    lent = [
+        {name: laid_out(array, call.layout, position) for position, (name, array) in enumerate(rank.items())}
+        for rank in call.inputs
+    ]
+    before = [(name, array, checksums(array)) for tensors in lent for name, array in tensors.items()]
     attrs = attrs_in(backend.opset, call.op, call.attrs)
     try:
         if len(call.inputs) == 1:
@@ -68,9 +72,10 @@ def execute(backend: Backend, call: BackendCall) -> Outcome:
     except Exception as error:
         log = "".join(traceback.format_exception(error))[-MAX_LOG:]
         outcome = Outcome(trouble="exception", message=describe_error(error), log=log)
-    for name, array, checksum in before:
-        if _checksum(array) != checksum:
-            return Outcome(trouble="modified", message=f"the backend modified its input '{name}'")
+    for name, array, sums in before:
+        for deed, checksum in checksums(array).items():
+            if checksum != sums[deed]:
+                return Outcome(trouble="modified", message=f"the backend {deed} its input '{name}'")
     return outcome
 
 
@@ -113,8 +118,3 @@ def _flaw(tensors: object) -> str | None:
         if not can_encode(array):
             return f"output '{name}' has dtype {array.dtype}, which no operator uses"
     return None
-
-
-def _checksum(array: Array) -> object:
-    """It stands in for a second copy, for which the large tier has no room."""
-    return array.dtype, array.shape, zlib.crc32(raw_bytes(array).data)

@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from moespec.spec.call import call_with_arrays
-from moespec.spec.constraints import violations
 from moespec.spec.inference import output_types
 from moespec.spec.reference import reference
 from moespec.spec.registry import SUITE_VERSION, operator
@@ -68,14 +65,6 @@ class Problem:
     def call(self) -> BackendCall:
         attrs = operator(self.op).with_defaults(self.attrs)
         return BackendCall(self.op, self.inputs, attrs, self.max_output_bytes, must_refuse=bool(self.breaks))
-
-    @cached_property
-    def decoy(self) -> BackendCall | None:
-        """The same shapes with other values: what a cache or a reused buffer would mistake for this call."""
-        if self.breaks or self.is_large:
-            return None
-        rotated = [{name: np.roll(array, 1) for name, array in tensors.items()} for tensors in self.inputs]
-        return None if violations(self.op, rotated, self.attrs) else replace(self.call, inputs=rotated)
 
     def expectation(self, options: Sequence[str], suite: int = SUITE_VERSION) -> Expectation:
         key = (suite, *options)

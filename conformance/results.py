@@ -30,6 +30,8 @@ class Result:
     statistic_ratio: float | None = None
     seconds: float | None = None
     shrunk: str = ""
+    extra_calls: list[str] | None = None
+    failed_call: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import json
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,8 @@ _CODES = {
 }
 _DTYPES = {code: dtype_of(name) for name, code in _CODES.items()}
 MAX_HEADER_BYTES = 1 << 20
+
+Allocator: TypeAlias = Callable[[Sequence[int], np.dtype[Any]], Array]
 
 
 class TensorFileError(MoespecError):
@@ -62,7 +64,7 @@ def decode(data: bytes) -> list[Tensors]:
     return read(io.BytesIO(data).readinto, len(data))
 
 
-def read(fill: Callable[[memoryview], object], size: int) -> list[Tensors]:
+def read(fill: Callable[[memoryview], object], size: int, empty: Allocator = np.empty) -> list[Tensors]:
     """Read ``size`` bytes of a stream straight into new arrays. ``fill`` takes the next bytes."""
     fill(memoryview(length := bytearray(min(size, 8))))
     start = 8 + int.from_bytes(length, "little")
@@ -79,7 +81,7 @@ def read(fill: Callable[[memoryview], object], size: int) -> list[Tensors]:
             begin, end = end, end + math.prod(map(operator.index, shape)) * dtype.itemsize
             if entry["data_offsets"] != [begin, end] or not begin <= end <= size - start:
                 raise ValueError(f"the offsets of {key} do not fit its shape or the file")
-            array = ranks[int(rank)][name] = np.empty(shape, dtype)
+            array = ranks[int(rank)][name] = empty(shape, dtype)
             fill(raw_bytes(array).data)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise TensorFileError(f"its header is damaged ({error})") from None

@@ -20,6 +20,7 @@ from packaging.version import InvalidVersion, Version
 
 from moespec.conformance.cases import SUITE_VERSION, Case, Track, digest
 from moespec.conformance.checks import judged
+from moespec.conformance.companions import companion
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import CaseResult, Result, identity
 from moespec.conformance.tensorfile import TensorFileError, decode
@@ -108,6 +109,8 @@ def _check_standing(report: Report, case: Case, result: CaseResult) -> None:
         if getattr(result, key) != value:
             raise _Flaw(f"its {key} is not the suite's")
     if result.cause is None:
+        if result.failed_call:
+            raise _Flaw(f"it is {result.status}, but its call '{result.failed_call}' failed")
         if result.status not in ("passed", "outside"):
             raise _Flaw(f"it is {result.status} without a cause")
         return
@@ -137,7 +140,9 @@ def _derived(certificate: Certificate, case: Case, result: CaseResult) -> Result
         if result.inputs != problem.digest:
             raise _Flaw("its inputs are not those that the suite generates")
         if result.outputs:
-            return _judged_again(certificate, problem, result)
+            if not (called := companion(problem, result.failed_call, claims)):
+                raise _Flaw(f"it has no call '{result.failed_call}'")
+            return _judged_again(certificate, called, result)
     return Result(result.status, message=exclusion or result.message)
 
 

@@ -3,19 +3,29 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 
-from moespec.conformance.attempts import attempt, in_process, repeated
+from moespec.conformance.attempts import (
+    History,
+    Step,
+    attempt,
+    in_process,
+    openers_first,
+    repeated,
+    steps_for,
+)
 from moespec.conformance.cases import Case, Track, digest
 from moespec.conformance.checks import assess
+from moespec.conformance.claims import Claims
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
 from moespec.conformance.stepwise import CorrectBackend
 from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, Style
 from moespec.spec.call import TensorInfo
 from moespec.spec.reference import reference
+from moespec.spec.registry import OPSET_VERSION
 from moespec.spec.tensors import Tensors
 from .baseline import all_close, is_usual_test
 from .fault import Fault, FaultyBackend, PlantedCrash
@@ -52,9 +62,14 @@ def hunt(
         # The two tests must not share a fault's stale state.
         backends = FaultyBackend(each.fault, each.style), FaultyBackend(each.fault)
         by_operator[each.fault.kernel.op].append((each, *backends))
-    twice = repeated(cases)
-    for case in track(_varied(cases)):
-        trial, usual = _Trial(case, repeat=case.id in twice), baseline and is_usual_test(case)
+    # The extra calls keep to these claims. Without views, a fault of strides could not show.
+    claims = Claims(name="faulty", supports={}, opset=OPSET_VERSION, views=True)
+    twice, history = repeated(cases), History()
+    for case in track(openers_first(_varied(cases))):
+        trial, usual = (
+            _Trial(case, claims, history, repeat=case.id in twice),
+            baseline and is_usual_test(case),
+        )
         for each, backend, usual_backend in by_operator[case.op]:
             if not each.case and trial.concerns(each.fault):
                 trial.check(each, backend)
@@ -78,8 +93,8 @@ def _varied(cases: Sequence[Case]) -> list[Case]:
 class _Trial:
     """One case, whose work is done when a fault first needs it."""
 
-    def __init__(self, case: Case, *, repeat: bool) -> None:
-        self.case, self.repeat = case, repeat
+    def __init__(self, case: Case, claims: Claims, history: History, *, repeat: bool) -> None:
+        self.case, self._claims, self._history, self._repeat = case, claims, history, repeat
         self._conditions: dict[str, bool] = {}
         self._results: dict[object, Result] = {}
 
@@ -104,16 +119,16 @@ class _Trial:
 
     def _result(self, backend: CorrectBackend) -> Result:
         backend.refuses_invalid = bool(self.case.breaks)  # validating would take longer than computing
-        made = attempt(self._problem, in_process(backend), repeat=self.repeat)
+        made = attempt(self._steps, in_process(backend))
         # Where a fault does not strike, its outputs are those of many others.
-        key = made.trouble, *(digest(each.outputs) for each in (made.first, made.again) if each)
+        key = made.trouble, *(digest(outcome.outputs) for _, outcome in made.calls)
         if made.trouble or key not in self._results:
             self._results[key] = assess(self._problem, made, ()).result
         return self._results[key]
 
     def _is_close(self, backend: CorrectBackend) -> bool:
-        outcome = in_process(backend)(self._problem.call)
-        # A usual test does not look at its inputs afterwards.
+        outcome = in_process(backend)(replace(self._problem.call, layout="harmless"))
+        # A usual test poisons no margins, and does not look at its inputs afterwards.
         if outcome.trouble:
             return outcome.trouble == "modified"
         return all_close(self.case, outcome.outputs, self._golden)
@@ -125,6 +140,11 @@ class _Trial:
     @cached_property
     def _problem(self) -> Problem:
         return Problem.of(self.case)
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        grow = self._history.may_grow(self._problem)
+        return steps_for(self._problem, self._claims, repeat=self._repeat, grow=grow)
 
     @cached_property
     def _golden(self) -> list[Tensors]:

@@ -9,6 +9,7 @@ from itertools import chain, zip_longest
 from moespec.conformance.cases import Case
 from moespec.conformance.certificate.folder import CertificateWriter
 from moespec.conformance.certificate.saved_case import MAX_INPUT_BYTES, SavedCase, save_case
+from moespec.conformance.companions import companion
 from moespec.conformance.execution import MAX_LOG
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
@@ -79,12 +80,14 @@ def _shrink(
     """The smallest call found that fails in the same way, and its failure."""
     if backend.processes_for(len(problem.inputs)) == 1:
         backend.restart()
-    if result.cause == "stale" or not _alike(backend.check(problem, repeat=False).result, result):
+    call = result.failed_call
+    failing = companion(problem, call, backend.claims) or problem
+    if result.cause == "stale" or not _alike(backend.check_alone(failing, call).result, result):
         return (
             problem,
             f"{result.message}\nIt does not fail like this by itself: it depends on earlier calls.",
         )
-    smallest = problem, result.message
+    smallest = failing, result.message
 
     def still_fails(inputs: list[Tensors], attrs: Attrs) -> bool:
         nonlocal smallest
@@ -94,13 +97,13 @@ def _shrink(
         candidate = Problem(problem.op, inputs, dict(attrs))
         if not backend.claims.admits(problem.op, inputs, attrs):
             return False
-        again = backend.check(candidate, repeat=False).result
+        again = backend.check_alone(candidate, call).result
         if _alike(again, result):
             smallest = candidate, again.message
         return _alike(again, result)
 
     with contextlib.suppress(TimeoutError):
-        shrink(problem.op, problem.inputs, problem.attrs, still_fails)
+        shrink(problem.op, failing.inputs, problem.attrs, still_fails)
     return smallest
 
 

@@ -9,10 +9,10 @@ from typing import Self
 
 import psutil
 
-from moespec.conformance.attempts import Attempt, attempt
+from moespec.conformance.attempts import Attempt, History, Step, attempt, openers_first, steps_for
 from moespec.conformance.backend import Unavailable
 from moespec.conformance.cases import Case
-from moespec.conformance.checks import Checked, assess
+from moespec.conformance.checks import Checked, assess, check
 from moespec.conformance.claims import Claims
 from moespec.conformance.discovery import IN_PROCESS
 from moespec.conformance.execution import BackendCall, Outcome
@@ -67,6 +67,7 @@ class IsolatedBackend:
         self._cannot_start: dict[int, str] = {}
         self._last_sound: Problem | None = None
         self._blind_restarts = 0
+        self._history = History()
         try:
             self._local = Workers.start(spec, limits)
         except StartError as error:
@@ -101,7 +102,7 @@ class IsolatedBackend:
 
     def in_launch_order(self, cases: Iterable[Case]) -> list[Case]:
         """By size, so that one launch serves all the cases of a world size."""
-        return sorted(cases, key=lambda case: self.processes_for(case.ranks))
+        return sorted(openers_first(list(cases)), key=lambda case: self.processes_for(case.ranks))
 
     def run(self, call: BackendCall) -> Outcome:
         try:
@@ -115,8 +116,27 @@ class IsolatedBackend:
     def check(self, problem: Problem, *, repeat: bool = True) -> Checked:
         return assess(problem, self.attempt(problem, repeat=repeat), self.claims.options)
 
+    def check_alone(self, problem: Problem, call: str = "") -> Checked:
+        """One call, with its inputs laid out as they are for the ``call`` that a result names."""
+        return assess(problem, self._attempt(problem, [Step(problem, call)]), self.claims.options)
+
+    def replay(self, problem: Problem) -> Checked:
+        """Every test that a run may make of a problem: as a first call, then as a larger one."""
+        plain, grown = (steps_for(problem, self.claims, repeat=True, grow=grow) for grow in (False, True))
+        checked = assess(problem, self._attempt(problem, plain), self.claims.options)
+        if checked.result.status != "passed" or len(grown) == len(plain):
+            return checked
+        self.restart()
+        return assess(problem, self._attempt(problem, grown), self.claims.options)
+
     def attempt(self, problem: Problem, *, repeat: bool) -> Attempt:
-        made = attempt(problem, self.run, repeat=repeat)
+        if not self._local.alive and not self._guests:
+            self._history = History()
+        grow = self._history.may_grow(problem)
+        return self._attempt(problem, steps_for(problem, self.claims, repeat=repeat, grow=grow))
+
+    def _attempt(self, problem: Problem, steps: list[Step]) -> Attempt:
+        made = attempt(steps, self.run)
         if problem.breaks:
             return made
         if made.trouble is None and not problem.is_large:
@@ -126,10 +146,10 @@ class IsolatedBackend:
         return made
 
     def _seems_spoilt(self) -> bool:
-        """After a device error, every later call of the process may raise. One fault must fail one case."""
+        """After a device error, every later call may raise or be wrong. One fault must fail one case."""
         probe = self._last_sound
         if probe and self.processes_for(len(probe.inputs)) == self._local.size:
-            return self._local.run(probe.call).trouble is not None
+            return check(probe, self._local.run, self.claims.options).result.status != "passed"
         self._blind_restarts += 1
         return self._blind_restarts <= _BLIND_RESTARTS
 

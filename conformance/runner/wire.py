@@ -14,7 +14,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from moespec.conformance.tensorfile import TensorFileError, encode, read
+import numpy as np
+
+from moespec.conformance.tensorfile import Allocator, TensorFileError, encode, read
 from moespec.errors import MoespecError
 from moespec.spec.tensors import Tensors
 
@@ -36,7 +38,9 @@ def send(peer: socket.socket, message: Mapping[str, Any], tensors: Sequence[Tens
         peer.sendall(piece)
 
 
-def receive(peer: socket.socket, max_tensor_bytes: int = 0) -> tuple[dict[str, Any], list[Tensors]]:
+def receive(
+    peer: socket.socket, max_tensor_bytes: int = 0, empty: Allocator = np.empty
+) -> tuple[dict[str, Any], list[Tensors]]:
     """The next message. Raises ConnectionError if the peer has gone or does not keep to the protocol."""
     _fill(peer, memoryview(lengths := bytearray(_LENGTHS.size)))
     text_bytes, tensor_bytes = _LENGTHS.unpack(lengths)
@@ -44,7 +48,7 @@ def receive(peer: socket.socket, max_tensor_bytes: int = 0) -> tuple[dict[str, A
         raise ConnectionError("the message is too long")
     _fill(peer, memoryview(text := bytearray(text_bytes)))
     try:
-        return dict(json.loads(text)), read(partial(_fill, peer), tensor_bytes)
+        return dict(json.loads(text)), read(partial(_fill, peer), tensor_bytes, empty)
     except (ValueError, TypeError, RecursionError, TensorFileError) as error:
         raise ConnectionError(f"the message is damaged: {error}") from None
 

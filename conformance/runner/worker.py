@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from moespec.conformance.backend import Backend
 from moespec.conformance.discovery import declared_by, find_backend
 from moespec.conformance.execution import BackendCall, Outcome, describe_error, execute
+from moespec.conformance.memory import with_room
 from moespec.errors import MoespecError
 from moespec.spec.tensors import Tensors
 from moespec.text import plain_text, shorten
@@ -80,7 +81,9 @@ def _answer(
     faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True, file=_STDERR)
     if world:
         backend.groups = world.groups(request["op"], request["attrs"])
-    call = BackendCall(request["op"], inputs, request["attrs"], request["max_output_bytes"])
+    call = BackendCall(
+        request["op"], inputs, request["attrs"], request["max_output_bytes"], layout=request["layout"]
+    )
     outcome = execute(backend, call) if inputs else Outcome()
     faulthandler.cancel_dump_traceback_later()
     _flush()
@@ -95,7 +98,7 @@ def _listen(runner: socket.socket, requests: queue.SimpleQueue[tuple[dict[str, A
     try:
         stop = False
         while not stop:
-            request, inputs = wire.receive(runner, sys.maxsize)
+            request, inputs = wire.receive(runner, sys.maxsize, with_room)
             requests.put((request, inputs))
             stop = "stop" in request
             del inputs

@@ -185,6 +185,7 @@ class Workers:
             "attrs": dict(call.attrs),
             "seconds": self.limits.seconds,
             "max_output_bytes": call.max_output_bytes,
+            "layout": call.layout,
         }
         for rank, peer in enumerate(self._sockets):
             try:

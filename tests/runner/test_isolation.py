@@ -23,7 +23,7 @@ def act(backend, how):
     plain = backend.run
     backend.run = lambda call: plain(replace(call, attrs={**call.attrs, "act": how}))
     try:
-        return backend.check(PROBLEM, repeat=False).result
+        return backend.check_alone(PROBLEM).result
     finally:
         del backend.run
 

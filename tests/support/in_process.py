@@ -1,7 +1,7 @@
 """Running cases on a trusted backend without a worker."""
 
-from moespec.conformance.attempts import in_process, repeated
-from moespec.conformance.checks import check
+from moespec.conformance.attempts import History, attempt, in_process, repeated, steps_for
+from moespec.conformance.checks import assess
 from moespec.conformance.claims import Claims
 from moespec.conformance.discovery import declared_by
 from moespec.conformance.problem import Problem
@@ -10,11 +10,12 @@ from moespec.conformance.results import CaseResult, Result
 
 def check_backend(backend, cases):
     claims, twice = Claims.from_json(declared_by(backend), backend.name), repeated(cases)
+    history = History()
     for case in cases:
         if exclusion := claims.excludes(case):
             result = Result("outside", message=exclusion)
         else:
-            result = check(
-                Problem.of(case), in_process(backend), claims.options, repeat=case.id in twice
-            ).result
+            problem = Problem.of(case)
+            steps = steps_for(problem, claims, repeat=case.id in twice, grow=history.may_grow(problem))
+            result = assess(problem, attempt(steps, in_process(backend)), claims.options).result
         yield CaseResult.of(case, result)

@@ -39,7 +39,7 @@ def command(
         problem, opset = saved.problem, isolated.claims.opset
         if (needed := max(lowest_opset(problem.op, each, problem.attrs) for each in problem.inputs)) > opset:
             raise MoespecError(f"the case needs opset {needed}, and the backend claims opset {opset}")
-        result = isolated.check(problem).result
+        result = isolated.replay(problem).result
     console = make_console()
     status = result.status.replace("_", " ").upper()
     console.print(one_line(f"{status} {saved.id} on {isolated.claims.name}"), style="bold")
