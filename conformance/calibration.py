@@ -13,12 +13,12 @@ from .stepwise.styles import STYLES
 
 
 def correct_backends() -> list[CorrectBackend]:
-    """Eight in NumPy, and one on torch's operators if torch is installed."""
+    """Eleven in NumPy, and two on torch's operators if torch is installed."""
     styles = list(STYLES)
     if find_spec("torch"):
-        from .stepwise.torch_style import TorchStyle
+        from .stepwise.torch_style import TorchRouterStyle, TorchStyle
 
-        styles.append(TorchStyle())
+        styles += [TorchStyle(), TorchRouterStyle()]
     return [CorrectBackend(style) for style in styles]
 
 

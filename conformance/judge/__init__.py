@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from moespec.spec.tensors import BFLOAT16, Attrs, Tensors
-from .expectation import OPTIONS, Expectation, checked_options
+from .expectation import Expectation
+from .options import OPTIONS, checked_options
 from .verdict import ConformanceWarning, Failure, Verdict
 
 __all__ = [

@@ -15,7 +15,7 @@ class JudgedCall:
     ranks: Sequence[Tensors]
     attrs: Attrs
     exact: bool
-    tf32: bool
+    options: frozenset[str]
     suite: int
     """Whose rules apply. A stricter rule names the suite that brought it, so that `verify` can tell an
     earlier certificate that it fails from a forged one."""
@@ -25,7 +25,7 @@ class JudgedCall:
         return self.ranks[0]
 
     def arithmetic(self, stored_like: Array) -> Arithmetic:
-        return Arithmetic(float_type(stored_like.dtype), tf32=self.tf32)
+        return Arithmetic(float_type(stored_like.dtype), tf32="tf32" in self.options)
 
     def bounded(
         self,
@@ -36,12 +36,14 @@ class JudgedCall:
         count: int,
         cost: int,
         weights: int = 0,
+        depth: int = 0,
         rank: int = 0,
         stored_like: Array | None = None,
     ) -> Bounded:
         """The check of an output with the dtype of ``like``, which is by default the storage type too.
 
         A token's intermediates have ``cost`` elements, and the matrices that tokens share have ``weights``.
+        The longest dot product of floats has ``depth`` terms.
         """
         arithmetic = self.arithmetic(like if stored_like is None else stored_like)
         return Bounded(
@@ -52,5 +54,6 @@ class JudgedCall:
             list(blocks(count, cost, weights)),
             arithmetic,
             model,
-            self.exact,
+            self.exact and not arithmetic.tf32,
+            depth,
         )

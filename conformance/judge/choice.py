@@ -55,6 +55,11 @@ def exact_ties(*keys: Array) -> Array:
     return _unsorted(np.take_along_axis(order, _run_starts(differs), axis=1), order)
 
 
+def no_ties(shape: tuple[int, ...]) -> Array:
+    """With the option any_tie, equal columns are like any others whose intervals overlap."""
+    return np.broadcast_to(np.arange(shape[1]), shape)
+
+
 def _ties_with_later(marked: Array, tie: Array) -> Array:
     """The marked columns, and those that tie with a later marked one."""
     last = np.full(marked.shape, -1)

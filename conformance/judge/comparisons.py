@@ -24,6 +24,10 @@ KEPT_ELEMENTS = 2**22
 
 
 class Check(Protocol):
+    @property
+    def cures(self) -> tuple[str, ...]:
+        """The options with which a failing call is worth judging again."""
+
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         """``outputs`` has one dict a rank, with the right names, dtypes and shapes."""
 
@@ -46,6 +50,7 @@ class Exact:
     output: str
     count: int
     golden: Callable[[slice], Array]
+    cures: tuple[str, ...] = ()
 
     @classmethod
     def equal_to(cls, rank: int, output: str, golden: Array) -> "Exact":
@@ -84,7 +89,12 @@ class Bounded:
     arithmetic: Arithmetic
     model: Callable[[Arithmetic, slice], Iterable[Estimate]]
     exact: bool = False
+    depth: int = 0
     _kept: dict[int, Iterator[Estimate]] = field(default_factory=dict, init=False)
+
+    @property
+    def cures(self) -> tuple[str, ...]:
+        return ("tf32",) if self.depth else ()
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         output = outputs[self.rank][self.output]

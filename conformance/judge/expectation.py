@@ -1,25 +1,19 @@
 """What a call's outputs must be."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from moespec.errors import MoespecError
 from moespec.spec.constraints import format_shape, validate
 from moespec.spec.inference import infer
 from moespec.spec.registry import SUITE_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
 from .call import JudgedCall
-from .comparisons import Bounded, Exact
+from .comparisons import Bounded, Check, Exact
 from .operators import CHECKS
+from .options import checked_options, with_cure
 from .verdict import Failure, Verdict, merge
-
-OPTIONS = {"tf32": "the operands of a dot product may be rounded or cut to 10 mantissa bits"}
-"""Arithmetic that conforms only if the backend declares it."""
-
-
-class UnknownOptionError(MoespecError, ValueError):
-    """The name is not that of an option in the specification."""
 
 
 class Expectation:
@@ -40,17 +34,14 @@ class Expectation:
         options = checked_options(options)
         validate(op, list(inputs), attrs)
         attrs = operator(op).with_defaults(attrs)
-        # In DispatchFFNCombine the operands are int8, which tf32 holds exactly.
-        tf32 = "tf32" in options and op != "DispatchFFNCombine"
-        call = JudgedCall(inputs, attrs, exact and not tf32, tf32, suite)
-        with np.errstate(all="ignore"):
-            self._checks = CHECKS[op](call)
+        self._op, self._call = op, JudgedCall(inputs, attrs, exact, options, suite)
+        self._checks: dict[frozenset[str], list[Check]] = {}
         self._types = [
             infer(op, {name: (array.dtype.name, array.shape) for name, array in rank.items()}, attrs)
             for rank in inputs
         ]
         # Where the data decides an output's length, so does its golden.
-        for check in self._checks:
+        for check in self._checks_with(frozenset()):
             if isinstance(check, Exact | Bounded):
                 dtype, shape = self._types[check.rank][check.output]
                 if shape and not isinstance(shape[0], int):
@@ -68,8 +59,22 @@ class Expectation:
             for got in outputs
             if isinstance(got, Mapping)
         ]
-        with np.errstate(all="ignore"):
-            return merge(check.judge(arrays) for check in self._checks)
+
+        def verdict_with(more: frozenset[str]) -> Verdict:
+            with np.errstate(all="ignore"):
+                return merge(check.judge(arrays) for check in self._checks_with(more))
+
+        cures = frozenset(name for check in self._checks_with(frozenset()) for name in check.cures)
+        return with_cure(
+            verdict_with(frozenset()), cures - self._call.options, lambda more: verdict_with(more).passed
+        )
+
+    def _checks_with(self, more: frozenset[str]) -> list[Check]:
+        """As if ``more`` options were declared."""
+        if more not in self._checks:
+            with np.errstate(all="ignore"):
+                self._checks[more] = CHECKS[self._op](replace(self._call, options=self._call.options | more))
+        return self._checks[more]
 
     def _malformed(self, rank: int, outputs: object) -> Iterator[Failure]:
         types = self._types[rank]
@@ -95,12 +100,3 @@ class Expectation:
                     "signature",
                     f"expected {wanted}, got {got.dtype.name}{format_shape(got.shape)}",
                 )
-
-
-def checked_options(options: Iterable[str]) -> frozenset[str]:
-    names = frozenset([options] if isinstance(options, str) else options)
-    if unknown := names - OPTIONS.keys():
-        raise UnknownOptionError(
-            f"no option is called {min(map(repr, unknown))}; there is {', '.join(OPTIONS)}"
-        )
-    return names

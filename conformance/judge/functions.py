@@ -38,7 +38,15 @@ def sigmoid(z: Array) -> Array:
 
 
 def sigmoid_scores(logits: Array, stored: FloatType) -> tuple[Array, Array]:
-    """The scores and their hard bounds. A logit of -inf scores 0, within the same allowance."""
+    """The scores and their hard bounds, as an exp, a sum and a division leave them."""
+    scores = sigmoid(logits)
+    of_exp = EXP_RELATIVE * (1 + np.minimum(np.abs(logits), 1e3) / 2) * (1 - scores)
+    relative = of_exp + FLOAT32.unit + DIVISION_RELATIVE + _flushable(logits, stored)
+    return scores, scores * np.expm1(relative) + EXP_ABSOLUTE
+
+
+def coarse_sigmoid_scores(logits: Array, stored: FloatType) -> tuple[Array, Array]:
+    """The same for a polynomial or rational approximation, whose error does not shrink with the score."""
     scores = sigmoid(logits)
     return scores, (SIGMOID_RELATIVE + _flushable(logits, stored)) * scores + SIGMOID_ABSOLUTE
 

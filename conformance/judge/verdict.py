@@ -13,7 +13,7 @@ class Failure:
     """One broken rule. ``rule`` is its name in ``spec/rounding.md``, and ``detail`` explains it.
 
     ``index`` is an element, a token or nothing. For a statistical rule ``got`` is the statistic and
-    ``bound`` its limit.
+    ``bound`` its limit. ``cure`` names the options that permit what went wrong.
     """
 
     rank: int
@@ -24,12 +24,14 @@ class Failure:
     expected: float | None = None
     got: float | None = None
     bound: float | None = None
+    cure: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         place = self.output + (f"[{', '.join(map(str, self.index))}]" if self.index else "")
         figures = {"expected": self.expected, "got": self.got, "bound": self.bound}
         shown = ", ".join(f"{name} {_figure(value)}" for name, value in figures.items() if value is not None)
-        return f"{place}: {shown + '. ' if shown else ''}Rule '{self.rule}': {self.detail}"
+        text = f"{place}: {shown + '. ' if shown else ''}Rule '{self.rule}': {self.detail}"
+        return f"{text}. Declaring the options {list(self.cure)} permits this" if self.cure else text
 
 
 @dataclass(frozen=True)

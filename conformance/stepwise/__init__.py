@@ -19,16 +19,15 @@ for _module in pkgutil.iter_modules([f"{__path__[0]}/kernels"]):
 
 
 class CorrectBackend(Backend):
-    """Every operator, in one style, with all ranks in this process."""
+    """Every operator that the style's options concern, in that style, with all ranks in this process."""
 
     opset = OPSET_VERSION
 
     def __init__(self, style: Style = FLOAT32) -> None:
         self.style, self.name = style, style.name
-        self.supports = all_dtypes(KERNELS, self.opset)
-        if style.tf32:
-            self.supports = {op: ["float32"] for op, kernel in KERNELS.items() if kernel.takes_tf32}
-        self.options = ("tf32",) if style.tf32 else ()
+        self.options = style.options
+        ops = [op for op, kernel in KERNELS.items() if set(self.options) <= set(kernel.options)]
+        self.supports = {op: ["float32"] for op in ops} if style.tf32 else all_dtypes(ops, self.opset)
         self._memory: dict[Any, Any] = {}
 
     def kernel_for(self, op: str, inputs: Tensors, attrs: Attrs) -> type[Kernel]:

@@ -16,7 +16,8 @@ class Kernel:
     """One call of an operator. ``memory`` outlives the call, as a workspace or a cache would."""
 
     op: ClassVar[str]
-    takes_tf32 = False
+    options: ClassVar[tuple[str, ...]] = ()
+    """Those that can change its results."""
 
     def __init_subclass__(cls) -> None:
         if "op" in vars(cls):
@@ -82,8 +83,7 @@ class Kernel:
         return self.style.store(values, self.dtype)
 
     def best(self, keys: Array, count: int) -> Array:
-        """The indices of each row's largest keys, best first, with ties to the lower index."""
-        return np.argsort(-keys, axis=-1, kind="stable")[..., :count]
+        return self.style.best(keys, count)
 
     def quantize(self, rows: Array) -> tuple[Array, Array]:
         """Symmetric int8 codes and their step, along the last axis."""

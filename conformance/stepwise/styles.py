@@ -30,8 +30,18 @@ class Style:
     """Where it may, it quantises activations in blocks of this size; 0 is the size of the weights' blocks."""
     cuts_scales: bool = False
     tf32: bool = False
+    coarse_sigmoid: bool = False
+    any_tie: bool = False
+    any_order: bool = False
     garbage: float = math.nan
     """What it leaves where nothing is specified."""
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """What a backend of this style has to declare."""
+        return tuple(
+            name for name in ("tf32", "coarse_sigmoid", "any_tie", "any_order") if getattr(self, name)
+        )
 
     def read(self, array: Array) -> Array:
         return self._flushed(array.astype(self.working_type), array.dtype)
@@ -77,11 +87,17 @@ class Style:
         power: Array = np.exp2(z * math.log2(math.e)) if self.functions == "exp2" else np.exp(z)
         return self._flushed(power, power.dtype)
 
-    def sigmoid(self, z: Array) -> Array:
-        result: Array = (
-            0.5 + 0.5 * np.tanh(z / 2) if self.functions == "approximate" else 1 / (1 + self.exp(-z))
-        )
+    def sigmoid(self, z: Array, *, coarse: bool = False) -> Array:
+        result: Array = 0.5 + 0.5 * np.tanh(z / 2) if coarse else 1 / (1 + self.exp(-z))
         return result
+
+    def best(self, keys: Array, count: int) -> Array:
+        """The indices of each row's largest keys: by default best first, with ties to the lower index."""
+        places = np.arange(keys.shape[-1])
+        if self.any_tie:  # Neither the lower nor the higher index always wins.
+            places = places[np.argsort((places + 1) * 3 % 5, kind="stable")]
+        best: Array = places[np.argsort(-keys[..., places], axis=-1, kind="stable")[..., :count]]
+        return np.sort(best)[..., ::-1] if self.any_order else best
 
     def softmax(self, logits: Array, epsilon: float = 0.0) -> Array:
         powers = self.exp(logits - logits.max(axis=-1, keepdims=True))
@@ -92,7 +108,7 @@ class Style:
     def activate(self, z: Array, name: str, alpha: float = 1.0) -> Array:
         result: Array
         if name == "silu":
-            result = z * self.sigmoid(alpha * z)
+            result = z * self.sigmoid(alpha * z, coarse=self.functions == "approximate")
         elif name == "gelu":
             result = 0.5 * z * (1 + self._erf(z * math.sqrt(0.5)))
         elif name == "gelu_tanh":
@@ -167,4 +183,7 @@ STYLES = (
         functions="approximate",
     ),
     Style("tf32", frozenset({"activation", "y"}), tf32=True),
+    Style("coarse-sigmoid", coarse_sigmoid=True),
+    Style("any-tie", frozenset({"rank", "y"}), any_tie=True),
+    Style("any-order", any_order=True),
 )

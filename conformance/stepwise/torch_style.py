@@ -20,7 +20,7 @@ class TorchStyle(Style):
         left, right = (torch.tensor(each).to(getattr(torch, dtype.name)) for each in (rows, weights))
         return functional.linear(left, right).float().numpy()
 
-    def sigmoid(self, z: Array) -> Array:
+    def sigmoid(self, z: Array, *, coarse: bool = False) -> Array:
         # torch.sigmoid rounds a tensor's last few elements differently, which breaks exact ties.
         return (1 + torch.tensor(-z).exp()).reciprocal().numpy()
 
@@ -33,3 +33,18 @@ class TorchStyle(Style):
         if name == "silu" and alpha == 1:
             return functional.silu(torch.tensor(z)).numpy()
         return super().activate(z, name, alpha)
+
+
+@dataclass(frozen=True)
+class TorchRouterStyle(TorchStyle):
+    """A router as models write it, on torch.sigmoid and torch.topk."""
+
+    name: str = "torch-topk"
+    any_tie: bool = True
+    any_order: bool = True
+
+    def sigmoid(self, z: Array, *, coarse: bool = False) -> Array:
+        return torch.tensor(z).sigmoid().numpy()
+
+    def best(self, keys: Array, count: int) -> Array:
+        return torch.tensor(keys).topk(count, sorted=not self.any_order).indices.numpy()

@@ -57,11 +57,12 @@ def test_correct_backends_and_the_reference_pass_the_quick_tier(op):
 def test_the_correct_backends_really_differ():
     call = make_call("QuantizedExperts", "float32", H=96, I=96, activation_bits=8, bias=True)
     halves = make_call("QuantizedExperts", "float16", H=96, I=96, activation_bits=8, bias=True)
+    backends = [backend for backend in correct_backends() if "QuantizedExperts" in backend.supports]
     results = {
         tuple(backend.run_ranks("QuantizedExperts", *each)[0]["out"].tobytes() for each in (call, halves))
-        for backend in correct_backends()
+        for backend in backends
     }
-    assert len(results) == len(correct_backends()) >= 8
+    assert len(results) == len(backends) >= 8
 
 
 @pytest.mark.parametrize("seed", [*range(100), 768, 944])

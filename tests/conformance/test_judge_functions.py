@@ -38,7 +38,7 @@ def in_onnxruntime(op, **attributes):
 
 def test_onnxruntime_meets_the_allowances():
     z = GRID.astype(np.float64)
-    scores, bound = functions.sigmoid_scores(z, FLOAT32)
+    scores, bound = functions.coarse_sigmoid_scores(z, FLOAT32)
     assert (np.abs(in_onnxruntime("Sigmoid") - scores) <= bound).all()
     for name, form in (("gelu", "none"), ("gelu_tanh", "tanh")):
         golden = Arithmetic(FLOAT32).activate(Estimate(z), functions.activation(name))

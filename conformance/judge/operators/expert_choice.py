@@ -8,7 +8,7 @@ import numpy as np
 
 from moespec.conformance.judge.arithmetic import Arithmetic, common_factor
 from moespec.conformance.judge.call import JudgedCall
-from moespec.conformance.judge.choice import Ranking, exact_ties
+from moespec.conformance.judge.choice import Ranking, exact_ties, no_ties
 from moespec.conformance.judge.comparisons import Bounded, Check, blocks, error_over_bound
 from moespec.conformance.judge.estimate import Estimate, side_by_side
 from moespec.conformance.judge.functions import activation, softmax_scores
@@ -40,6 +40,7 @@ class _ExpertChoice:
         bound += DENOMINATOR_EPSILON * scores
         self.probabilities = Estimate(scores, bound, bound**2)
         self._weights = call.inputs["bmm0"].size
+        self.cures = ("any_tie", "tf32")
         self._checks: dict[bytes, Bounded] = {}
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
@@ -67,7 +68,13 @@ class _ExpertChoice:
         if key not in self._checks:
             model = partial(self._model, picked, refused, np.repeat(free, self.length))
             self._checks[key] = self.call.bounded(
-                "out", self.x, model, count=len(self.x), cost=self._cost(refused), weights=self._weights
+                "out",
+                self.x,
+                model,
+                count=len(self.x),
+                cost=self._cost(refused),
+                weights=self._weights,
+                depth=max(self.call.inputs["bmm0"].shape[1:]),
             )
         verdict = self._checks[key].judge(outputs)
         legal = self._ranking.allows(self._by_expert(picked), self._by_expert(refused), self.capacity)
@@ -87,8 +94,9 @@ class _ExpertChoice:
         # Rounding can make two scores equal, but cannot swap them, so it widens only the upper end.
         top = storage.nearest_up(high)
         high = np.maximum(top + storage.spacing(top) / 2, storage.tiny)
-        ties = np.repeat(exact_ties(*self.gate.transpose(2, 0, 1)), self.experts, axis=0)
-        return Ranking(self._by_expert(low), self._by_expert(high), ties)
+        any_tie = "any_tie" in self.call.options
+        ties = no_ties(self.gate.shape[:2]) if any_tie else exact_ties(*self.gate.transpose(2, 0, 1))
+        return Ranking(self._by_expert(low), self._by_expert(high), np.repeat(ties, self.experts, axis=0))
 
     def _read_choice(self, tokens: Array, picked: Array, refused: Array, got: Array) -> tuple[Array, Array]:
         """Settle each open pair for which only one answer fits the hard bound, until no more can be."""

@@ -45,8 +45,12 @@ def experts(call: JudgedCall, form: WeightFormat | None = None) -> list[Check]:
         return [unless_poisoned(arithmetic.total(slots.by_token(terms)), x[block])]
 
     cost = inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1])
+    depth = max(x.shape[1], w1.shape[1] // (1 if attrs["gating"] == "none" else 2))
+    stored = x if form else w1
     return [
-        call.bounded("out", x, model, count=len(x), cost=cost, weights=w1.size, stored_like=x if form else w1)
+        call.bounded(
+            "out", x, model, count=len(x), cost=cost, weights=w1.size, depth=depth, stored_like=stored
+        )
     ]
 
 

@@ -1,6 +1,7 @@
 """DispatchFFNCombine, whose two quantisations turn small errors into whole int8 steps."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from .slots import Slots, unless_poisoned
 
 
 def dispatch_ffn_combine(call: JudgedCall) -> list[Check]:
+    call = replace(call, options=frozenset())  # The operands are int8, which tf32 holds exactly.
     local = len(call.inputs["weight1"])
     kept, counts = _kept_slots(call, local)
     scale1, scale2 = (np.concatenate([rank[name] for rank in call.ranks]) for name in ("scale1", "scale2"))

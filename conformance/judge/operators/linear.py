@@ -30,7 +30,13 @@ def ragged_mat_mul(call: JudgedCall) -> list[Check]:
 
     return [
         call.bounded(
-            "out", rows, model, count=int(counts.sum()), cost=max(weights.shape[1:]), weights=weights[0].size
+            "out",
+            rows,
+            model,
+            count=int(counts.sum()),
+            cost=max(weights.shape[1:]),
+            weights=weights[0].size,
+            depth=rows.shape[1],
         )
     ]
 
@@ -85,6 +91,7 @@ def allto_all_all_gather_batch_mat_mul(call: JudgedCall) -> list[Check]:
                     count=count,
                     cost=cost,
                     weights=call.inputs["weight"][0].size,
+                    depth=y2.shape[2],
                     rank=rank,
                 )
             )
@@ -137,6 +144,7 @@ def batch_mat_mul_reduce_scatter_allto_all(call: JudgedCall) -> list[Check]:
             count=count,
             cost=cost,
             weights=call.inputs["weight"][0].size,
+            depth=x.shape[2],
             rank=rank,
         )
         for rank in range(ep * tp)

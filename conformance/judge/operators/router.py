@@ -1,20 +1,30 @@
 """TopKRouter: the ids must be a legal choice, and the weights are judged on that choice."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
 from moespec.conformance.judge.call import JudgedCall
-from moespec.conformance.judge.choice import Ranking, exact_ties
+from moespec.conformance.judge.choice import Ranking, exact_ties, no_ties
 from moespec.conformance.judge.comparisons import Check, blocks, error_over_bound
 from moespec.conformance.judge.estimate import Estimate, quotient
 from moespec.conformance.judge.float_types import FLOAT32, float_type
-from moespec.conformance.judge.functions import DIVISION_RELATIVE, sigmoid_scores, softmax_scores
+from moespec.conformance.judge.functions import (
+    DIVISION_RELATIVE,
+    coarse_sigmoid_scores,
+    sigmoid_scores,
+    softmax_scores,
+)
+from moespec.conformance.judge.options import with_cure
 from moespec.conformance.judge.verdict import Failure, Verdict, merge
 from moespec.spec.tensors import Array, Tensors
 
 SMALLEST_NORMALIZED_SUM = 1e-12
+_SUM_ALLOWANCE = 2.0**-15
+"""For a division, and for a kernel that evaluates the sigmoids of its divisor apart from the others."""
+_OPTIONS = frozenset({"any_order", "any_tie", "coarse_sigmoid"})
 
 
 def top_k_router(call: JudgedCall) -> list[Check]:
@@ -24,33 +34,45 @@ def top_k_router(call: JudgedCall) -> list[Check]:
 @dataclass
 class _Routing:
     call: JudgedCall
+    cures: tuple[str, ...] = ()
+    """None, as it tries the options itself, on the tokens that fail."""
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         tokens, experts = self.call.inputs["logits"].shape
         verdicts = []
         for rows in blocks(tokens, 4 * experts):
-            verdicts.append(
-                _Block(self.call, rows).judge(outputs[0]["ids"][rows], outputs[0]["weights"][rows])
-            )
+            verdicts.append(self._judge_block(rows, outputs[0]["ids"][rows], outputs[0]["weights"][rows]))
             if not verdicts[-1].passed:
                 break
         return merge(verdicts)
 
+    def _judge_block(self, rows: slice, ids: Array, weights: Array) -> Verdict:
+        def verdict_with(more: frozenset[str]) -> Verdict:
+            return _Block(replace(self.call, options=self.call.options | more), rows).judge(ids, weights)
+
+        return with_cure(
+            verdict_with(frozenset()), _OPTIONS - self.call.options, lambda more: verdict_with(more).passed
+        )
+
 
 class _Block:
     def __init__(self, call: JudgedCall, rows: slice) -> None:
-        self.attrs, self.start = call.attrs, rows.start
+        self.call, self.attrs, self.start = call, call.attrs, rows.start
         logits = call.inputs["logits"][rows].astype(np.float64)
         bias = call.inputs.get("bias", np.zeros(logits.shape[1])).astype(np.float64)
         self.best = 2 if self.attrs["group_score"] == "top2_sum" else 1
         self.specified = np.isfinite(logits.max(axis=1)) & (self.best * np.abs(bias).max() <= FLOAT32.largest)
         logits[~self.specified] = 0
         bias = np.broadcast_to(np.where(np.isfinite(bias), bias, 0), logits.shape)
-        score = softmax_scores if self.attrs["score"] == "softmax" else sigmoid_scores
+        sigmoid = (
+            coarse_sigmoid_scores if "coarse_sigmoid" in call.options or call.suite < 2 else sigmoid_scores
+        )
+        score = softmax_scores if self.attrs["score"] == "softmax" else sigmoid
         self.scores = Estimate(*score(logits, float_type(call.inputs["logits"].dtype)))
         self.selection = self.scores.value + bias
         doubt = self.scores.bound + FLOAT32.unit * np.abs(self.selection) + FLOAT32.tiny
-        self.ranking = Ranking(self.selection - doubt, self.selection + doubt, exact_ties(logits, bias))
+        ties = no_ties(logits.shape) if "any_tie" in call.options else exact_ties(logits, bias)
+        self.ranking = Ranking(self.selection - doubt, self.selection + doubt, ties)
 
     def judge(self, ids: Array, weights: Array) -> Verdict:
         if failure := next(self._illegal_choices(ids), None):
@@ -72,13 +94,24 @@ class _Block:
         ]
         notes = tuple(f"weights: {cause}" for applies, cause in causes if applies)
         if ratios[token, slot] <= 1:
-            return Verdict((), float(ratios[token, slot]), notes=notes)
+            failures = tuple(islice(self._wrong_sums(got, self.specified & ~unnormalized), 1))
+            return Verdict(failures, float(ratios[token, slot]), notes=notes)
         detail = f"this is not the weight of expert {ids[token, slot]}, which the backend chose for the slot"
         if unnormalized[token]:
             detail = "the scores are too small to normalise, but each weight must lie between 0 and scale"
         figures = (float(each[token, slot]) for each in (golden.value, got, golden.bound))
         failure = Failure(0, "weights", "hard bound", detail, (self.start + token, slot), *figures)
         return Verdict((failure,), float(ratios[token, slot]))
+
+    def _wrong_sums(self, got: Array, judged: Array) -> Iterator[Failure]:
+        """A coarse sigmoid can leave each normalised weight wide open, but not their sum."""
+        if self.call.suite < 2 or not (self.attrs["normalize"] and self.attrs["score"] == "sigmoid"):
+            return
+        scale, sums = self.attrs["scale"], got.sum(axis=1)
+        bound = scale * (got.shape[1] * FLOAT32.unit + _SUM_ALLOWANCE) + got.shape[1] * FLOAT32.tiny
+        for token in np.flatnonzero(judged & (np.abs(sums - scale) > bound)):
+            detail, index = "a token's normalised weights must add up to scale", (self.start + int(token),)
+            yield Failure(0, "weights", "hard bound", detail, index, scale, float(sums[token]), bound)
 
     def _illegal_choices(self, ids: Array) -> Iterator[Failure]:
         """Take the first only: each test assumes that the earlier ones found nothing."""
@@ -108,6 +141,8 @@ class _Block:
                 )
                 yield Failure(0, "ids", "legal choice", detail, (self.start + int(token),))
 
+        if "any_order" in self.call.options:
+            return
         low, high, tie = (np.take_along_axis(each, ids, axis=1) for each in self.ranking)
         late = low > np.minimum.accumulate(high, axis=1)
         by_tie = np.argsort(tie, axis=1, kind="stable")

@@ -10,7 +10,7 @@ from moespec.spec.weight_formats import weight_format
 
 
 class RaggedMatMul(Kernel):
-    op, takes_tf32 = "RaggedMatMul", True
+    op, options = "RaggedMatMul", ("tf32",)
 
     def run(self) -> Tensors:
         rows, counts = self.inputs["rows"], self.inputs["counts"]
@@ -35,7 +35,7 @@ class RaggedMatMul(Kernel):
 
 
 class Experts(Kernel):
-    op, takes_tf32 = "Experts", True
+    op, options = "Experts", ("tf32",)
 
     @property
     def narrow(self) -> np.dtype[Any]:
@@ -131,7 +131,7 @@ class QuantizedExperts(Experts):
 
 
 class ExpertChoice(Kernel):
-    op, takes_tf32 = "ExpertChoiceMoE", True
+    op, options = "ExpertChoiceMoE", ("tf32", "any_tie")
 
     def run(self) -> Tensors:
         x, self.gate = self.load(self.inputs["x"]), self.load(self.inputs["gate"])

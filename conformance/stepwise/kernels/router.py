@@ -7,7 +7,7 @@ from moespec.spec.tensors import Array, Tensors
 
 
 class Router(Kernel):
-    op = "TopKRouter"
+    op, options = "TopKRouter", ("coarse_sigmoid", "any_tie", "any_order")
 
     def run(self) -> Tensors:
         self.logits = self.load(self.inputs["logits"])
@@ -23,7 +23,7 @@ class Router(Kernel):
         return self.softmax(logits) if self.attrs["score"] == "softmax" else self.sigmoid(logits)
 
     def sigmoid(self, logits: Array) -> Array:
-        return self.style.sigmoid(logits)
+        return self.style.sigmoid(logits, coarse=self.style.coarse_sigmoid)
 
     def add_bias(self, scores: Array) -> Array:
         return scores + self.load(self.inputs["bias"]) if "bias" in self.inputs else scores
