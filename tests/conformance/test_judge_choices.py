@@ -78,7 +78,7 @@ def test_exactly_the_legal_routings_pass(logits, attrs, legal):
 def test_a_wrong_tie_is_explained():
     assert route([0, 1, 1], [2]) == [
         "ids[0, 0]: got 2. Rule 'legal choice': expert 1 must come before expert 2: "
-        "they tie exactly, and ties go to the lower index"
+        "they tie exactly, and ties go to the lower index. Declaring the options ['any_tie'] permits this"
     ]
 
 
