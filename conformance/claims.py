@@ -6,13 +6,13 @@ from typing import Any
 
 from moespec.documents import check_format
 from moespec.errors import FormatError, MoespecError
-from moespec.spec.call import Call, TensorInfo
 from moespec.spec.constraints import check_expression, holds
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
 from .cases import Case, suite
 from .judge import checked_options
+from .limits import declared_limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Claims:
 
     @staticmethod
     def from_json(document: Mapping[str, Any], source: str) -> "Claims":
-        """Check the claims, so that a slip of the pen cannot quietly narrow them."""
+        """Claims as they were stored with a run. They keep the meaning that they had then."""
         check_format(document, "claims", source)
         claims = Claims(**{key: value for key, value in document.items() if key not in ("format", "version")})
         try:
@@ -42,6 +42,19 @@ class Claims:
         except (MoespecError, ValueError) as error:
             raise FormatError(f"{source}: {error}") from None
         return claims
+
+    @staticmethod
+    def declared(document: Mapping[str, Any], source: str) -> "Claims":
+        """Claims for a new run, in which a limit that cannot be meant as written is an error."""
+        claims = Claims.from_json(document, source)
+        try:
+            limits = {
+                op: [declared_limit(limit, op, claims.opset) for limit in each]
+                for op, each in claims.limits.items()
+            }
+        except MoespecError as error:
+            raise FormatError(f"{source}: {error}") from None
+        return replace(claims, limits=limits)
 
     def to_json(self) -> dict[str, Any]:
         """The first release lacks these two, and can go on reading claims that do not need them."""
@@ -55,7 +68,21 @@ class Claims:
         return replace(self, supports={op: self.supports[op] for op in kept}, limits=limits)
 
     def suite(self, tier: str, seed: int, ops: Sequence[str] | None, version: int) -> list[Case]:
-        return suite(tier, seed, ops, version=version, opset=self.opset)
+        """The suite's cases, and after each group those of it that were moved inside the claims."""
+        narrower = [
+            op
+            for op, dtypes in self.supports.items()
+            if dtypes and (self.limits.get(op) or set(dtypes) != set(operator(op, self.opset).dtypes))
+        ]
+        within = {op: self.conditions(op) for op in narrower}
+        return suite(tier, seed, ops, version=version, opset=self.opset, within=within)
+
+    def conditions(self, op: str) -> list[str]:
+        """The claim on a supported operator in the constraint language, with the dtypes first."""
+        return [
+            f"dtype({next(iter(operator(op).inputs))}) in {sorted(self.supports[op])}",
+            *self.limits.get(op, ()),
+        ]
 
     def excludes(self, case: Case) -> str | None:
         """Why the case is outside the claim, or None if it is inside."""
@@ -65,9 +92,8 @@ class Claims:
             return f"{case.op} is not claimed in {case.dtype}"
         if case.breaks and not self.refuses_invalid:
             return "refusing invalid input is not claimed"
-        for limit in self.limits.get(case.op, ()):
-            if not _keeps_to(case, limit):
-                return f"{case.op} is limited to {limit}"
+        if limit := case.broken_limit(*self.limits.get(case.op, ())):
+            return f"{case.op} is limited to {limit}"
         if self.max_ranks is not None and case.ranks > self.max_ranks:
             return self.max_ranks_reason or f"the claim ends at a world size of {self.max_ranks}"
         return None
@@ -95,14 +121,3 @@ class Claims:
             for limit in limits:
                 check_expression(limit, op, self.opset)
         checked_options(self.options)
-
-
-def _keeps_to(case: Case, limit: str) -> bool:
-    """A limit that the case gives no value, such as one on an absent input, does not exclude it."""
-    op, expression = operator(case.op), check_expression(limit, case.op)
-    signatures = [{name: TensorInfo(*spec) for name, spec in rank.items()} for rank in case.signatures()]
-    found = [Call(op, signature, case.attrs).evaluate(expression) for signature in signatures]
-    if any(value is None for value in found):
-        # It may be a limit on the data, which is drawn only now.
-        return all(holds(limit, case.op, rank, case.attrs) for rank in case.inputs())
-    return all(found)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,7 +56,7 @@ class Call:
         self._valid_attrs = {
             name: value
             for name, value in self.attrs.items()
-            if name in op.attributes and _attribute_is_valid(op, name, value)
+            if name in op.attributes and attribute_is_valid(op, name, value)
         }
         # Inputs whose dtype or shape broke a constraint: nothing more is asked of their data.
         self.unreadable: set[str] = set()
@@ -142,7 +142,7 @@ def require_dicts(op: Operator, inputs: object, attrs: object) -> None:
             )
 
 
-def _attribute_is_valid(op: Operator, name: str, value: object) -> bool:
+def attribute_is_valid(op: Operator, name: str, value: object) -> bool:
     # JSON Schema takes 2.0 for an integer and knows neither NaN nor ONNX's 64 bits.
     match op.attributes[name].type, value:
         case "integer", int(number) if -(2**63) <= number < 2**63:
@@ -153,6 +153,11 @@ def _attribute_is_valid(op: Operator, name: str, value: object) -> bool:
             pass
         case _:
             return False
+    return _fits_schema(op, name, value)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _fits_schema(op: Operator, name: str, value: float | str) -> bool:
     return _validator(op, name).is_valid(value)
 
 

@@ -1,7 +1,7 @@
 """The conformance cases, generated from a seed. docs/cases.md describes them."""
 
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 
@@ -11,6 +11,7 @@ from moespec.spec.registry import OPSET_VERSION, SUITE_OPSETS, SUITE_VERSION
 from . import operators
 from .case import KINDS, TIERS, Case, Track, digest
 from .generator import Generator
+from .moving import Mover
 from .negative import negative_cases
 from .patterns import matches
 
@@ -24,11 +25,13 @@ def suite(
     *,
     version: int = SUITE_VERSION,
     opset: int = 1,
+    within: Mapping[str, Sequence[str]] | None = None,
 ) -> list[Case]:
     """The cases of a tier, which holds those of the tiers before it. No tensor is drawn yet.
 
     No case uses anything of a later opset than ``opset``. A valid case depends on its id and the seed
-    alone, not on the tier, operators, opset or suite version asked for.
+    alone, not on the tier, operators, opset or suite version asked for. From suite 2 on, the cases outside
+    an operator's conditions ``within``, of which the first is on the dtype, are also moved inside them.
     """
     if tier not in TIERS:
         raise MoespecError(f"no tier is called {tier!r}; there are {', '.join(TIERS)}")
@@ -39,8 +42,13 @@ def suite(
     cases: list[Case] = []
     for op in registry.operators(min(opset, SUITE_OPSETS[version])):
         if wanted is None or op.name in wanted:
-            generator = _generators()[op.name]
-            cases += generator.cases(op, tier, seed, version)
+            generator, limits = _generators()[op.name], (within or {}).get(op.name)
+            mover = Mover(generator, op, limits, seed) if limits and version >= 2 else None
+            for group in generator.groups:
+                if group.since <= version and TIERS.index(group.tier) <= TIERS.index(tier):
+                    recipes = list(generator.recipes(op, group, seed))
+                    cases += [recipe.case for recipe in recipes]
+                    cases += mover.cases(group, recipes) if mover else []
             cases += negative_cases(op, tier, seed, generator.range_limits, SUITE_OPSETS[version])
     return cases
 

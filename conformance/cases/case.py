@@ -7,6 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from moespec.spec.call import Call, TensorInfo, call_with_arrays
+from moespec.spec.constraints import check_expression
+from moespec.spec.registry import operator
 from moespec.spec.tensors import Attrs, Tensors
 from .random import Shape
 
@@ -45,6 +48,29 @@ class Case:
     def group(self) -> str:
         """The first word of the id's last part, which cases of one purpose share."""
         return self.id.rpartition("/")[2].partition("-")[0]
+
+    def calls(self) -> list[Call]:
+        """Each rank's call, without its data."""
+        ranks = ({name: TensorInfo(*spec) for name, spec in rank.items()} for rank in self.signatures())
+        return [Call(operator(self.op), inputs, self.attrs) for inputs in ranks]
+
+    def keeps_to(self, *limits: str) -> bool:
+        return self.broken_limit(*limits) is None
+
+    def broken_limit(self, *limits: str) -> str | None:
+        """The first. One that the case gives no value, such as a limit on an absent input, is not broken."""
+        calls, drawn = self.calls() if limits else [], False
+        for limit in limits:
+            expression = check_expression(limit, self.op)
+            if not drawn and any(call.evaluate(expression) is None for call in calls):
+                # It may be a limit on the data, which is drawn only now.
+                calls, drawn = (
+                    [call_with_arrays(calls[0].op, rank, self.attrs) for rank in self.inputs()],
+                    True,
+                )
+            if not all(value is None or value for value in (call.evaluate(expression) for call in calls)):
+                return limit
+        return None
 
 
 # Hands cases on one by one, and may show progress meanwhile.

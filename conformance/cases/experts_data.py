@@ -11,7 +11,8 @@ import numpy as np
 from moespec.spec.tensors import Array, Tensors
 from moespec.spec.weight_formats import weight_format
 from .case import Signature
-from .factors import float32s, round_up
+from .conditions import Point
+from .factors import float32s, reach_limit, round_up
 from .generator import Settings
 from .integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, thin_out, with_scales
 from .random import Random
@@ -21,6 +22,25 @@ from .values import biases, matrices, quantized_matrices, tokens
 _EXACT_PATTERNS = ("integers", "saturated")
 _SATURATED_GATE = 64
 _RANGES = ((3, 3), (2, 3), (2, 2), (1, 2), (1, 1))
+_NEEDS = {
+    "distinct": ("k <= E",),
+    "integers": (
+        "activation in ('relu', 'relu2') and up_offset in (0, 1, -1) and limit in (0, 1, 2)",
+        "activation_bits == 0",
+    ),
+    "saturated": (
+        "dtype(x) != 'float32' and activation in ('silu', 'gelu', 'gelu_tanh') and alpha >= 0.5",
+        f"up_offset in (0, 1) and limit in (0, {_SATURATED_GATE})",
+        "activation_bits == 0 or not present(b1) and up_offset == 0",
+    ),
+    "near_ties": (
+        "dtype(x) != 'float32' and k == 1 and activation != 'relu2' and up_offset == 0 and limit == 0",
+        "not present(b1) and not present(b2)",
+        "weight_on_input == 0 or activation == 'relu' and gating == 'none'",
+        "activation_bits == 0",
+    ),
+}
+PRODUCTS = "T * k * N * H"
 
 
 def signature(s: Settings, rank: int) -> Signature:
@@ -67,11 +87,22 @@ def finish(s: Settings, random: Random) -> None:
     elif s["weight_dtype"] == "float32":
         # Narrower kernels may clamp and add in their own type, so only these get values that it cannot hold.
         s |= {name: float32s(s[name] * 1.03)[0] for name in ("limit", "up_offset") if s.get(name, 0) % 1}
+    reach_limit(s, s.get("limit", 0))
     if "bits" in s:
         step = s.get("block_size") or 8 // s["bits"]
         s["H"], s["I"] = round_up(s["H"], step), round_up(s["I"], step)
         if s.get("block_size") and s["H"] == s["I"] == step:
             s[random.pick(("H", "I"))] *= 2  # or blocks could not be told from rows
+
+
+def needs(s: Settings) -> list[str]:
+    conditions = [*_NEEDS.get(s["matrix"], ()), *_NEEDS.get(s["weights"], ()), *_NEEDS.get(s["routing"], ())]
+    return [each for each in conditions if "bits" in s or "activation_bits" not in each]
+
+
+def place(point: Point) -> Settings:
+    settings = {"I": point["N"] // (1 if point["gating"] == "none" else 2)}
+    return settings | {"weight_dtype": point.get("dtype(w1)")}
 
 
 def _real(s: Settings, random: Random, ids: Array) -> Tensors:

@@ -1,8 +1,22 @@
 """The tables that the cases of Experts and QuantizedExperts share."""
 
-from .factors import ALIGNED, OFF, around_tiles, beyond_float16, flag, float32s, levels, only, past, twins
+from dataclasses import replace
+
+from .factors import (
+    ALIGNED,
+    OFF,
+    OR_DENSE,
+    around_tiles,
+    beyond_float16,
+    flag,
+    float32s,
+    levels,
+    only,
+    past,
+    twins,
+)
 from .generator import Factor, Factors, Group, Settings
-from .models import MODELS, layers
+from .models import MODELS, layers, whole_layers
 from .routing import ROUTINGS
 from .values import HARD_TOKENS
 
@@ -56,6 +70,7 @@ RARER: Factors = {"activation": only(_ACTIVATIONS, "silu_alpha", "gelu", "gelu_t
 
 INTEGERS: Settings = {"matrix": "integers"}
 SATURATED: Settings = {"matrix": "saturated"}
+OR_SMOOTH = (("exact", SATURATED), *OR_DENSE)
 ONE_HOT: Settings = {"matrix": "one_hot", "tokens": "wide", "k": 1, "T": range(40, 60)}
 SMALL: Settings = {"T": range(4, 10), "H": range(8, 34), "I": range(8, 34), "L": (2, 3)}
 _CROWDED: Settings = {**INTEGERS, "activation": "relu", "routing": "last"}
@@ -120,6 +135,19 @@ PAIRS: Factor = {
 }
 WIDE: Settings = {"T": past(256), "H": past(1024), "I": past(512), "L": 2, "k": 1}
 
+# Fast paths are for aligned widths.
+FAST: Settings = {"H": (64, 128), "I": (64, 128), "L": (2, 3, 4), "k": (1, 2, 2, 4)}
+TUNED: Settings = {"H": 64, "I": 32, "L": 4, "k": 2}
+# More than 2^15 rows, in all or for one expert.
+MANY_ROWS: Factor = {
+    "rows32768": {"T": past(4096), "k": 8, "L": 8, "H": 8, "I": 8},
+    "one_experts_rows32768": {"T": past(4096), "k": 8, "L": 2, "H": 8, "I": 8, "routing": "last"},
+}
+WHOLE_MODELS: Factors = {
+    "model": {name: {**layer, **MODELS[name].experts} for name, layer in whole_layers().items()},
+    **PLAIN,
+}
+
 
 def models(*, real_size: bool) -> Factors:
     shards = {
@@ -143,9 +171,20 @@ def oversights(first: str, second: str, settings: Settings) -> list[Group]:
         "last_shard": {"num_experts": 6, "expert_start": 2},
     }
     biased = {**settings, "b1": 1, "b2": 1}
+    twin = {**settings, "T": 16, "H": 64, "I": 32, "L": 4, "k": 2}
     return [
-        twins({**settings, "T": 16, "H": 64, "I": 32, "L": 4, "k": 2}, variants),
+        twins(twin, variants),
+        replace(
+            twins(twin, levels("activation", ("gelu", "gelu_tanh", "relu2"))), name="activation_twin", since=2
+        ),
         beyond_float16(settings, {"x": 24, first: -24}, {second: 24}),
         beyond_float16(biased, {second: 24, "b2": 24}, {first: 24, "b1": 24, second: -48}),
-        Group("exact", "crowded", settings={**settings, **HUGE["T65536"], **_CROWDED}, cross=(), plain=True),
+        Group(
+            "exact",
+            "crowded",
+            settings={**settings, **HUGE["T65536"], **_CROWDED},
+            cross=(),
+            plain=True,
+            fallbacks=OR_SMOOTH,
+        ),
     ]

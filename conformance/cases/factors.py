@@ -1,15 +1,22 @@
 """Factors and sizes that several operators share."""
 
+import math
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 
 from moespec.spec.tensors import FLOAT_TYPES
-from .generator import Factor, Group, Settings
+from .generator import Factor, Factors, Group, Settings
 
 # Either side of the vector widths and tile sizes that kernels use, and the sizes of register blocks.
 TILES = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257)
 ALIGNED = (32, 64, 96, 128)
+# Tuning tables have a row for about each of these numbers of tokens, and may pick another kernel for it.
+_TUNED = sorted({0, *(1 << power for power in range(13)), *(3 << power for power in range(11))})
+# For an exact group whose sizes matter under any limits.
+OR_DENSE: tuple[tuple[str, Settings], ...] = (("dense", {"matrix": "normal"}),)
+_BATCHES = {"one": 1, "few": range(2, 9), "some": range(16, 100), "many": range(257, 300)}
 
 
 def levels(setting: str, values: Iterable[str]) -> Factor:
@@ -53,6 +60,36 @@ OFF: Factor = {"": {}}
 FLOATS = levels("dtype", FLOAT_TYPES)
 NARROW_FLOATS = only(FLOATS, "float16", "bfloat16")
 BFLOAT16_ONLY = only(FLOATS, "bfloat16")
+
+
+def tuning_ranges(name: str, *, above: int = 0, up_to: int = _TUNED[-1]) -> Factor:
+    return {
+        f"{name}_to{high}": {name: range(low + 1, high + 1)}
+        for low, high in pairwise(_TUNED)
+        if above < high <= up_to
+    }
+
+
+def batches(name: str, settings: Settings, factors: Factors | None = None) -> list[Group]:
+    """Every pair of options with one, few, some and many tokens, as each may take a path of its own."""
+    return [
+        Group(
+            "dense",
+            f"batch_{label}",
+            factors or {},
+            None,
+            settings={**settings, name: size},
+            since=2,
+            complete=True,
+        )
+        for label, size in _BATCHES.items()
+    ]
+
+
+def reach_limit(s: Settings, limit: float) -> None:
+    """Ordinary tokens give values of order 1, so they grow until a larger clamp has something to cut."""
+    if limit > 2 and s["tokens"] == s["matrix"] == "normal":
+        s.setdefault("exponents", {"x": min(math.frexp(limit)[1] - 1, 5)})
 
 
 def twins(fixed: Settings, variants: Factor) -> Group:

@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from moespec.spec.call import TensorInfo
 from moespec.spec.constraints import world_size
 from moespec.spec.opsets import attrs_in, lowest_opset
 from moespec.spec.registry import SUITE_OPSETS, operator, versions
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Array, Tensors, dtype_of
-from .case import TIERS, Case, Signature
+from .case import Case, Signature
+from .conditions import Point
 from .covering import covering
 from .random import Random, Shape
 
@@ -35,7 +35,8 @@ class Group:
 
     A factor replaces the option of the same name. Options that are not crossed still vary from case to case.
     ``tier`` is the first tier that holds the group. A ``plain`` group has no options but the dtype.
-    ``since`` is the first suite version that holds it.
+    ``since`` is the first suite version that holds it. Under any limits, a ``complete`` group keeps every
+    pair of `facts` that they admit. ``fallbacks`` are other kinds and data, for a case that cannot be moved.
     """
 
     kind: str
@@ -47,6 +48,17 @@ class Group:
     tier: str = "full"
     plain: bool = False
     since: int = 1
+    complete: bool = False
+    fallbacks: Sequence[tuple[str, Settings]] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A case, the settings drawn for it, and the labels that say what it is for: those of no option."""
+
+    case: Case
+    draft: Settings
+    purposes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,10 @@ class Generator:
     ``conflicts`` are pairs of labels that cannot go together. ``finish`` derives settings from drawn ones.
     ``signature`` and ``draw`` give one rank's inputs; ``draw`` may return any numeric dtype, and more names.
     ``range_limits`` are the constraints that a backend need not refuse, and that get no negative case.
+
+    The rest serves to move a case inside a backend's limits. ``needs`` are the conditions under which its
+    data does what it is for. ``place`` gives the settings of a call that are not named as in the schema.
+    ``refit`` proposes settings that go with mended inputs. ``products`` counts a call's multiplications.
     """
 
     defaults: Settings
@@ -67,22 +83,42 @@ class Generator:
     finish: Callable[[Settings, Random], None] = lambda settings, random: None
     conflicts: Sequence[tuple[str, str]] = ()
     range_limits: Sequence[str] = ()
+    needs: Callable[[Settings], Sequence[str]] = lambda settings: ()
+    place: Callable[[Point], Settings] = lambda point: {}
+    refit: Callable[[Settings, Callable[[], list[Tensors]]], Sequence[Settings]] = lambda settings, draw: [{}]
+    products: str = "0"
 
-    def cases(self, op: Operator, tier: str, seed: int, version: int) -> Iterator[Case]:
-        """Those of a suite version that this version of the operator can express."""
-        for group in self.groups:
-            if group.since <= version and TIERS.index(group.tier) <= TIERS.index(tier):
-                # A later attribute must not take over a setting of the same name.
-                then = operator(op.name, max(SUITE_OPSETS[group.since], versions(op.name)[0].since_version))
-                for labels, settings in self._rows(group):
-                    name = "-".join(label for label in (group.name, *labels) if label)
-                    case = self._case(then, group.kind, name, settings, seed)
-                    if then.since_version <= op.since_version:
-                        yield case
-                    elif _lowest_opset(case) <= op.since_version:
-                        yield replace(case, attrs=attrs_in(op.since_version, op.name, case.attrs))
+    def recipes(self, op: Operator, group: Group, seed: int) -> Iterator[Recipe]:
+        """Those of the group that this version of the operator can express."""
+        # A later attribute must not take over a setting of the same name.
+        then = operator(op.name, max(SUITE_OPSETS[group.since], versions(op.name)[0].since_version))
+        for labels, table in self._rows(group):
+            name = "-".join(label for label in (group.name, *labels.values()) if label)
+            random = Random(seed, _identifier(op, group.kind, name, table))
+            draft: Settings = {
+                key: random.pick(value) if isinstance(value, range | tuple) else value
+                for key, value in sorted(table.items())
+            }
+            case = self.case(then, group.kind, name, self.finished(draft, seed, random))
+            if then.since_version > op.since_version:
+                if _lowest_opset(case) > op.since_version:
+                    continue
+                case = replace(case, attrs=attrs_in(op.since_version, op.name, case.attrs))
+            yield Recipe(
+                case, draft, tuple(label for key, label in labels.items() if key not in self.options)
+            )
 
-    def _rows(self, group: Group) -> Iterator[tuple[list[str], Settings]]:
+    def finished(self, draft: Settings, seed: int, random: Random) -> Settings:
+        settings = dict(draft)
+        self.finish(settings, random)
+        return settings | {"seed": seed}
+
+    def settings_at(self, point: Point) -> Settings:
+        flags = {name[len("present(") : -1]: int(on) for name, on in point.items() if "present(" in name}
+        dtype = next(value for name, value in point.items() if name.startswith("dtype("))
+        return {**point, **flags, "dtype": dtype, **self.place(point)}
+
+    def _rows(self, group: Group) -> Iterator[tuple[dict[str, str], Settings]]:
         options = {name: factor for name, factor in self.options.items() if name not in group.factors}
         if group.plain:
             options = {name: factor for name, factor in options.items() if name == "dtype"}
@@ -106,18 +142,11 @@ class Generator:
             ):
                 settings.update(change)
             # The crossed levels tell a group's cases apart. The dtype has its own place in an id.
-            names = compress(chosen.values(), crossed)
-            yield [label for label in names if label != settings["dtype"]], settings
+            telling = compress(chosen.items(), crossed)
+            yield {name: label for name, label in telling if label != settings["dtype"]}, settings
 
-    def _case(self, op: Operator, kind: str, name: str, table: Settings, seed: int) -> Case:
-        identifier = f"{op.name}/{kind}/{table['dtype']}/{name}"
-        random = Random(seed, identifier)
-        settings: Settings = {
-            key: random.pick(value) if isinstance(value, range | tuple) else value
-            for key, value in sorted(table.items())
-        }
-        self.finish(settings, random)
-        settings["seed"] = seed
+    def case(self, op: Operator, kind: str, name: str, settings: Settings) -> Case:
+        identifier = _identifier(op, kind, name, settings)
         attrs = {key: value for key, value in settings.items() if key in op.attributes}
         ranks = world_size(op.name, attrs)
         complete = {**operator(op.name).with_defaults(attrs), **settings}
@@ -147,9 +176,12 @@ class Generator:
         return inputs
 
 
+def _identifier(op: Operator, kind: str, name: str, settings: Settings) -> str:
+    return f"{op.name}/{kind}/{settings['dtype']}/{name}"
+
+
 def _lowest_opset(case: Case) -> int:
-    ranks = ({name: TensorInfo(*spec) for name, spec in rank.items()} for rank in case.signatures())
-    return max(lowest_opset(case.op, inputs, case.attrs) for inputs in ranks)
+    return max(lowest_opset(case.op, call.inputs, case.attrs) for call in case.calls())
 
 
 def _stored(values: Array, dtype: str, shape: Shape) -> Array:

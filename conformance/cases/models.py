@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from moespec.spec.registry import operator
 from .factors import float32s, round_up
 from .generator import Factor, Settings
 
@@ -14,6 +15,39 @@ class Model:
     k: int
     router: Settings = field(default_factory=dict)
     experts: Settings = field(default_factory=dict)
+
+    def conditions(self, op: str) -> list[str] | None:
+        """Its calls of the operator, if it makes any, with any number of tokens and any shard."""
+        router, experts = {"normalize": 1, **self.router}, self.experts
+        layer = (
+            {"H": self.H, "I": self.I, "E": self.E, "k": self.k},
+            experts,
+            ("expert_start", "num_experts"),
+        )
+        uses = {
+            "TopKRouter": ({"E": self.E, "k": self.k}, router, ()),
+            "RaggedMatMul": ({"K": self.H, "N": 2 * self.I}, {"bias": experts.get("b1")}, ("transB",)),
+            "Experts": layer,
+            "QuantizedExperts": layer,
+        }
+        if op not in uses:
+            return None
+        sizes, given, free = uses[op]
+        # The order of the rows of w1, like a format, is the choice of whoever loads the weights.
+        free += ("gating", "bits", "block_size", "activation_bits")
+        attrs = operator(op).with_defaults(
+            {name: value[0] if isinstance(value, tuple) else value for name, value in given.items()}
+        )
+        values = sizes | {name: attrs[name] for name in operator(op).attributes if name in attrs}
+        return [
+            *(f"{name} == {value!r}" for name, value in values.items() if name not in free),
+            *(
+                f"present({name}) == {bool(given.get(name))}"
+                for name, each in operator(op).inputs.items()
+                if each.optional
+            ),
+            *(["gating != 'none'"] if "gating" in attrs else []),
+        ]
 
 
 MODELS = {
@@ -62,3 +96,8 @@ def layers(*, real_size: bool) -> Factor:
         name: {"H": width(model.H), "I": width(model.I), "E": model.E, "k": model.k, "L": min(model.E, 16)}
         for name, model in MODELS.items()
     }
+
+
+def whole_layers() -> Factor:
+    """Each model with all its experts, which are narrow to make up for it."""
+    return {name: {"H": 64, "I": 32, "E": each.E, "L": each.E, "k": each.k} for name, each in MODELS.items()}

@@ -9,13 +9,15 @@ from moespec.conformance.cases.factors import (
     FLOATS,
     NARROW_FLOATS,
     around_tiles,
+    batches,
     levels,
     only,
     past,
+    tuning_ranges,
 )
 from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
 from moespec.conformance.cases.integers import STORAGE_BUDGET, near_ties, nonzero_integers
-from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.models import layers, whole_layers
 from moespec.conformance.cases.random import Random
 from moespec.conformance.cases.routing import ROUNDING, routing_weights
 from moespec.conformance.cases.values import HARD_TOKENS, tokens
@@ -70,6 +72,12 @@ def _signature(s: Settings, rank: int) -> Signature:
 def _finish(s: Settings, random: Random) -> None:
     slots = s["T"] * s["k"]
     s.setdefault("R", slots // 3 + 1 if s["index"] == "shared" else slots)
+
+
+def _needs(s: Settings) -> list[str]:
+    if s["weights"] == "near_ties":
+        return ["dtype(rows) != 'float32' and k == 1"]
+    return [f"3 * k <= {STORAGE_BUDGET}"] * (s["tokens"] == "integers")
 
 
 _INTEGERS: Settings = {"tokens": "integers"}
@@ -157,9 +165,16 @@ GENERATORS = {
                 settings={"R": past(1 << 18), "H": 8192, "T": 256},
                 tier="large",
             ),
+            *batches("T", {"H": 64}),
+            Group(
+                "exact", "tuned", {"range": tuning_ranges("T")}, (), settings={**_INTEGERS, "H": 64}, since=2
+            ),
+            Group("model", "whole", {"model": whole_layers()}, since=2),
         ],
         finish=_finish,
         signature=_signature,
         draw=_draw,
+        needs=_needs,
+        products="64 * T * k * H",
     )
 }

@@ -3,19 +3,22 @@
 import numpy as np
 
 from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.conditions import Point
 from moespec.conformance.cases.factors import (
     ALIGNED,
     BFLOAT16_ONLY,
     FLOATS,
     around_tiles,
+    batches,
     levels,
     only,
     past,
     round_up,
+    tuning_ranges,
     twins,
 )
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
-from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.models import layers, whole_layers
 from moespec.conformance.cases.random import Random
 from moespec.conformance.cases.routing import ROUTINGS, expert_ids
 from moespec.conformance.cases.values import special_values, tokens
@@ -78,6 +81,9 @@ def _groups(*, roomy: Settings, edges_by: str) -> list[Group]:
         Group(
             "exact", "past_int32", {"dtype": BFLOAT16_ONLY}, settings={**roomy, **_PAST_INT32}, tier="large"
         ),
+        *batches("T", {"H": 64}),
+        Group("exact", "tuned", {"range": tuning_ranges("T")}, cross=(), settings={"H": 64}, since=2),
+        Group("model", "whole", {"model": whole_layers()}, since=2),
     ]
 
 
@@ -138,6 +144,10 @@ def _finish_partial(s: Settings, random: Random) -> None:
     }[s["room"]]
 
 
+def _place(point: Point) -> Settings:
+    return {"E": point["num_experts"]}
+
+
 def _rooms(*names: str) -> Factor:
     return {f"capacity_{name}": {"room": name} for name in names}
 
@@ -168,6 +178,7 @@ GENERATORS = {
         finish=_finish_dispatch,
         signature=_dispatch_signature,
         draw=_draw_dispatch,
+        place=_place,
     ),
     "GateDispatchPartial": Generator(
         defaults={**_DEFAULTS, "use_pad": 0, "reverse_token_drop": 0, "shard": "whole"},
@@ -191,5 +202,6 @@ GENERATORS = {
         finish=_finish_partial,
         signature=_partial_signature,
         draw=_draw_partial,
+        place=_place,
     ),
 }

@@ -3,6 +3,7 @@
 import numpy as np
 
 from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.conditions import Point
 from moespec.conformance.cases.experts_factors import PAIRS
 from moespec.conformance.cases.factors import (
     ALIGNED,
@@ -10,11 +11,15 @@ from moespec.conformance.cases.factors import (
     FLOATS,
     NARROW_FLOATS,
     OFF,
+    OR_DENSE,
     TILES,
     around_tiles,
+    batches,
     flag,
     only,
     past,
+    reach_limit,
+    tuning_ranges,
     twins,
 )
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
@@ -26,7 +31,7 @@ from moespec.conformance.cases.integers import (
     thin_out,
     with_scales,
 )
-from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.models import layers, whole_layers
 from moespec.conformance.cases.random import Random
 from moespec.conformance.cases.routing import ROUNDING, ROUTINGS, expert_ids, poison_unread, routing_weights
 from moespec.conformance.cases.values import FINE_SUMS, HARD_TOKENS, quantized_matrices, tokens
@@ -132,6 +137,18 @@ def _finish(s: Settings, random: Random) -> None:
         "ample": ranks * T * s["k"] + 100,
     }
     s["max_output_size"] = max(rooms[s["room"]], 0)
+    reach_limit(s, s.get("swiglu_limit", 0))
+
+
+def _needs(s: Settings) -> list[str]:
+    exact = ["dtype(x) != 'float32' and swiglu_limit == 0 and H >= 3 and I >= 2"] * (
+        s["matrix"] == "integers"
+    )
+    return exact + ["k == 1"] * (s["weights"] == "near_ties")
+
+
+def _place(point: Point) -> Settings:
+    return {"I": point["N"] // 2, "mask": 0.75 if point["present(x_active_mask)"] else None}
 
 
 def _ranks(*counts: int) -> Factor:
@@ -242,7 +259,14 @@ GENERATORS = {
             ),
             Group("edge", "at", {"edge": {**_EDGES, **_LOCAL_EDGES}}),
             twins({"T": 16, "H": 32, "I": 16, "L": 3, "k": 2}, _TWINS),
-            Group("exact", "crowded", _EXACT, (), settings={**_LONG["T65536"], **_INTEGERS, **_CROWDED}),
+            Group(
+                "exact",
+                "crowded",
+                _EXACT,
+                (),
+                settings={**_LONG["T65536"], **_INTEGERS, **_CROWDED},
+                fallbacks=OR_DENSE,
+            ),
             Group("exact", "rounding", _EXACT, ("transB",), settings={**_INTEGERS, **ROUNDING}),
             Group("precision", "fine", {"data": _FINE}),
             Group("exact", "long", {"size": _LONG, **_EXACT}, settings=_INTEGERS),
@@ -283,9 +307,23 @@ GENERATORS = {
                 settings={"world_size": 8, "T": 256, "H": 2048, "I": 768, "L": 16, "k": 8},
                 tier="large",
             ),
+            *batches("T", {"H": 64, "I": (32, 64), "L": (2, 3)}, {"ranks": {"": {}, **_ranks(2)}}),
+            Group(
+                "exact",
+                "tuned",
+                {"range": tuning_ranges("T"), **_EXACT},
+                strength=1,
+                settings={**_INTEGERS, "H": 64, "I": 32},
+                since=2,
+                fallbacks=OR_DENSE,
+            ),
+            Group("model", "whole", {"model": whole_layers()}, since=2),
         ],
         finish=_finish,
         signature=_signature,
         draw=_draw,
+        needs=_needs,
+        place=_place,
+        products="world_size * T * k * N * H",
     )
 }

@@ -8,6 +8,7 @@ from moespec.conformance.cases.factors import (
     FLOATS,
     OFF,
     around_tiles,
+    batches,
     beyond_float16,
     levels,
     only,
@@ -167,9 +168,12 @@ GENERATORS = {
                 settings={"S": 128, "H": 768, "I": 3072, "E": 32, "B": 10},
                 tier="large",
             ),
+            *batches("S", {"B": 1, "H": 64, "I": (64, 128), "E": (2, 4)}),
         ],
         finish=_finish,
         signature=_signature,
         draw=_draw,
+        needs=lambda s: ["S >= 3"] * (s["gate"] == "ties"),
+        products="B * E * C * H * I",
     )
 }

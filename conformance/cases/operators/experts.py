@@ -5,13 +5,16 @@ from moespec.conformance.cases.experts_factors import (
     CONFLICTS,
     DEFAULTS,
     EDGES,
+    FAST,
     FEW_EXPERTS,
     FINE,
     HUGE,
     INTEGERS,
     LONG,
+    MANY_ROWS,
     ONE_HOT,
     OPTIONS,
+    OR_SMOOTH,
     PAIRS,
     PAST_INT32,
     PLAIN,
@@ -24,12 +27,22 @@ from moespec.conformance.cases.experts_factors import (
     SMALL_EDGES,
     SMOOTH,
     TILES,
+    TUNED,
     USUAL,
+    WHOLE_MODELS,
     WIDE,
     models,
     oversights,
 )
-from moespec.conformance.cases.factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS
+from moespec.conformance.cases.factors import (
+    BFLOAT16_ONLY,
+    FLOATS,
+    NARROW_FLOATS,
+    OR_DENSE,
+    batches,
+    only,
+    tuning_ranges,
+)
 from moespec.conformance.cases.generator import Factor, Generator, Group
 from moespec.conformance.cases.routing import ROUNDING
 
@@ -67,7 +80,13 @@ GENERATORS = {
             Group("dense", "long", {"size": LONG, **_USUAL}),
             Group("dense", "long_smooth", {"size": LONG, **RARER}, cross=()),
             Group("exact", "long", {"size": LONG, **RECTIFIED}, settings=INTEGERS),
-            Group("exact", "huge", {"size": HUGE, "dtype": FLOATS, **RECTIFIED}, settings=INTEGERS),
+            Group(
+                "exact",
+                "huge",
+                {"size": HUGE, "dtype": FLOATS, **RECTIFIED},
+                settings=INTEGERS,
+                fallbacks=OR_SMOOTH,
+            ),
             Group(
                 "exact", "pairs", {"size": PAIRS, "dtype": FLOATS, **RECTIFIED}, strength=1, settings=INTEGERS
             ),
@@ -80,9 +99,43 @@ GENERATORS = {
             Group(
                 "dense", "past_int32", {"dtype": BFLOAT16_ONLY, **PLAIN}, settings=PAST_INT32, tier="large"
             ),
+            *batches("T", FAST),
+            Group(
+                "dense", "tuned", {"range": tuning_ranges("T", up_to=128), **_USUAL}, settings=TUNED, since=2
+            ),
+            Group(
+                "exact",
+                "tuned",
+                {"range": tuning_ranges("T", above=128), **_NARROW, **USUAL},
+                settings=TUNED | SATURATED,
+                since=2,
+                fallbacks=OR_DENSE,
+            ),
+            Group(
+                "dense",
+                "tuned",
+                {"range": tuning_ranges("T", above=128), **USUAL, "dtype": only(FLOATS, "float32")},
+                settings=TUNED | {"H": 32},
+                since=2,
+            ),
+            Group(
+                "exact",
+                "rows",
+                {"size": MANY_ROWS, **_NARROW, **USUAL},
+                settings=SATURATED,
+                since=2,
+                fallbacks=OR_DENSE,
+            ),
+            Group("dense", "rows", {"size": MANY_ROWS, **USUAL, "dtype": only(FLOATS, "float32")}, since=2),
+            Group(
+                "model", "whole", {**WHOLE_MODELS, "dtype": FLOATS}, settings={"T": range(33, 64)}, since=2
+            ),
         ],
         finish=experts_data.finish,
         signature=experts_data.signature,
         draw=experts_data.draw,
+        needs=experts_data.needs,
+        place=experts_data.place,
+        products=experts_data.PRODUCTS,
     )
 }

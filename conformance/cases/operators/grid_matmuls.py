@@ -4,12 +4,14 @@
 """
 
 from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.conditions import Point
 from moespec.conformance.cases.factors import (
     ALIGNED,
     BFLOAT16_ONLY,
     NARROW_FLOATS,
     OFF,
     around_tiles,
+    batches,
     beyond_float16,
     flag,
     only,
@@ -87,6 +89,24 @@ def _finish(s: Settings, random: Random) -> None:
         s["H"] = round_up(s["H"], s["tp_world_size"])
 
 
+def _needs(s: Settings, *exact: str) -> list[str]:
+    exact += ("tp_world_size <= 4",)
+    return {"integers": [*exact], "one_product": [*exact, "not present(bias)"]}.get(s["matrix"], [])
+
+
+def _place(point: Point) -> Settings:
+    ep, tp = point["ep_world_size"], point["tp_world_size"]
+    bias = {"bias_rank": point["rank(bias)"] if point["present(bias)"] else 0}
+    if "R" in point:
+        return bias | {"rows": point["R"] // (ep if _splits_width(point) else ep * tp)}
+    return bias | {
+        "L": point["E"] // ep,
+        "rows": point["c"],
+        "H": point["h"] * (tp if _splits_width(point) else 1),
+    }
+
+
+_PRODUCTS = "ep_world_size * tp_world_size * L * R * H * m"
 _DEFAULTS: Settings = {
     "group_ep": "ep",
     "group_tp": "tp",
@@ -169,6 +189,8 @@ def _groups(summed: str, exact: Factors, variants: Factor) -> list[Group]:
             settings={"L": 4, "H": 4096, "m": 3584, "rows": 16},
             tier="large",
         ),
+        *batches("rows", {"L": 1, "H": 16, "m": 16}, _SMALLEST),
+        Group("exact", "long_grids", {"size": _LONG, **exact}, ("grid",), settings=_INTEGERS, since=2),
     ]
 
 
@@ -197,6 +219,9 @@ GENERATORS = {
         range_limits=("C4", "C5", "C21", "C22", "C23", "C24", "C25"),
         signature=_gather_signature,
         draw=_draw_gather,
+        needs=lambda s: _needs(s, "act_type in (0, 3)"),
+        place=_place,
+        products=_PRODUCTS,
     ),
     "BatchMatMulReduceScatterAlltoAll": Generator(
         defaults=_DEFAULTS,
@@ -206,5 +231,8 @@ GENERATORS = {
         range_limits=("C4", "C5", "C16", "C17", "C18", "C21"),
         signature=_scatter_signature,
         draw=_draw_scatter,
+        needs=_needs,
+        place=_place,
+        products=_PRODUCTS,
     ),
 }

@@ -5,13 +5,16 @@ from moespec.conformance.cases.experts_factors import (
     CONFLICTS,
     DEFAULTS,
     EDGES,
+    FAST,
     FEW_EXPERTS,
     FINE,
     HUGE,
     INTEGERS,
     LONG,
+    MANY_ROWS,
     ONE_HOT,
     OPTIONS,
+    OR_SMOOTH,
     PAIRS,
     PAST_INT32,
     PLAIN,
@@ -24,12 +27,24 @@ from moespec.conformance.cases.experts_factors import (
     SMALL_EDGES,
     SMOOTH,
     TILES,
+    TUNED,
     USUAL,
+    WHOLE_MODELS,
     WIDE,
     models,
     oversights,
 )
-from moespec.conformance.cases.factors import BFLOAT16_ONLY, FLOATS, NARROW_FLOATS, OFF, only, past
+from moespec.conformance.cases.factors import (
+    BFLOAT16_ONLY,
+    FLOATS,
+    NARROW_FLOATS,
+    OFF,
+    OR_DENSE,
+    batches,
+    only,
+    past,
+    tuning_ranges,
+)
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group
 from moespec.conformance.cases.routing import ROUNDING
 from moespec.conformance.cases.values import HARD_TOKENS
@@ -38,6 +53,11 @@ _BITS: Factor = {"int4": {"bits": 4}, "int8": {"bits": 8}}
 _BLOCKS: Factor = {"": {}, **{f"block{size}": {"block_size": size} for size in (32, 64, 128, 256)}}
 _A8: Factor = {"a8": {"activation_bits": 8}}
 _FORMAT = ("dtype", "bits", "block_size", "activation_bits")
+# The two as one factor, so that every format meets every level of another.
+_WEIGHTS: Factors = {
+    "bits": {f"{a}_{b}".strip("_"): {**_BITS[a], **_BLOCKS[b]} for a in _BITS for b in _BLOCKS},
+    "block_size": OFF,
+}
 
 _ROWS: Factors = {"block_size": OFF}
 _SMALL_BLOCKS: Factors = {"block_size": {"": {"block_size": (0, 32)}}}
@@ -59,6 +79,10 @@ _LONG_BLOCKS: Factor = {
     "T256": {"T": past(256), "L": 1, "k": 1},
     "H2048": {"H": past(2048), "T": range(4, 12), "L": 1},
     "I2048": {"I": past(2048), "T": range(4, 12), "L": 1},
+}
+_LONG_FORMATS: Factor = {
+    **only(LONG, "T1024", "H4096", "I4096", "k32", "all128"),
+    "L64": {"L": past(64), "k": 8, "T": range(4, 8)},
 }
 _CODES: Factor = {
     "odd_scales": {"matrix": "odd_scales"},
@@ -118,7 +142,7 @@ GENERATORS = {
             Group("dense", "pairs", {"size": PAIRS, **_ROWS, **USUAL}, cross=("activation_bits",)),
             Group("dense", "long_blocks", {"size": _LONG_BLOCKS, **_WIDE_BLOCKS, **RARER}, cross=()),
             Group("exact", "long", {"size": LONG, **_EXACT, **_SMALL_BLOCKS}, settings=INTEGERS),
-            Group("exact", "huge", {"size": HUGE, **_EXACT, **_ROWS}, settings=INTEGERS),
+            Group("exact", "huge", {"size": HUGE, **_EXACT, **_ROWS}, settings=INTEGERS, fallbacks=OR_SMOOTH),
             Group("exact", "huge", {"size": HUGE, **_W8A8}, strength=1, settings=SATURATED),
             Group(
                 "dense", "wide", {**USUAL, "block_size": only(_BLOCKS, "block128")}, ("bits",), settings=WIDE
@@ -127,9 +151,44 @@ GENERATORS = {
             Group("model", "", {**models(real_size=False), **_SMALL_BLOCKS}, cross=("bits",)),
             Group("model", "real", {**models(real_size=True), **_REAL}, tier="large"),
             Group("dense", "past_int32", _LARGEST, settings=PAST_INT32, tier="large"),
+            *batches("T", FAST | {"L": (2, 3)}),
+            Group(
+                "dense",
+                "tuned",
+                {"range": tuning_ranges("T", up_to=128), **_WEIGHTS, **USUAL},
+                (),
+                settings=TUNED | {"L": 2},
+                since=2,
+            ),
+            Group(
+                "exact",
+                "tuned",
+                {"range": tuning_ranges("T", above=128), **_WEIGHTS, **USUAL, "dtype": NARROW_FLOATS},
+                settings=TUNED | SATURATED | {"k": 1},
+                since=2,
+                fallbacks=OR_DENSE,
+            ),
+            Group(
+                "exact",
+                "rows",
+                {"size": MANY_ROWS, **USUAL, "dtype": NARROW_FLOATS},
+                ("block_size",),
+                settings=SATURATED,
+                since=2,
+                fallbacks=OR_DENSE,
+            ),
+            Group(
+                "dense", "long_formats", {"size": _LONG_FORMATS, **_WIDE_BLOCKS, **USUAL}, cross=(), since=2
+            ),
+            Group(
+                "model", "whole", {**WHOLE_MODELS, **_SMALL_BLOCKS}, settings={"T": range(33, 64)}, since=2
+            ),
         ],
         finish=experts_data.finish,
         signature=experts_data.signature,
         draw=experts_data.draw,
+        needs=experts_data.needs,
+        place=experts_data.place,
+        products=experts_data.PRODUCTS,
     )
 }

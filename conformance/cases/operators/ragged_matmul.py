@@ -1,5 +1,7 @@
 """Cases of RaggedMatMul."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from moespec.conformance.cases.case import Signature
@@ -10,15 +12,17 @@ from moespec.conformance.cases.factors import (
     NARROW_FLOATS,
     OFF,
     around_tiles,
+    batches,
     beyond_float16,
     flag,
     only,
     past,
+    tuning_ranges,
     twins,
 )
 from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
 from moespec.conformance.cases.integers import Pairing, nonzero_integers, one_product
-from moespec.conformance.cases.models import layers
+from moespec.conformance.cases.models import layers, whole_layers
 from moespec.conformance.cases.random import Random
 from moespec.conformance.cases.routing import ROUTINGS, expert_ids
 from moespec.conformance.cases.values import FINE_SUMS, HARD_TOKENS, biases, matrices, tokens
@@ -28,7 +32,7 @@ from moespec.spec.tensors import Tensors
 def _draw(s: Settings, rank: int, random: Random) -> Tensors:
     R, K, N, E = s["R"], s["K"], s["N"], s["E"]
     ids = expert_ids(random, s["routing"], (R, 1), E)
-    counts = np.bincount(ids[ids >= 0], minlength=E)
+    counts = np.array(s["counts"]) if "counts" in s else np.bincount(ids[ids >= 0], minlength=E)
     bias = biases(random, s["matrix"], (E, N))
     if s["matrix"] == "one_product":
         rows, weights = one_product(random, (R, K), (E, N, K), s["dtype"])
@@ -53,6 +57,18 @@ def _signature(s: Settings, rank: int) -> Signature:
         "counts": ("int64", (E,)),
     }
     return {**signature, "bias": (dtype, (E, N))} if s["bias"] else signature
+
+
+def _needs(s: Settings) -> list[str]:
+    rounding = ["dtype(rows) != 'float32' and not present(bias)"] * (s["matrix"] == "one_product")
+    return [*rounding, f"E == {s['E']} and R >= {sum(s['counts'])}"] if "counts" in s else rounding
+
+
+def _refit(s: Settings, draw: Callable[[], list[Tensors]]) -> list[Settings]:
+    """Counts that have grown need more rows: with a few to spare if the case had any, or else with none."""
+    counts = draw()[0]["counts"].tolist()
+    spares = (7, 0) if s["routing"] in ("mixed", "no_expert", "runs") else (0,)
+    return [{"counts": counts, "R": sum(counts) + spare} for spare in spares]
 
 
 def _models(*, real_size: bool) -> Factor:
@@ -144,8 +160,26 @@ GENERATORS = {
                 settings={"E": 129, "K": 4096, "N": 4096, "R": 16, "routing": "ends"},
                 tier="large",
             ),
+            *batches("R", {"K": (64, 128), "N": (64, 128)}),
+            Group(
+                "exact",
+                "tuned",
+                {"range": tuning_ranges("R")},
+                settings={**_INTEGERS, "K": 64, "N": 64},
+                since=2,
+            ),
+            Group(
+                "model",
+                "whole",
+                {"model": whole_layers()},
+                settings={"R": past(256), "K": 64, "N": 64},
+                since=2,
+            ),
         ],
         signature=_signature,
         draw=_draw,
+        needs=_needs,
+        refit=_refit,
+        products="R * K * N",
     )
 }

@@ -3,7 +3,7 @@
 import numpy as np
 
 from moespec.conformance.cases.case import Signature
-from moespec.conformance.cases.factors import around_tiles, levels, past
+from moespec.conformance.cases.factors import around_tiles, batches, levels, past
 from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
 from moespec.conformance.cases.random import Random
 from moespec.spec.tensors import Tensors, largest
@@ -58,6 +58,7 @@ GENERATORS = {
             Group("exact", "tiles", {"size": around_tiles("T")}, cross=()),
             Group("model", "gshard", settings={"T": 4096, "k": 2, "values": "logits"}),
             Group("dense", "T4194304", settings={"T": past(1 << 22), "k": 2}, tier="large"),
+            *batches("T", {}),
         ],
         signature=_signature,
         draw=_draw,

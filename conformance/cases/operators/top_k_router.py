@@ -8,11 +8,13 @@ from moespec.conformance.cases.factors import (
     OFF,
     TILES,
     around_tiles,
+    batches,
     beyond_float16,
     flag,
     float32s,
     levels,
     past,
+    tuning_ranges,
     twins,
 )
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
@@ -62,6 +64,8 @@ def _logits(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
             logits *= random.choices((4, 30, 3000), (T, 1))
         case "low":
             logits -= random.uniform(5, 26, (T, 1))
+        case "faint":
+            logits = logits / 3 - 15
         case "underflow":
             logits -= random.choices((50, 110, 200, 30000), (T, 1))
         case "close":
@@ -80,6 +84,8 @@ def _bias(random: Random, s: Settings) -> Array:
     match s["bias"]:
         case "negative":
             return bias - 3  # every selection score is below a sentinel of 0 or -1
+        case "large":
+            return bias + 12
         case "abyss":
             return random.uniform(-2e30, -1e30, (E,))
         case "fine":
@@ -137,6 +143,12 @@ _EDGES: Factor = {
 _FINE: Factor = {
     **levels("logits", ("close", "low")),
     "fine_bias": {"bias": "fine", "logits": "equal"},
+}
+# Sigmoid routers work at such logits and biases, where a score vanishes beside its bias.
+_SWAMPED: Factor = {
+    "faint": {"logits": "faint"},
+    "large_bias": {"bias": "large"},
+    "faint_large_bias": {"logits": "faint", "bias": "large"},
 }
 _LONG: Factor = {
     "T1024": {"T": past(1024), "E": range(33, 70), "logits": "normal"},
@@ -205,9 +217,26 @@ GENERATORS = {
                 tier="large",
             ),
             Group("dense", "T65536_E384", settings={"T": past(65536), "E": 384}, tier="large"),
+            *batches("T", {"E": (8, 16, 32, 64, 128, 256), "k": (1, 2, 4, 6, 8)}),
+            Group(
+                "dense",
+                "tuned",
+                {"range": tuning_ranges("T")},
+                settings={"E": (32, 64), "k": (2, 4)},
+                since=2,
+            ),
+            Group(
+                "precision",
+                "swamped",
+                {"data": _SWAMPED, "bias": OFF},
+                ("dtype", "score", "normalize"),
+                4,
+                since=2,
+            ),
         ],
         finish=_finish,
         signature=_signature,
         draw=_draw,
+        place=lambda point: {"bias": "small" if point["present(bias)"] else None},
     )
 }

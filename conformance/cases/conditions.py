@@ -1,0 +1,173 @@
+"""Conditions in the constraint language, asked of a call of which only a part is known."""
+
+import ast
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from moespec.spec.call import Call
+from moespec.spec.evaluation import evaluate
+from moespec.spec.expressions import function_name, parse
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import Array
+
+# A call without its data. The keys are the `variables`, as the language writes them: "H", "present(b1)".
+Point: TypeAlias = dict[str, Any]
+
+
+@cache
+def variables(op: Operator) -> Mapping[str, tuple[Any, ...]]:
+    """What can differ between two calls, with its values where they can be listed. The dtype comes first."""
+    found: dict[str, tuple[Any, ...]] = {}
+    for name, tensor in op.inputs.items():
+        if len(tensor.dtypes) > 1:
+            found[_dtype_variable(op, name)] = tensor.dtypes
+        if tensor.optional:
+            found[f"present({name})"] = (False, True)
+        if len(ranks := sorted({len(layout.shape) for layout in tensor.layouts})) > 1:
+            found[f"rank({name})"] = tuple(ranks)
+    found |= {
+        name: tuple(each.schema.get("enum", ()))
+        for name, each in op.attributes.items()
+        if each.type != "string" or "enum" in each.schema
+    }
+    dims = {dim.symbol for tensor in op.inputs.values() for layout in tensor.layouts for dim in layout.shape}
+    return found | {name: () for name, size in op.sizes.items() if size.value is None and name in dims}
+
+
+def point_of(call: Call) -> Point:
+    """An absent input has its first dtype and rank."""
+    values = {name: evaluate(_tree(call.op, name), call) for name in variables(call.op)}
+    return {name: variables(call.op)[name][0] if value is None else value for name, value in values.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Clause:
+    """One of the operands of a condition's outermost `and`, with the variables and the numbers in it."""
+
+    op: Operator
+    tree: ast.expr
+    reads: tuple[str, ...]
+    numbers: tuple[float, ...]
+
+    def may_hold(self, point: Point) -> bool:
+        """False only if it fails whatever the missing variables are."""
+        return _may_hold(self, tuple(map(point.get, self.reads)))
+
+    def where_it_may_hold(self, point: Point, name: str, values: Array) -> Array:
+        return np.broadcast_to(
+            _may_be(True, self.tree, _Known(self.op, {**point, name: values})), values.shape
+        )
+
+
+@lru_cache(maxsize=4096)
+def clauses(op: Operator, condition: str) -> tuple[Clause, ...]:
+    return tuple(
+        Clause(op, tree, tuple(sorted(set(_reads(op, tree)))), numbers_in(tree))
+        for tree in _operands(parse(condition, op.scope).tree)
+    )
+
+
+def may_hold(op: Operator, condition: str, point: Point) -> bool:
+    return all(clause.may_hold(point) for clause in clauses(op, condition))
+
+
+def numbers_in(tree: ast.expr) -> tuple[float, ...]:
+    constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return tuple(value for value in constants if isinstance(value, int | float))
+
+
+def comparisons(tree: ast.expr) -> Iterator[tuple[ast.expr, bool, ast.Constant]]:
+    """Each term that is compared with a constant, whether it is for equality, and that constant."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Compare):
+            for left, op, right in zip(
+                [node.left, *node.comparators], node.ops, node.comparators, strict=False
+            ):
+                equality = isinstance(op, ast.Eq | ast.NotEq | ast.In | ast.NotIn)
+                for other in right.elts if isinstance(right, ast.Tuple | ast.List) else [right]:
+                    for term, constant in ((left, other), (other, left)):
+                        if isinstance(constant, ast.Constant):
+                            yield term, equality, constant
+
+
+@dataclass(frozen=True)
+class _Known:
+    op: Operator
+    point: Point
+
+    def value(self, name: str) -> Any:
+        size = self.op.sizes.get(name)
+        return evaluate(size.value.tree, self) if size and size.value else self.point.get(name)
+
+    def present(self, tensor: str) -> bool | None:
+        return self.point.get(f"present({tensor})") if self.op.inputs[tensor].optional else True
+
+    def dtype(self, tensor: str) -> Any:
+        only, *others = self.op.inputs[tensor].dtypes
+        dtype = self.point.get(_dtype_variable(self.op, tensor)) if others else only
+        return dtype if self.present(tensor) else None
+
+    def rank(self, tensor: str) -> Any:
+        key, first = f"rank({tensor})", self.op.inputs[tensor].layouts[0]
+        rank = self.point.get(key) if key in variables(self.op) else len(first.shape)
+        return rank if self.present(tensor) else None
+
+    def data(self, tensor: str) -> None:
+        return None
+
+
+@lru_cache(maxsize=1 << 16)
+def _may_hold(clause: Clause, values: tuple[Any, ...]) -> bool:
+    return bool(_may_be(True, clause.tree, _Known(clause.op, dict(zip(clause.reads, values, strict=True)))))
+
+
+def _may_be(truth: bool, node: ast.expr, known: _Known) -> Any:
+    match node:
+        case ast.UnaryOp(ast.Not(), operand):
+            return _may_be(not truth, operand, known)
+        case ast.BoolOp(op, operands):
+            needs_all, result = isinstance(op, ast.And) == truth, _may_be(truth, operands[0], known)
+            for operand in operands[1:]:
+                other = _may_be(truth, operand, known)
+                result = result & other if needs_all else result | other
+            return result
+    value = evaluate(node, known)
+    if isinstance(value, np.ndarray):
+        return value.astype(bool) == truth
+    return value is None or bool(value) == truth
+
+
+def _operands(tree: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And):
+        for operand in tree.values:
+            yield from _operands(operand)
+    else:
+        yield tree
+
+
+def _reads(op: Operator, tree: ast.expr) -> Iterator[str]:
+    for node in ast.walk(tree):
+        names: list[str] = []
+        if isinstance(node, ast.Name):
+            names = [node.id]
+            if node.id in op.sizes and (derived := op.sizes[node.id].value):
+                yield from _reads(op, derived.tree)
+        elif isinstance(node, ast.Call) and function_name(node) in ("present", "dtype", "rank"):
+            tensor = ast.unparse(node.args[0])
+            asked = _dtype_variable(op, tensor) if function_name(node) == "dtype" else ast.unparse(node)
+            names = [asked, f"present({tensor})"]
+        yield from (name for name in names if name in variables(op))
+
+
+def _dtype_variable(op: Operator, tensor: str) -> str:
+    """The inputs of one type share the variable of the first."""
+    return next(f"dtype({name})" for name, each in op.inputs.items() if each.type == op.inputs[tensor].type)
+
+
+@cache
+def _tree(op: Operator, variable: str) -> ast.expr:
+    return ast.parse(variable, mode="eval").body

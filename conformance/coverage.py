@@ -1,0 +1,120 @@
+"""The coverage floor: what must really have passed before a run certifies a claim."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from moespec.spec.registry import operator
+from moespec.spec.schema import Operator
+from moespec.spec.tensors import Array, Attrs, Tensors
+from moespec.text import one_of
+from .cases import Case
+from .cases.conditions import may_hold, point_of
+from .cases.facts import facts
+from .cases.models import MODELS
+from .cases.search import Space
+from .claims import Claims
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """``gaps`` is empty above the floor. ``models`` has, for each real model, the claims that admit it."""
+
+    gaps: list[str] = field(default_factory=list)
+    sentences: list[str] = field(default_factory=list)
+    models: dict[str, list[str]] = field(default_factory=dict)
+
+
+def is_trivial(op: str, inputs: list[Tensors], attrs: Attrs, outputs: list[Tensors]) -> bool:
+    """Whether a kernel could give these results without computing: they are zeros, or a copy of an input."""
+    return not any(_has_result(given, got) for given, got in zip(inputs, outputs, strict=True))
+
+
+def coverage(claims: Claims, cases: Sequence[Case], shown: Set[str]) -> Coverage:
+    """``shown`` are the ids of the cases that passed, unwaived and with results that are not trivial."""
+    found = Coverage()
+    for name, dtypes in claims.supports.items():
+        op = operator(name, claims.opset)
+        ranks = " * ".join(op.groups.values()) or "1"
+        launched = [f"{ranks} <= {claims.max_ranks}"] * (claims.max_ranks is not None)
+        if not dtypes:
+            continue
+        space = Space(op, [*claims.conditions(name), *launched])
+        if not space.admits() and Space(op, claims.conditions(name)).admits():
+            found.sentences.append(
+                f"{name} is not covered, as the claim ends at a world size of {claims.max_ranks}."
+            )
+            continue
+        passed = [case for case in cases if case.op == name and case.id in shown and not case.breaks]
+        _add_operator(found, space, claims, passed)
+    if not any(case.id in shown and not case.breaks for case in cases) and not found.gaps:
+        found.gaps.append("No operator is claimed that could be run.")
+    return found
+
+
+def _add_operator(found: Coverage, space: Space, claims: Claims, passed: list[Case]) -> None:
+    op = space.op
+    (first, _), *others = facts(op, claims.limits.get(op.name, ())).items()
+    calls = {case.id: case.calls() for case in passed}
+    points = {key: [point_of(call) for call in ranks] for key, ranks in calls.items()}
+    seen = {
+        (point[first], fact)
+        for ranks in points.values()
+        for point in ranks
+        for _, each in others
+        for fact in each
+        if may_hold(op, fact, point)
+    }
+    for dtype in claims.supports[op.name]:
+        only, subject = f"{first} == {dtype!r}", f"{op.name} in {dtype}"
+        own = [case for case in passed if case.dtype == dtype]
+        if not own:
+            why = "" if space.admits(only) else ", and the limits admit none that has one"
+            found.gaps.append(f"{subject}: no case with a result to show passed{why}.")
+            continue
+        wanted = (fact for _, each in others for fact in each if (dtype, fact) not in seen)
+        if missing := [fact for fact in wanted if space.admits(only, fact)]:
+            found.gaps.append(f"{subject}: no case with a result to show passed with {one_of(missing)}.")
+        sizes = {
+            name: [call.value(name) for case in own for call in calls[case.id]] for name in _shown_sizes(op)
+        }
+        ranges = ", ".join(f"{name} {_span(values)}" for name, values in sizes.items())
+        found.sentences.append(f"{subject}: {len(own):,} case{'s' * (len(own) != 1)} passed, with {ranges}.")
+    tried = {fact for _, fact in seen}
+    words = {subject: ", ".join(each[fact] for fact in each if fact in tried) for subject, each in others}
+    if listed := [f"{subject} ({each})" for subject, each in words.items() if each]:
+        found.sentences.append(f"{op.name} was tried with {', '.join(listed)}.")
+    for name, model in MODELS.items():
+        if conditions := model.conditions(op.name):
+            dtypes = [
+                each for each in claims.supports[op.name] if space.admits(f"{first} == {each!r}", *conditions)
+            ]
+            if dtypes:
+                found.models.setdefault(name, []).append(f"{op.name} in {', '.join(dtypes)}")
+
+
+def _shown_sizes(op: Operator) -> list[str]:
+    """Those of one letter, which say how large a call is, and the numbers of ranks."""
+    return [name for name in (*op.sizes, *op.attributes) if len(name) == 1] + [*op.groups.values()]
+
+
+def _span(values: list[Any]) -> str:
+    known = [value for value in values if value is not None]
+    return f"{min(known):,}" if min(known) == max(known) else f"from {min(known):,} to {max(known):,}"
+
+
+def _has_result(inputs: Tensors, outputs: Tensors) -> bool:
+    floats = [array for array in outputs.values() if array.dtype.kind not in "iu"]
+    counts = {**inputs, **outputs}.get("counts")
+    # The rows past those of the last expert may hold anything.
+    results = [array if counts is None else array[: counts.sum()] for array in floats or outputs.values()]
+    return any(
+        np.any(np.isfinite(array) & (array != 0)) and not any(_same(array, each) for each in inputs.values())
+        for array in results
+    )
+
+
+def _same(first: Array, second: Array) -> bool:
+    return first.dtype == second.dtype and first.shape == second.shape and first.tobytes() == second.tobytes()
