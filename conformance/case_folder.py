@@ -41,7 +41,7 @@ def read_claims(path: Path | None) -> Claims:
     """Without a file, every operator and dtype of opset 1 is claimed."""
     if path is None:
         return Claims(name="unnamed backend", supports=all_dtypes())
-    return replace(Claims.from_json(read_json(path, "claims", MAX_TYPED_BYTES), str(path)), launcher="files")
+    return replace(Claims.declared(read_json(path, "claims", MAX_TYPED_BYTES), str(path)), launcher="files")
 
 
 def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = iter) -> int:

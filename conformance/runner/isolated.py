@@ -74,7 +74,7 @@ class IsolatedBackend:
             raise StartError(error.reason, error.declared, spec) from None
         try:
             self.claims = self._within_reach(
-                Claims.from_json(self._local.declared, f"the claims of '{spec}'"), max_ranks
+                Claims.declared(self._local.declared, f"the claims of '{spec}'"), max_ranks
             )
         except BaseException:
             self.close()
@@ -196,7 +196,7 @@ class IsolatedBackend:
         return self._guests
 
     def _introduce(self, guests: Workers) -> None:
-        theirs = Claims.from_json(guests.declared, "the claims of the ranks that joined")
+        theirs = Claims.declared(guests.declared, "the claims of the ranks that joined")
         if replace(theirs, device={}) != replace(self.claims, device={}, max_ranks=None):
             guests.close()
             self._cannot_start[0] = (

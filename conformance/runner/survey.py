@@ -23,7 +23,7 @@ def survey(spec: str) -> Survey:
             return Survey(backend.claims)
     except StartError as error:
         with contextlib.suppress(MoespecError):
-            return Survey(Claims.from_json(error.declared or {}, spec), error.reason)
+            return Survey(Claims.declared(error.declared or {}, spec), error.reason)
         return Survey(None, error.reason)
     except MoespecError as error:
         return Survey(None, str(error))

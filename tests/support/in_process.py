@@ -9,7 +9,7 @@ from moespec.conformance.results import CaseResult, Result
 
 
 def check_backend(backend, cases):
-    claims, twice = Claims.from_json(declared_by(backend), backend.name), repeated(cases)
+    claims, twice = Claims.declared(declared_by(backend), backend.name), repeated(cases)
     history = History()
     for case in cases:
         if exclusion := claims.excludes(case):
