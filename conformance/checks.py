@@ -40,7 +40,7 @@ def assess(problem: Problem, attempt: Attempt, options: Sequence[str]) -> Checke
 def judged(
     problem: Problem, outputs: list[Tensors], options: Sequence[str], suite: int = SUITE_VERSION
 ) -> Result:
-    verdict = problem.expectation(options, suite).judge(list(outputs))
+    verdict = problem.judge(outputs, options, suite)
     lines = [f"rank {each.rank}, {each}" if len(outputs) > 1 else str(each) for each in verdict.failures]
     result = Result("passed") if verdict.passed else Result("failed", "wrong", shorten("\n".join(lines)))
     return replace(
@@ -70,6 +70,8 @@ def _assess_calls(calls: list[tuple[Step, Outcome]], options: Sequence[str]) -> 
 
 
 def _assess_outcome(problem: Problem, outcome: Outcome, options: Sequence[str]) -> Checked:
+    if problem.pooled and not outcome.trouble:
+        outcome = problem.pooled.sampled(outcome, options)
     if problem.breaks or outcome.trouble:
         result, outputs = _without_values(problem, outcome), []
     else:

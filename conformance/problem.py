@@ -13,7 +13,9 @@ from moespec.spec.registry import SUITE_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
 from .cases import Case, digest
 from .execution import BackendCall
-from .judge import Expectation
+from .judge import Expectation, Verdict
+from .sweep.cases import PooledCase
+from .sweep.sample import PooledCall
 
 # Room for an output of the wrong shape, so that the judge can name the shape.
 _SLACK_BYTES = 4 << 20
@@ -29,15 +31,18 @@ class Problem:
     attrs: Attrs
     exact: bool = False
     breaks: str | None = None
+    pooled: PooledCall | None = None
+    """For the experts of a model's sweep, whose outputs are judged and kept as a sample."""
     _expectations: dict[object, Expectation] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
     def of(case: Case) -> "Problem":
-        return Problem(case.op, case.inputs(), case.attrs, case.exact, case.breaks)
+        pooled = case.pooled if isinstance(case, PooledCase) else None
+        return Problem(case.op, case.inputs(), case.attrs, case.exact, case.breaks, pooled)
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.inputs)
+        return self.pooled.digest if self.pooled else digest(self.inputs)
 
     @cached_property
     def input_bytes(self) -> int:
@@ -46,7 +51,7 @@ class Problem:
     @property
     def is_large(self) -> bool:
         """Too large to run twice, or to keep beside another."""
-        return self.input_bytes > _LARGE_BYTES
+        return bool(self.pooled) or self.input_bytes > _LARGE_BYTES
 
     @cached_property
     def max_output_bytes(self) -> int:
@@ -65,6 +70,11 @@ class Problem:
     def call(self) -> BackendCall:
         attrs = operator(self.op).with_defaults(self.attrs)
         return BackendCall(self.op, self.inputs, attrs, self.max_output_bytes, must_refuse=bool(self.breaks))
+
+    def judge(self, outputs: list[Tensors], options: Sequence[str], suite: int) -> Verdict:
+        if self.pooled:
+            return self.pooled.judge(outputs, options, suite)
+        return self.expectation(options, suite).judge(outputs)
 
     def expectation(self, options: Sequence[str], suite: int = SUITE_VERSION) -> Expectation:
         key = (suite, *options)

@@ -3,12 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from moespec.errors import MoespecError
 from moespec.spec.registry import operator
 from .cases import SUITE_VERSION, TIERS, Case, matches
 from .claims import Claims
+from .sweep.cases import sweep
+from .sweep.layer import Layer
+from .sweep.scope import require_admitted
 
 # As in schemas/formats/report.json, so that no run ends in a report that cannot be read.
 _MAX_SHARDS = 100_000
@@ -50,9 +54,19 @@ class Selection:
             raise MoespecError(f"give at most {_MAX_PATTERNS} patterns of {_MAX_PATTERN_LENGTH} characters")
         for op in self.ops:
             operator(op)
+        if self.layer and self.suite_version < 2:
+            raise MoespecError("suite 1 has no sweep of a model")
+
+    @cached_property
+    def layer(self) -> Layer | None:
+        return None if self.model is None else Layer.from_json(self.model)
 
     def cases(self, claims: Claims) -> list[Case]:
-        cases = claims.suite(self.tier, self.seed, self.ops or None, self.suite_version)
+        if self.layer:
+            cases = sweep(self.layer, self.tier, self.seed, self.ops)
+            require_admitted(self.layer, claims, cases, self.ops)
+        else:
+            cases = claims.suite(self.tier, self.seed, self.ops or None, self.suite_version)
         for pattern in self.patterns:
             if not any(matches(case.id, (pattern,)) for case in cases):
                 raise MoespecError(f"no selected case of the {self.tier} tier matches {pattern!r}")

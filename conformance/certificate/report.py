@@ -14,6 +14,7 @@ from moespec.conformance.cases import Case
 from moespec.conformance.claims import Claims
 from moespec.conformance.results import STATUSES, CaseResult
 from moespec.conformance.selection import Selection
+from moespec.conformance.sweep import scope
 from moespec.documents import dump_json, read_json
 from moespec.errors import FormatError
 from .waivers import Waiver
@@ -80,6 +81,9 @@ class Report:
             "The quick tier never certifies.": self.selection.tier == "quick",
             "Only some cases were selected.": bool(self.selection.patterns),
             "This is one shard; merge them all to certify.": shard is not None and shard[1] > 1,
+            "A model's layer is not certified under a waiver.": bool(
+                self.selection.layer and tally(self.cases)["waived"]
+            ),
             "The device was simulated: this ran on the CPU, and certifies no GPU or other accelerator.": (
                 self.backend.simulated
             ),
@@ -118,6 +122,8 @@ class Report:
     @property
     def _conformance(self) -> str:
         """It names the operators, unless the run bears out everything that the backend claims."""
+        if self.selection.layer:
+            return scope.conformance(self.selection.layer, self.cases)
         shown = {case.op for case in self.cases if case.status == "passed" and case.kind != "negative"}
         claimed = [op for op, dtypes in self.backend.supports.items() if dtypes]
         unshown = ", ".join(op for op in claimed if op not in shown)
@@ -126,6 +132,10 @@ class Report:
         caveat = f" No result of {unshown} passed, so that is not certified." if unshown else ""
         names = ", ".join(op for op in claimed if op in shown)
         return f"The backend conforms within its claims for {names}.{caveat}"
+
+    @property
+    def about_the_model(self) -> list[str]:
+        return list(scope.describe(self.selection.layer)) if self.selection.layer else []
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What a call's outputs must be."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,11 +30,13 @@ class Expectation:
         exact: bool,
         options: Iterable[str],
         suite: int = SUITE_VERSION,
+        checks: Callable[[JudgedCall], list[Check]] | None = None,
     ) -> None:
+        """``checks`` takes the place of the operator's own."""
         options = checked_options(options)
         validate(op, list(inputs), attrs)
         attrs = operator(op).with_defaults(attrs)
-        self._op, self._call = op, JudgedCall(inputs, attrs, exact, options, suite)
+        self._checks_of, self._call = checks or CHECKS[op], JudgedCall(inputs, attrs, exact, options, suite)
         self._checks: dict[frozenset[str], list[Check]] = {}
         self._types = [
             infer(op, {name: (array.dtype.name, array.shape) for name, array in rank.items()}, attrs)
@@ -73,7 +75,7 @@ class Expectation:
         """As if ``more`` options were declared."""
         if more not in self._checks:
             with np.errstate(all="ignore"):
-                self._checks[more] = CHECKS[self._op](replace(self._call, options=self._call.options | more))
+                self._checks[more] = self._checks_of(replace(self._call, options=self._call.options | more))
         return self._checks[more]
 
     def _malformed(self, rank: int, outputs: object) -> Iterator[Failure]:

@@ -13,6 +13,7 @@ from moespec.conformance.companions import companion
 from moespec.conformance.execution import MAX_LOG
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
+from moespec.conformance.sweep.cases import PooledCase
 from moespec.spec.constraints import sizes
 from moespec.spec.registry import operator
 from moespec.spec.tensors import Attrs, Tensors
@@ -21,7 +22,7 @@ from .isolated import IsolatedBackend
 from .shrink import shrink
 
 _MOST_SAVED = 12
-# A hang or a runaway allocation costs too much to provoke again and again. Negative cases are small already.
+# A hang or a runaway allocation costs too much to provoke again and again.
 _SHRINKABLE = ("wrong", "stale", "modified", "malformed", "exception", "crash")
 
 
@@ -48,7 +49,7 @@ def save_failures(
     begin: Callable[[str, int], None],
 ) -> Iterator[tuple[Case, str]]:
     """Shrink a varied few of the failures. Yields each with the description of what was saved."""
-    chosen = _varied([entry for entry in failed if entry[1].cause in _SHRINKABLE and not entry[0].breaks])
+    chosen = _varied([entry for entry in failed if entry[1].cause in _SHRINKABLE and _may_shrink(entry[0])])
     if not chosen or not seconds:
         return
     begin("shrinking", len(chosen))
@@ -63,6 +64,11 @@ def save_failures(
             description = shorten(f"{describe_call(problem)}\n{message}", MAX_LOG)
             save_case(writer, SavedCase(case.id, problem, backend.spec), description)
             yield case, description
+
+
+def _may_shrink(case: Case) -> bool:
+    """Negative cases are small already, and each try at a model's experts would copy gigabytes."""
+    return not (case.breaks or isinstance(case, PooledCase))
 
 
 def _varied(failed: Sequence[tuple[Case, Result]]) -> list[tuple[Case, Result]]:

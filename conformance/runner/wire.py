@@ -3,6 +3,7 @@
 worker -> runner   {token, pid}                      on connecting
                    {rank, ranks, backend}            once it is ready, or {unavailable, backend}
 runner -> worker   {op, attrs, ranks, ...} + inputs  to every rank; a rank outside the case gets no tensors
+                   {..., keep}                       the inputs to hold for the next call, which may omit them
 worker -> runner   {trouble, message, log} + outputs
 runner -> worker   {stop}
 """

@@ -54,8 +54,9 @@ def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
     rank, ranks = (world.rank, world.size) if world else (0, 1)
     wire.send(runner, {"rank": rank, "ranks": ranks, "backend": declared})
 
+    kept: Tensors = {}
     try:
-        while _answer(runner, backend, world, *requests.get()):
+        while _answer(runner, backend, world, kept, *requests.get()):
             pass
     except SystemExit as error:
         _leave(error.code if isinstance(error.code, int) else int(error.code is not None))
@@ -71,20 +72,26 @@ def _answer(
     runner: socket.socket,
     backend: Backend,
     world: World | None,
+    kept: Tensors,
     request: dict[str, Any],
     inputs: list[Tensors],
 ) -> bool:
-    """False if the request is to stop."""
+    """False if the request is to stop. ``kept`` has the inputs that the runner need not send again."""
     if "stop" in request:
         return False
     # This timer needs no interpreter lock, so it also ends a hang inside a C extension.
     faulthandler.dump_traceback_later(request["seconds"] + _GRACE_SECONDS, exit=True, file=_STDERR)
+    for tensors in inputs:
+        tensors |= {name: kept[name] for name in request["keep"] if name not in tensors}
+    kept.clear()
     if world:
         backend.groups = world.groups(request["op"], request["attrs"])
     call = BackendCall(
         request["op"], inputs, request["attrs"], request["max_output_bytes"], layout=request["layout"]
     )
     outcome = execute(backend, call) if inputs else Outcome()
+    if inputs and outcome.trouble != "modified":
+        kept |= {name: inputs[0][name] for name in request["keep"]}
     faulthandler.cancel_dump_traceback_later()
     _flush()
     wire.send(

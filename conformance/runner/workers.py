@@ -65,6 +65,7 @@ class Workers:
         self._launch: Launch | None = None
         self._sockets: list[socket.socket] = []
         self._busy = True
+        self._kept: Tensors = {}
 
     @classmethod
     def start(cls, spec: str, limits: Limits, launcher: str = "", ranks: int = 1) -> "Workers":
@@ -187,9 +188,11 @@ class Workers:
             "max_output_bytes": call.max_output_bytes,
             "layout": call.layout,
         }
+        inputs = self._unsent(call.inputs)
+        request["keep"] = list(self._kept)
         for rank, peer in enumerate(self._sockets):
             try:
-                wire.send(peer, request, call.inputs if self.size == 1 else call.inputs[rank : rank + 1])
+                wire.send(peer, request, inputs if self.size == 1 else inputs[rank : rank + 1])
             except OSError:
                 self._died(self._name(rank))
         deadline = time.monotonic() + self.limits.seconds
@@ -204,12 +207,23 @@ class Workers:
                 deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
         self._busy = bool(waiting)
         outcome = combine(answers, ranks)
+        if outcome.trouble == "modified":
+            self._kept = {}
         if waiting and (call.must_refuse or not outcome.trouble):
             late = " and ".join(self._name(rank) for rank in waiting.values())
             raise _Lost(
                 "timeout", f"{late} did not answer within the time limit of {self.limits.seconds:g} s"
             )
         return outcome
+
+    def _unsent(self, inputs: list[Tensors]) -> list[Tensors]:
+        """A worker keeps the read-only inputs of a call on one rank, while calls go on using them."""
+        if len(inputs) != 1:
+            self._kept = {}
+            return inputs
+        unsent = {name: array for name, array in inputs[0].items() if array is not self._kept.get(name)}
+        self._kept = {name: array for name, array in inputs[0].items() if not array.flags.writeable}
+        return [unsent]
 
     def _name(self, rank: int) -> str:
         return "the worker" if self.size == 1 else f"rank {rank}"

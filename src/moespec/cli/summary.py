@@ -64,7 +64,11 @@ def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
 
 
 def print_verdict(console: Console, report: Report) -> None:
-    console.print(Text.assemble((f"{report.verdict.upper()} ", _VERDICTS[report.verdict]), report.statement))
+    for line in report.about_the_model:
+        console.print(one_line(line))
+    console.print(
+        Text.assemble((f"{report.verdict.upper()} ", _VERDICTS[report.verdict]), one_line(report.statement))
+    )
 
 
 def print_waivers(console: Console, report: Report) -> None:

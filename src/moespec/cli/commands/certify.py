@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moespec.cli import options
+from moespec.cli import model_options, options
 from moespec.errors import MoespecError
 from moespec.text import plain_text
 
@@ -40,6 +40,10 @@ def command(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Start no ranks, but let yours join. See `moespec worker`."),
     ] = None,
+    model: model_options.ModelOption = None,
+    expert_shard: model_options.ExpertShardOption = None,
+    tensor_parallel: model_options.TensorParallelOption = None,
+    dtype: model_options.DtypeOption = None,
 ) -> None:
     """Run the conformance suite on a backend, and write its certificate.
 
@@ -53,7 +57,8 @@ def command(
     from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
 
     selection = options.select(tier, seed, op, case, shard)
-    limits = limits_for(tier, timeout, memory)
+    selection = model_options.with_model(selection, model, expert_shard, tensor_parallel, dtype)
+    limits = limits_for(selection.tier, timeout, memory)
     granted = read_waivers(waivers) if waivers else []
     with (
         interruptible(),

@@ -1,0 +1,172 @@
+"""Reading a model's MoE layer from its config. No weight is read, and no code of the model's runs."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moespec.documents import read_json
+from moespec.errors import MoespecError
+from moespec.spec.registry import operator
+from moespec.spec.tensors import largest
+from moespec.text import shorten
+from .families import ACTIVATIONS, FAMILIES, Family, Key
+from .formats import Format, expert_format
+from .layer import ROUTER, Layer
+
+_CONFIG = "config.json"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_MOE_KEY = re.compile("expert|moe")
+# Older checkpoints state their format only in a file of its own.
+_FORMAT_FILES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    "quantize_config.json": lambda document: {"quant_method": "gptq", **document},
+    "hf_quant_config.json": lambda document: {"quant_method": "modelopt", **document["quantization"]},
+}
+
+
+def read_layer(
+    source: str, *, dtype: str | None = None, expert_shard: tuple[int, int] = (1, 1), tensor_parallel: int = 1
+) -> Layer:
+    """``source`` is a folder, a config file or a hub id. ``dtype`` takes the place of the config's."""
+    name, path, beside = _locate(source)
+    outer = read_json(path)
+    try:
+        config = outer | (outer.get("text_config") or {})
+        found = _describe(config, _family(config), _format(config, beside), dtype)
+    except MoespecError as error:
+        raise MoespecError(shorten(f"{source} cannot be tested: {error}")) from None
+    except KeyError as error:
+        raise MoespecError(
+            f"{source} cannot be tested: its description of the format lacks {error}"
+        ) from None
+    except (TypeError, AttributeError) as error:
+        raise MoespecError(
+            shorten(f"{source} has a value of the wrong type in its config: {error}")
+        ) from None
+    parts = {"expert_shard": [*expert_shard], "tensor_parallel": tensor_parallel}
+    return Layer.from_json({"name": shorten(name, 200), **found, **parts})
+
+
+def _locate(source: str) -> tuple[str, Path, Callable[[str], Path | None]]:
+    """The model's name, its config, and the way to its other files."""
+    path = Path(source)
+    if path.exists():
+        config = path / _CONFIG if path.is_dir() else path
+        folder, is_checkpoint = config.parent, config.name == _CONFIG
+        # A certificate is passed on, so it names no more of a path than its last part.
+        name = folder.resolve().name if is_checkpoint else config.stem
+        return (
+            name,
+            config,
+            lambda file: folder / file if is_checkpoint and (folder / file).exists() else None,
+        )
+    if not _HUB_ID.fullmatch(source) or source.endswith(".json"):
+        raise MoespecError(f"{source!r} is neither a folder, a config file nor a hub id such as OWNER/NAME")
+    if (fetched := _fetch(source, _CONFIG)) is None:
+        raise MoespecError(f"{source} is no folder, and its {_CONFIG} could not be fetched from the hub")
+    return source, fetched, partial(_fetch, source)
+
+
+def _fetch(model: str, file: str) -> Path | None:
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise MoespecError(
+            f"{model} is no folder, and a hub id needs `pip install huggingface_hub`; or give its {_CONFIG}"
+        ) from None
+    try:
+        return Path(hf_hub_download(model, file))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:  # The hub's client and its HTTP library have no common base.
+        why = " ".join(str(error).split())
+        raise MoespecError(
+            shorten(f"{model} is no folder, and its {file} could not be fetched: {why}")
+        ) from None
+
+
+def _family(config: Mapping[str, Any]) -> Family:
+    kind = config.get("model_type")
+    if kind is None:
+        raise MoespecError("its config has no model_type")
+    if kind not in FAMILIES:
+        if not any(value and _MOE_KEY.search(key) for key, value in config.items()):
+            raise MoespecError(f"it is a dense model: its config, of the type {kind!r}, names no experts")
+        raise MoespecError(f"the family {kind!r} is not known. These are: {', '.join(FAMILIES)}")
+    family = FAMILIES[kind]
+    if (experts := _value(config, Key(family.E.names, 0))) in (0, 1):
+        raise MoespecError(
+            f"it is a dense model: its config gives {experts} for {' or '.join(family.E.names)}"
+        )
+    for key, values in family.assumes.items():
+        if config.get(key) not in (None, *values):
+            raise MoespecError(f"its {key} is {config[key]!r}, and {kind} is known only with {values[0]!r}")
+    return family
+
+
+def _format(config: Mapping[str, Any], beside: Callable[[str], Path | None]) -> Format:
+    if settings := config.get("quantization_config"):
+        return expert_format(settings)
+    for file, settings_of in _FORMAT_FILES.items():
+        if path := beside(file):
+            return expert_format(settings_of(read_json(path)))
+    return {}
+
+
+def _describe(config: Mapping[str, Any], family: Family, form: Format, dtype: str | None) -> dict[str, Any]:
+    dtype = dtype or config.get("dtype") or config.get("torch_dtype") or family.dtype
+    if dtype is None:
+        raise MoespecError("its config names no dtype; add --dtype")
+    experts = _attrs(config, "Experts", family.experts)
+    if (activation := experts.get("activation", "silu")) not in ACTIVATIONS:
+        raise MoespecError(f"no operator has its activation {activation!r}")
+    router = None if family.router is None else _attrs(config, ROUTER, family.router)
+    if router:
+        key, value = family.grouped_if or ("", None)
+        # To keep every group is to have none.
+        if config.get(key) != value or router.get("num_groups") == router.get("top_groups"):
+            router = {name: each for name, each in router.items() if "group" not in name}
+    return {
+        "family": config["model_type"],
+        "dtype": dtype,
+        **{size: _value(config, getattr(family, size)) for size in "HIEk"},
+        "experts": {
+            **experts,
+            "activation": ACTIVATIONS[activation],
+            **({} if isinstance(form, str) else form),
+        },
+        "expert_biases": family.expert_biases,
+        "router": router,
+        "router_bias": _value(config, family.router_bias),
+        "logits": "float32" if family.float32_logits else dtype,
+        "untested_format": shorten(form, 200) if isinstance(form, str) else "",
+    }
+
+
+def _attrs(config: Mapping[str, Any], op: str, row: Mapping[str, Any]) -> dict[str, Any]:
+    attrs = {name: _value(config, value) for name, value in row.items()}
+    for name, value in attrs.items():
+        if isinstance(value, bool):
+            attrs[name] = int(value)
+        elif operator(op).attributes[name].type == "number" and abs(value) <= largest(np.float32):
+            attrs[name] = float(np.float32(value))
+    return attrs
+
+
+def _value(config: Mapping[str, Any], key: object) -> Any:
+    if not isinstance(key, Key):
+        return key
+    value = next((config[name] for name in key.names if config.get(name) is not None), key.default)
+    if value is None:
+        raise MoespecError(f"its config lacks {' or '.join(key.names)}")
+    if isinstance(value, list):
+        if len(set(value)) != 1:
+            raise MoespecError(
+                f"its layers differ in {key.names[0]}; give a copy of the config with one value"
+            )
+        return value[0]
+    return value
