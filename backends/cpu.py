@@ -27,6 +27,7 @@ class CpuBackend(Backend):
     opset = OPSET_VERSION
     supports = _claims()
     refuses_invalid = True
+    views = True
 
     def __init__(self) -> None:
         self._instruction_set = instruction_set()

@@ -17,6 +17,7 @@ class OnnxFunctionsBackend(Backend):
     opset = OPSET_VERSION
     supports = all_dtypes(BODIES, opset)
     limits = {"DispatchFFNCombine": ("world_size == 1",)}
+    views = True
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
         model = attach_functions(make_model(op, inputs, attrs))

@@ -13,6 +13,7 @@ class ReferenceBackend(Backend):
     opset = OPSET_VERSION
     supports = all_dtypes(opset=opset)
     refuses_invalid = True
+    views = True
 
     def run_ranks(self, op: str, inputs: list[Tensors], attrs: Attrs) -> list[Tensors]:
         return reference(op, inputs, attrs)

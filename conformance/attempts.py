@@ -2,11 +2,12 @@
 
 import time
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from moespec.spec.constraints import sizes
 from .backend import Backend
 from .cases import Case
 from .claims import Claims
@@ -17,6 +18,7 @@ from .problem import Problem
 
 LOSSES = ("crash", "timeout", "memory")
 _REPEAT_ONE_IN = 3
+_REPEAT_ONE_HEAVY_IN = 9
 _MANY_TOKENS = 64
 _LAYOUTS: dict[str, Layout] = {"views": "strided", "rotated": "extreme"}
 
@@ -44,20 +46,24 @@ class Attempt:
 
 
 class History:
-    """The most tokens that one process has had, which say whether a case may move its workspace."""
+    """The largest calls that one process has had. A workspace moves when a call is larger than all before."""
 
     def __init__(self) -> None:
-        self._most: dict[object, int] = {}
+        self._largest: dict[object, Counter[str]] = {}
 
     def may_grow(self, problem: Problem) -> bool:
-        """Note the problem. The first of its kind is not cut unless it is long, as a cut shows less."""
+        """Note the problem. The first of its kind is cut only if long: a whole first call shows more."""
         if problem.breaks:
             return False
-        dtype = next(iter(problem.inputs[0].values())).dtype
-        kind, tokens = (problem.op, dtype, len(problem.inputs)), tokens_of(problem)
-        most = self._most.get(kind)
-        self._most[kind] = max(tokens, most or 0)
-        return tokens >= _MANY_TOKENS or (most is not None and tokens >= most)
+        tokens, first = tokens_of(problem), problem.inputs[0]
+        named = sizes(problem.op, first, problem.attrs)
+        # A workspace may be sized by the tokens, or by the slots times any size, which counts in doublings.
+        slots = tokens * named.get("k", 1)
+        needs = Counter({name: (slots * size).bit_length() for name, size in named.items()}, tokens=tokens)
+        kind = problem.op, next(iter(first.values())).dtype, len(problem.inputs)
+        largest = self._largest.get(kind)
+        self._largest[kind] = needs | (largest or needs)
+        return tokens >= _MANY_TOKENS if largest is None else not needs <= largest
 
 
 def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> list[Step]:
@@ -66,6 +72,7 @@ def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> 
     if problem.breaks:
         # A first call that raises for no reason must not pass for a refusal.
         return [*steps, Step(problem, "again", "refused at first, but not when run again")]
+    grow |= repeat and tokens_of(problem) >= _MANY_TOKENS
     if grow and (few := fewer(problem, claims)) and not few.is_large:
         cut = f"with the case's {tokens_of(problem)} tokens cut to {tokens_of(few)}"
         # A graph is often captured on the second call of a shape, once the first has warmed it up.
@@ -75,11 +82,11 @@ def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> 
         ]
         steps = [*before, *steps, Step(few, "fewer", f"{cut}, right before the whole case, but not after it")]
     if repeat and not problem.is_large:
-        if claims.views:
-            steps.append(Step(problem, "views", "with strided rows"))
         if decoy := rotated(problem, claims):
             steps.append(Step(decoy, "rotated", "with the case's values rotated by one place"))
         steps.append(Step(problem, "again", "right at first, but not when run again after another call"))
+        if claims.views:
+            steps.append(Step(problem, "views", "with strided rows"))
     return steps
 
 
@@ -97,12 +104,13 @@ def attempt(steps: Sequence[Step], run: Executor) -> Attempt:
 
 
 def repeated(cases: Iterable[Case]) -> set[str]:
-    """The ids to ``repeat``: the first of each operator, kind and dtype, and a third of the rest."""
+    """The ids to ``repeat``: the first of each operator, kind and dtype, and a share of the rest."""
     firsts: dict[tuple[str, str, str], str] = {}
     sampled = set()
     for case in cases:
         firsts.setdefault((case.op, case.kind, case.dtype), case.id)
-        if zlib.crc32(case.id.encode()) % _REPEAT_ONE_IN == 0:
+        heavy = not case.breaks and _tokens(case) >= _MANY_TOKENS
+        if zlib.crc32(case.id.encode()) % (_REPEAT_ONE_HEAVY_IN if heavy else _REPEAT_ONE_IN) == 0:
             sampled.add(case.id)
     return sampled | set(firsts.values())
 
@@ -115,8 +123,7 @@ def openers_first(cases: Sequence[Case]) -> list[Case]:
     alike: dict[object, dict[str, int]] = defaultdict(dict)
     for case in cases:
         if case.kind in ("exact", "dense"):
-            shapes = ({name: shape for name, (_, shape) in rank.items()} for rank in case.signatures())
-            alike[case.op, case.dtype, case.ranks][case.id] = token_count(case.op, shapes)
+            alike[case.op, case.dtype, case.ranks][case.id] = _tokens(case)
     openers = set()
     for tokens in alike.values():
         bound = min(max(tokens.values()), _MANY_TOKENS)
@@ -127,3 +134,8 @@ def openers_first(cases: Sequence[Case]) -> list[Case]:
 def in_process(backend: Backend) -> Executor:
     """Run calls with no worker. Several ranks need a backend that overrides `run_ranks`."""
     return partial(execute, backend)
+
+
+def _tokens(case: Case) -> int:
+    shapes = ({name: shape for name, (_, shape) in rank.items()} for rank in case.signatures())
+    return token_count(case.op, shapes)

@@ -40,12 +40,14 @@ def memory_of(array: Array) -> Memory:
 
     An array that is not an input as the suite gave it comes back contiguous, without margins.
     """
-    if isinstance(block := array.base, _Block):
-        flat, offset = np.asarray(block)[block.span].view(array.dtype), MARGIN_BYTES // array.itemsize
-    else:
-        array = np.asarray(array, order="C")
-        flat, offset = array.reshape(-1), 0
-    return Memory(flat, offset, tuple(stride // array.itemsize for stride in array.strides))
+    if not isinstance(block := array.base, _Block):
+        return Memory(np.ravel(array), 0, dense_strides(array.shape))
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return Memory(np.asarray(block)[block.span].view(array.dtype), MARGIN_BYTES // array.itemsize, strides)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def with_room(shape: Sequence[int], dtype: np.dtype[Any], padded: Sequence[int] | None = None) -> Array:
@@ -55,7 +57,7 @@ def with_room(shape: Sequence[int], dtype: np.dtype[Any], padded: Sequence[int] 
     block = _Block(size + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     block.span = slice(start, start + size)
-    strides = np.ndarray(padded, dtype, block, start + MARGIN_BYTES).strides
+    strides = [stride * dtype.itemsize for stride in dense_strides(padded)]
     return np.ndarray(shape, dtype, block, start + MARGIN_BYTES, strides)
 
 

@@ -19,6 +19,7 @@ class _TritonBackend(TorchDeviceBackend):
     opset = kernels.OPSET
     supports = all_dtypes(kernels.OPERATORS, opset)
     limits = {"TopKRouter": (f"E <= {kernels.MOST_ROUTED_EXPERTS}",)}
+    views = True
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
         return kernels.run(op, tensors, attrs, self.groups)

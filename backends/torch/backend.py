@@ -19,6 +19,7 @@ class TorchBackend(TorchDeviceBackend):
     name = "torch"
     opset = plain.OPSET
     supports = all_dtypes(plain.OPERATORS, opset)
+    views = True
 
     def __init__(self, device: str | None = None) -> None:
         super().__init__(device or os.environ.get("MOESPEC_TORCH_DEVICE") or "cpu")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from moespec.conformance import Attrs, Backend, Tensors, Unavailable
+from moespec.conformance import Attrs, Backend, Tensors, Unavailable, memory_of
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +32,13 @@ class TorchDeviceBackend(Backend, ABC):
 
     launcher = "torch"
 
+    def __init_subclass__(cls) -> None:
+        """The claim of views is about one piece of code. A subclass that replaces that must make its own."""
+        super().__init_subclass__()
+        claimant = next(base for base in cls.__mro__ if "views" in vars(base))
+        if any(getattr(claimant, name, None) is not getattr(cls, name) for name in ("run", "compute")):
+            cls.views = False
+
     def __init__(self, device: str, extra: str = "torch") -> None:
         """`device` is a torch device such as "cuda" or "xpu:1". Without an index, LOCAL_RANK gives it."""
         require("torch", extra)
@@ -41,20 +48,25 @@ class TorchDeviceBackend(Backend, ABC):
 
     @abstractmethod
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-        """`run`, on contiguous tensors that are on the device. The outputs must be there too."""
+        """`run`, on the device, where the outputs must be too. Without `views`, tensors are contiguous."""
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
         import torch
 
         from moespec.kernels.tensors import float32_precision, same_bytes, to_numpy, to_torch
 
-        tensors = {name: to_torch(array, self.device) for name, array in inputs.items()}
+        memories = {name: memory_of(array) for name, array in inputs.items()}
+        blocks = {name: to_torch(memory.flat, self.device) for name, memory in memories.items()}
+        tensors = {
+            name: blocks[name].as_strided(inputs[name].shape, memory.strides, memory.offset)
+            for name, memory in memories.items()
+        }
         with torch.no_grad(), float32_precision(tf32="tf32" in self.options):
-            outputs = self.compute(op, dict(tensors), attrs)
+            outputs = self.compute(op, tensors, attrs)
         # The kernels saw copies, so the suite's own check of the inputs cannot see this.
-        for name, array in inputs.items():
-            if not same_bytes(to_numpy(tensors[name]), array):
-                raise RuntimeError(f"{op} modified its input {name} on the device")
+        for name, memory in memories.items():
+            if not same_bytes(to_numpy(blocks[name]), memory.flat):
+                raise RuntimeError(f"{op} modified its input {name}, or the memory beside it, on the device")
         for name, tensor in outputs.items():
             if tensor.device.type != self.device.type:
                 raise RuntimeError(f"{op} left its output {name} on {tensor.device}, not on {self.device}")
