@@ -20,7 +20,10 @@ LOSSES = ("crash", "timeout", "memory")
 _REPEAT_ONE_IN = 3
 _REPEAT_ONE_HEAVY_IN = 9
 _MANY_TOKENS = 64
-_LAYOUTS: dict[str, Layout] = {"views": "strided", "rotated": "extreme"}
+_LAID_OUT: dict[str, tuple[str, Layout]] = {
+    "rotated": ("with the case's values rotated by one place", "extreme"),
+    "views": ("with strided rows", "strided"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Step:
     name: str = ""
     when: str = ""
     """What the message of its failure starts with."""
+    layout: Layout = "dense"
+
+    @staticmethod
+    def named(problem: Problem, name: str) -> "Step":
+        """With the layout that goes with the name."""
+        return Step(problem, name, *_LAID_OUT.get(name, ("", "dense")))
 
 
 @dataclass(frozen=True)
@@ -83,10 +92,10 @@ def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> 
         steps = [*before, *steps, Step(few, "fewer", f"{cut}, right before the whole case, but not after it")]
     if repeat and not problem.is_large:
         if decoy := rotated(problem, claims):
-            steps.append(Step(decoy, "rotated", "with the case's values rotated by one place"))
+            steps.append(Step.named(decoy, "rotated"))
         steps.append(Step(problem, "again", "right at first, but not when run again after another call"))
         if claims.views:
-            steps.append(Step(problem, "views", "with strided rows"))
+            steps.append(Step.named(problem, "views"))
     return steps
 
 
@@ -94,7 +103,7 @@ def attempt(steps: Sequence[Step], run: Executor) -> Attempt:
     calls, seconds = [], None
     for step in steps:
         call, started = step.problem.call, time.perf_counter()
-        outcome = run(replace(call, layout=_LAYOUTS.get(step.name, "dense")))
+        outcome = run(replace(call, layout=step.layout))
         calls.append((step, outcome))
         if not step.name:
             seconds = round(time.perf_counter() - started, 4)

@@ -110,7 +110,7 @@ def _shrink(
 
     with contextlib.suppress(TimeoutError):
         shrink(problem.op, failing.inputs, problem.attrs, still_fails)
-    return smallest
+    return smallest[0], smallest[1] + backend.hint(smallest[0], result)
 
 
 def _alike(a: Result, b: Result) -> bool:

@@ -14,9 +14,11 @@ from moespec.conformance.backend import Unavailable
 from moespec.conformance.cases import Case
 from moespec.conformance.checks import Checked, assess, check
 from moespec.conformance.claims import Claims
+from moespec.conformance.companions import companion
 from moespec.conformance.discovery import IN_PROCESS
 from moespec.conformance.execution import BackendCall, Outcome
 from moespec.conformance.problem import Problem
+from moespec.conformance.results import Result
 from moespec.errors import MoespecError
 from moespec.text import shorten
 from .launch import missing_launcher
@@ -114,26 +116,47 @@ class IsolatedBackend:
         return outcome
 
     def check(self, problem: Problem, *, repeat: bool = True) -> Checked:
-        return assess(problem, self.attempt(problem, repeat=repeat), self.claims.options)
+        return self._explained(
+            problem, assess(problem, self.attempt(problem, repeat=repeat), self.claims.options)
+        )
 
     def check_alone(self, problem: Problem, call: str = "") -> Checked:
         """One call, with its inputs laid out as they are for the ``call`` that a result names."""
-        return assess(problem, self._attempt(problem, [Step(problem, call)]), self.claims.options)
+        return self._check(problem, [Step.named(problem, call)])
 
     def replay(self, problem: Problem) -> Checked:
         """Every test that a run may make of a problem: as a first call, then as a larger one."""
         plain, grown = (steps_for(problem, self.claims, repeat=True, grow=grow) for grow in (False, True))
-        checked = assess(problem, self._attempt(problem, plain), self.claims.options)
-        if checked.result.status != "passed" or len(grown) == len(plain):
-            return checked
-        self.restart()
-        return assess(problem, self._attempt(problem, grown), self.claims.options)
+        checked = self._check(problem, plain)
+        if checked.result.status == "passed" and len(grown) > len(plain):
+            self.restart()
+            checked = self._check(problem, grown)
+        return self._explained(problem, checked)
+
+    def hint(self, problem: Problem, result: Result) -> str:
+        """A line for the end of the message, if the poison in the margins is what makes the result wrong."""
+        if result.cause != "wrong" or result.failed_call == "views" or problem.is_large:
+            return ""
+        poisoned = Step.named(problem, result.failed_call)
+        steps = replace(poisoned, layout="harmless"), poisoned
+        # In this order, since a call that fails only once is not the margins' doing.
+        if [self._check(problem, [step]).result.status for step in steps] != ["passed", "failed"]:
+            return ""
+        return "\nIt passes with zeros beside the inputs, so the kernel reads outside them."
 
     def attempt(self, problem: Problem, *, repeat: bool) -> Attempt:
-        if not self._local.alive and not self._guests:
+        if self._local.size != self.processes_for(len(problem.inputs)) and not self._guests:
             self._history = History()
         grow = self._history.may_grow(problem)
         return self._attempt(problem, steps_for(problem, self.claims, repeat=repeat, grow=grow))
+
+    def _check(self, problem: Problem, steps: list[Step]) -> Checked:
+        return assess(problem, self._attempt(problem, steps), self.claims.options)
+
+    def _explained(self, problem: Problem, checked: Checked) -> Checked:
+        result = checked.result
+        failing = companion(problem, result.failed_call, self.claims) or problem
+        return replace(checked, result=replace(result, message=result.message + self.hint(failing, result)))
 
     def _attempt(self, problem: Problem, steps: list[Step]) -> Attempt:
         made = attempt(steps, self.run)

@@ -6,6 +6,7 @@ import pytest
 
 from moespec.backends.torch import TorchBackend
 from moespec.conformance import Unavailable
+from moespec.conformance.memory import laid_out
 from moespec.errors import MoespecError
 from moespec.spec.registry import operator, operators
 from moespec.spec.tensors import BFLOAT16
@@ -81,6 +82,29 @@ def test_an_input_modified_on_the_device_is_noticed():
 
     with pytest.raises(RuntimeError, match="modified its input rows"):
         Scribbler("cpu").run("Combine", COMBINE, {})
+
+
+@pytest.mark.parametrize(("layout", "stride"), [("dense", 4), ("strided", 8)])
+def test_margins_and_strides_reach_the_device_and_a_write_there_is_noticed(layout, stride):
+    class Overrunner(TorchBackend):
+        def compute(self, op, tensors, attrs):
+            rows = tensors["rows"]
+            past = rows.as_strided((1,), (1,), rows.storage_offset() + stride + 4)
+            assert (rows.stride(), rows.storage_offset() * 4 % 512) == ((stride, 1), 0)
+            assert past.isnan()
+            past.zero_()
+            return super().compute(op, tensors, attrs)
+
+    inputs = {name: laid_out(array, layout, 0) for name, array in COMBINE.items()}
+    with pytest.raises(RuntimeError, match="rows, or the memory beside it"):
+        Overrunner("cpu").run("Combine", inputs, {})
+
+
+def test_other_kernels_do_not_inherit_the_claim_of_views():
+    own = {"compute": lambda self, op, tensors, attrs: {}}
+    bodies = [{"name": "renamed"}, own, {**own, "views": True}]
+    assert [type("Mine", (TorchBackend,), body).views for body in bodies] == [True, False, True]
+    assert not type("Mine", (type("Mixin", (), own), TorchBackend), {}).views
 
 
 def test_an_output_on_another_device_is_noticed():

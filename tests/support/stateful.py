@@ -9,7 +9,7 @@ from moespec.conformance import Backend
 
 class Right(Backend):
     name = "right"
-    supports = {"TopKRouter": ["float32"], "Combine": ["float32"]}
+    supports = dict.fromkeys(("TopKRouter", "Combine"), ("float32",))
 
     def run(self, op, inputs, attrs):
         return reference(op, inputs, attrs)
