@@ -10,6 +10,7 @@ import pytest
 from moespec.conformance import all_dtypes, memory_of
 from moespec.conformance.attempts import History, Step, attempt, in_process, openers_first, steps_for
 from moespec.conformance.cases import suite
+from moespec.conformance.certificate.verify import verify
 from moespec.conformance.checks import assess
 from moespec.conformance.claims import Claims
 from moespec.conformance.companions import fewer, rotated, tokens_of
@@ -61,7 +62,7 @@ def test_the_fault_fails_verifies_and_replays(tmp_path, name, op, cause, call, w
     failed = next(case for case in with_status(report_of(tmp_path), "failed") if "shrunk" in case)
     assert (failed["cause"], failed.get("failed_call")) == (cause, call)
     assert words in failed["shrunk"]
-    assert "flaw" not in moespec("verify", tmp_path).out.lower()
+    assert verify(tmp_path).flaws == []
     replayed = moespec("replay", tmp_path / "failures" / failed["id"], *backend)
     assert (replayed.status, words in replayed.out) == (1, True)
 
