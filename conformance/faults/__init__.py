@@ -1,7 +1,7 @@
 """The suite's own score: faulty backends, and which case catches each. docs/faults.md describes it."""
 
-from .campaign import Finding, hunt
+from .campaign import Finding, hunt, possible
 from .catalogue import catalogue
 from .fault import Fault, FaultyBackend
 
-__all__ = ["Fault", "FaultyBackend", "Finding", "catalogue", "hunt"]
+__all__ = ["Fault", "FaultyBackend", "Finding", "catalogue", "hunt", "possible"]

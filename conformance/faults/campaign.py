@@ -17,6 +17,7 @@ from moespec.conformance.attempts import (
     steps_for,
 )
 from moespec.conformance.cases import Case, Track, digest
+from moespec.conformance.cases.search import Space
 from moespec.conformance.checks import assess
 from moespec.conformance.claims import Claims
 from moespec.conformance.problem import Problem
@@ -25,10 +26,11 @@ from moespec.conformance.stepwise import CorrectBackend
 from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, Style
 from moespec.spec.call import TensorInfo
 from moespec.spec.reference import reference
-from moespec.spec.registry import OPSET_VERSION
+from moespec.spec.registry import operator
 from moespec.spec.tensors import Tensors
 from .baseline import all_close, is_usual_test
 from .fault import Fault, FaultyBackend, PlantedCrash
+from .realistic import UNLIMITED
 
 _CATCHES = ("wrong", "stale", "modified", "accepted")
 
@@ -49,8 +51,23 @@ class Finding:
         return bool(self.case) and not self.mistake
 
 
+def possible(faults: Sequence[Fault], claims: Claims) -> list[Fault]:
+    """The faults that a kernel with these claims can have."""
+    if claims.name == UNLIMITED:
+        return list(faults)
+    spaces = {
+        op: Space(operator(op), claims.conditions(op)) for op, dtypes in claims.supports.items() if dtypes
+    }
+    return [each for each in faults if each.kernel.op in spaces and each.can_occur(spaces[each.kernel.op])]
+
+
 def hunt(
-    faults: Sequence[Fault], cases: Sequence[Case], *, baseline: bool = True, track: Track = iter
+    faults: Sequence[Fault],
+    cases: Sequence[Case],
+    claims: Claims,
+    *,
+    baseline: bool = True,
+    track: Track = iter,
 ) -> list[Finding]:
     """Each fault is planted in a float32 kernel and in a low-precision one, and runs until its first failure.
 
@@ -62,8 +79,6 @@ def hunt(
         # The two tests must not share a fault's stale state.
         backends = FaultyBackend(each.fault, each.style), FaultyBackend(each.fault)
         by_operator[each.fault.kernel.op].append((each, *backends))
-    # The extra calls keep to these claims. Without views, a fault of strides could not show.
-    claims = Claims(name="faulty", supports={}, opset=OPSET_VERSION, views=True)
     twice, history = repeated(cases), History()
     for case in track(openers_first(_varied(cases))):
         trial, usual = (

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from moespec.conformance.cases.search import Space
 from moespec.conformance.stepwise import CorrectBackend, Kernel
 from moespec.conformance.stepwise.styles import FLOAT32, Style
 from moespec.spec.constraints import holds
@@ -22,7 +23,7 @@ class PlantedCrash(Exception):
 class Fault:
     """``when`` confines the fault to some calls, in the constraint language. ``source`` is where it was seen.
 
-    ``tier`` is the first that can show it.
+    ``tier`` is the first that can show it. ``varies`` is an attribute that two calls must differ in.
     """
 
     label: str
@@ -32,6 +33,7 @@ class Fault:
     when: str = ""
     source: str = ""
     tier: str = "full"
+    varies: str = ""
 
     @property
     def name(self) -> str:
@@ -39,6 +41,13 @@ class Fault:
 
     def applies(self, inputs: Mapping[str, Any], attrs: Attrs) -> bool:
         return not self.when or holds(self.when, self.kernel.op, inputs, attrs)
+
+    def can_occur(self, space: Space) -> bool:
+        """Whether it can strike a call of its operator that some claims admit."""
+        conditions = [self.when] if self.when else []
+        if self.varies and (example := space.example(*conditions)):
+            conditions.append(f"{self.varies} != {example[self.varies]!r}")
+        return space.admits(*conditions)
 
 
 class FaultyBackend(CorrectBackend):

@@ -9,9 +9,10 @@ from typer.testing import CliRunner
 from moespec.cli.main import build_app
 from moespec.conformance import calibration, faults
 from moespec.conformance.cases import suite
-from moespec.conformance.faults import Fault, FaultyBackend, catalogue, hunt
+from moespec.conformance.faults import Fault, FaultyBackend, catalogue, hunt, possible
 from moespec.conformance.faults.defects import crash, truncated
 from moespec.conformance.faults.fault import after, instead
+from moespec.conformance.faults.realistic import UNLIMITED, realistic_claims
 from moespec.conformance.stepwise import KERNELS, CorrectBackend
 from moespec.conformance.stepwise.kernels.dispatch import Combine
 from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION
@@ -21,6 +22,8 @@ from moespec.spec.registry import operators
 from moespec.spec.tensors import BFLOAT16
 from support.in_process import check_backend
 
+ANY = realistic_claims()[UNLIMITED]
+
 
 @cache
 def combine_cases():
@@ -28,7 +31,7 @@ def combine_cases():
 
 
 def finding_of(change):
-    return hunt([Fault("planted", "", Combine, change)], combine_cases())[0]
+    return hunt([Fault("planted", "", Combine, change)], combine_cases(), ANY)[0]
 
 
 def faults_command(*arguments):
@@ -53,6 +56,35 @@ def test_every_fault_is_well_formed():
         assert fault.what.endswith(".")
         if fault.when:
             check_expression(fault.when, fault.kernel.op)
+
+
+@pytest.mark.parametrize(
+    ("claims", "name", "occurs"),
+    [
+        ("swiglu-128", "Experts/lost-tail-1024", True),
+        ("swiglu-128", "Experts/lost-tail-16", False),
+        ("swiglu-128", "Experts/tanh-gelu", False),
+        ("swiglu-128", "Combine/row-0-skipped", False),
+        ("swiglu-256", "Experts/ids-in-8-bits", False),
+        ("geglu-64", "Experts/tanh-gelu", True),
+        ("geglu-64", "Experts/ignores-activation", True),
+        ("geglu-64", "Experts/caches-without-activation", False),
+        ("pipeline-64", "Experts/caches-without-activation", True),
+        ("gpt-oss-block-32", "QuantizedExperts/one-token-ignores-limit", True),
+    ],
+)
+def test_a_fault_can_occur_only_where_the_claims_leave_it_room(claims, name, occurs):
+    faults = [fault for fault in catalogue() if fault.name == name]
+    assert (len(faults), possible(faults, realistic_claims()[claims])) == (1, faults * occurs)
+
+
+def test_the_command_scores_a_fault_inside_claims():
+    result = faults_command(
+        "--claims", "geglu-64", "--fault", "Experts/ignores-activation", "--tier", "quick"
+    )
+    assert (result.exit_code, "-moved" in result.output) == (0, True)
+    assert "Inside geglu-64, it caught 1 of the 1 faults" in result.output
+    assert "no claims are called 'geglu'" in str(faults_command("--claims", "geglu").exception)
 
 
 def test_a_fault_that_only_low_precision_hides_survives(monkeypatch):
@@ -91,7 +123,7 @@ def test_allclose_sees_a_gross_fault_and_misses_a_fine_one():
         Fault("planted", "", Combine, after("total", lambda k, out, e=e: out * e)) for e in (1.5, 1.0001)
     ]
     gross, _, fine, _ = hunt(
-        planted, [case for case in suite("full", ops=["Combine"]) if case.group == "mix"]
+        planted, [case for case in suite("full", ops=["Combine"]) if case.group == "mix"], ANY
     )
     assert (gross.caught, gross.caught_by_allclose) == (True, True)
     assert (fine.caught, fine.caught_by_allclose) == (True, False)

@@ -42,12 +42,15 @@ def _of_any_operator(kernel: type[Kernel]) -> Iterator[Fault]:
     for name, attribute in op.attributes.items():
         if not attribute.required and name not in _STRUCTURAL:
             change = assuming(**{name: attribute.default})
-            yield Fault(f"ignores-{name}", f"The attribute {name} is ignored.", kernel, change)
+            when = f"{name} != {attribute.default!r}"
+            yield Fault(f"ignores-{name}", f"The attribute {name} is ignored.", kernel, change, when)
             what = f"Compiled kernels are cached under a key without {name}."
-            yield Fault(f"caches-without-{name}", what, kernel, stale_attribute(name))
+            yield Fault(f"caches-without-{name}", what, kernel, stale_attribute(name), varies=name)
     for name, tensor in op.inputs.items():
         if tensor.optional:
-            yield Fault(f"ignores-{name}", f"The input {name} is ignored.", kernel, ignoring(name))
+            yield Fault(
+                f"ignores-{name}", f"The input {name} is ignored.", kernel, ignoring(name), f"present({name})"
+            )
     yield Fault(
         "modifies-input",
         f"The last element of {first} is overwritten.",
@@ -131,10 +134,11 @@ def _of_products(kernel: type[Kernel]) -> Iterator[Fault]:
             staged_in_float16(name),
             when,
         )
+    depths = [size for size in "HIKm" if size in op.sizes]
     for tile in (16, 1024):
-        yield Fault(
-            f"lost-tail-{tile}", f"Dot products stop at their last whole {tile}.", kernel, lost_tail(tile)
-        )
+        when = " or ".join(f"{size} > {tile} and {size} % {tile} != 0" for size in depths)
+        what = f"Dot products stop at their last whole {tile}."
+        yield Fault(f"lost-tail-{tile}", what, kernel, lost_tail(tile), when)
     for dtype in ("float16", "bfloat16"):
         what = f"In {dtype}, dot products are rounded to it after each 32 terms."
         yield Fault(

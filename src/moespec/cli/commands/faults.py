@@ -1,6 +1,7 @@
 """moespec faults"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from moespec.conformance.calibration import Score
+    from moespec.conformance.cases import Case
+    from moespec.conformance.claims import Claims
     from moespec.conformance.faults import Finding
 
 _ALARMS_SHOWN = 5
@@ -31,61 +34,90 @@ def command(
         int,
         typer.Option(metavar="N", min=0, help="Run the correct backends on this many seeds, from --seed on."),
     ] = 1,
+    claims: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Only inside these claims: 'any', or a realistic one. May be repeated."
+        ),
+    ] = None,
 ) -> None:
     """Score the suite itself: it must fail every faulty backend, and pass every correct one.
 
     Exits 1 if a fault survives or a correct backend fails.
     """
-    from moespec import OPSET_VERSION
     from moespec.cli.progress import tracked
     from moespec.cli.summary import make_console
     from moespec.conformance.calibration import calibrate
-    from moespec.conformance.cases import suite
-    from moespec.conformance.faults import catalogue, hunt
+    from moespec.conformance.faults import catalogue, hunt, possible
+    from moespec.conformance.faults.realistic import UNLIMITED, realistic_claims
+    from moespec.spec.registry import operator
 
-    cases = suite(tier.value, seed, op, opset=OPSET_VERSION)
-    operators = {case.op for case in cases}
+    if unknown := [name for name in claims or () if name not in realistic_claims()]:
+        raise MoespecError(f"no claims are called {unknown[0]!r}; there are {', '.join(realistic_claims())}")
+    operators = [operator(name).name for name in op or ()]
     chosen = [
         each
         for each in catalogue()
-        if each.kernel.op in operators and (not fault or any(text in each.name for text in fault))
+        if (not op or each.kernel.op in operators) and (not fault or any(text in each.name for text in fault))
     ]
     if not chosen:
         raise MoespecError(f"no fault's name has {' or '.join(map(repr, fault or ()))} in it")
     too_large = [each for each in chosen if each.tier == "large" and tier != options.Tier.large]
     runnable = [each for each in chosen if each not in too_large]
+    selected = [realistic_claims()[name].only(operators) for name in claims or realistic_claims()]
 
-    console = make_console()
-    findings = hunt(runnable, cases, track=lambda items: tracked("Faults", items))
-    _print_findings(console, findings, explain=bool(fault))
+    console, findings = make_console(), list["Finding"]()
+    for claim in selected:
+        if faults := possible(runnable, claim):
+            cases, unlimited = (
+                _inside(claim, tier.value, seed, {each.kernel.op for each in faults}),
+                claim.name == UNLIMITED,
+            )
+            found = hunt(
+                faults, cases, claim, baseline=unlimited, track=partial(tracked, f"Faults in {claim.name}")
+            )
+            _print_findings(console, found, "" if unlimited else claim.name, explain=bool(fault))
+            findings += found
     for each in too_large:
         console.print(f"Not run: {each.name} shows only with --tier large.", style="yellow")
 
     scores: list[Score] = []
     if seeds and not fault:
-        drawn = [
-            case
+        # Most cases lie inside several of the claims.
+        drawn = {
+            repr(case): case
             for number in range(seed, seed + seeds)
-            for case in suite(tier.value, number, op, opset=OPSET_VERSION)
-        ]
-        scores = calibrate(tracked("Correct backends", drawn))
+            for claim in selected
+            for case in _inside(claim, tier.value, number, claim.supports)
+        }
+        scores = calibrate(tracked("Correct backends", list(drawn.values())))
         _print_scores(console, scores, seeds)
     if not findings or not all(each.caught for each in findings) or any(each.false_alarms for each in scores):
         raise typer.Exit(1)
 
 
-def _print_findings(console: "Console", findings: Sequence["Finding"], *, explain: bool) -> None:
+def _inside(claims: "Claims", tier: str, seed: int, ops: Iterable[str]) -> list["Case"]:
+    from moespec.conformance.cases import SUITE_VERSION
+
+    return [case for case in claims.suite(tier, seed, list(ops), SUITE_VERSION) if not claims.excludes(case)]
+
+
+def _print_findings(console: "Console", findings: Sequence["Finding"], within: str, *, explain: bool) -> None:
+    """Inside limited claims, the faults that were caught are only counted."""
     from moespec.cli.summary import indented
 
     # A fault counts as caught only in both of its kernels, so the worse finding speaks for it.
     pairs = list(zip(findings[::2], findings[1::2], strict=True))
     rows = [(min(pair, key=lambda each: each.caught), pair[0].caught_by_allclose) for pair in pairs]
     width = max((len(each.fault.name) for each in findings), default=0)
-    console.print(f"{'Fault':{width}}  allclose  Caught by", style="bold")
+    if not within:
+        console.print(f"{'Fault':{width}}  allclose  Caught by", style="bold")
     # What needs attention comes last, where it stays on the screen.
     for each, by_allclose in sorted(rows, key=lambda row: not row[0].caught):
+        if within and each.caught and not explain:
+            continue
         outcome = f"NO CATCH: {each.mistake} ({each.case})" if each.mistake else each.case
-        usual = "caught" if by_allclose else "missed"
+        usual = "" if within else "caught" if by_allclose else "missed"
         line = f"{each.fault.name:{width}}  {usual:8}  {outcome or f'SURVIVED in {each.style.name}'}"
         console.print(line, style="" if each.caught else "red")
         if explain or not each.caught:
@@ -93,10 +125,9 @@ def _print_findings(console: "Console", findings: Sequence["Finding"], *, explai
             only = each.fault.when and f"Only when {each.fault.when}."
             console.print(indented("\n".join(filter(None, (each.fault.what, only, source, each.message)))))
     caught, usually = sum(each.caught for each, _ in rows), sum(by_allclose for _, by_allclose in rows)
-    console.print(
-        f"\nThe suite caught {caught} of {len(rows)} faults; allclose on random data, {usually}.",
-        style="bold",
-    )
+    unlimited = f"\nThe suite caught {caught} of {len(rows)} faults; allclose on random data, {usually}."
+    limited = f"Inside {within}, it caught {caught} of the {len(rows)} faults that can occur."
+    console.print(limited if within else unlimited, style="bold")
 
 
 def _print_scores(console: "Console", scores: Sequence["Score"], seeds: int) -> None:
