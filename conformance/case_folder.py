@@ -1,5 +1,6 @@
 """The road by files: cases in ONNX's test-data layout, and judging the outputs that a vendor wrote."""
 
+import filecmp
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from onnx import numpy_helper
 
 from moespec.documents import MAX_TYPED_BYTES, dump_json, read_json
 from moespec.errors import FormatError, MoespecError
-from moespec.files import inside, make_folder, read_bytes, write_bytes
+from moespec.files import inside, make_folder, read_bytes, refuse_foreign, write_bytes
 from moespec.spec.inference import infer
 from moespec.spec.onnx.model import make_model
 from moespec.spec.reference import reference
@@ -18,9 +19,10 @@ from moespec.spec.tensors import Array, Tensors
 from moespec.text import MAX_MESSAGE, shorten
 from .backend import all_dtypes
 from .cases import Case, Track
-from .certificate.folder import CertificateWriter
+from .certificate.evidence import with_evidence
 from .certificate.report import Report
 from .certificate.waivers import Waiver, waive
+from .certificate.writer import writing_certificate
 from .checks import check
 from .claims import Claims
 from .execution import BackendCall, Outcome, combine
@@ -31,7 +33,12 @@ from .tensorfile import can_encode
 
 INDEX = "cases.json"
 REFUSED = "refused.txt"
+_MODEL = "model.onnx"
 _DATA = "test_data_set_0"
+_GOLDEN = "golden"
+# How our files begin. A model's first fields are its IR version and its producer.
+_OUR_INDEX = rb'\s*\{\s*"format":\s*"moespec-cases"'
+_OUR_MODEL = rb"(?s)\x08.\x12\x07moespec"
 _NOT_WRITTEN = Result(
     "not_run", "unavailable", f"{INDEX} does not list this case's inputs; write the cases again"
 )
@@ -51,8 +58,11 @@ def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = 
     if not claimed:
         raise MoespecError("none of the selected cases is inside the claims")
     make_folder(out)
+    refuse_foreign(inside(out, INDEX), _OUR_INDEX)
+    earlier = [path for case in claimed for path in _earlier_files(out, case)]
     # Should this be interrupted, an earlier index must not vouch for a mixture of two runs' files.
-    inside(out, INDEX).unlink(missing_ok=True)
+    for path in (out / INDEX, *earlier):
+        path.unlink(missing_ok=True)
     entries = []
     for case in track(claimed):
         problem = Problem.of(case)
@@ -60,16 +70,14 @@ def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = 
         for rank, (inputs, outputs) in enumerate(zip(problem.inputs, golden, strict=True)):
             folder = _rank_folder(case, rank)
             model = make_model(case.op, inputs, case.attrs)
-            write_bytes(inside(out, f"{folder}/model.onnx"), [model.SerializeToString()])
-            for role, values, tensors in (
-                ("input", model.graph.input, inputs),
-                ("output", model.graph.output, outputs),
+            write_bytes(inside(out, f"{folder}/{_MODEL}"), [model.SerializeToString()])
+            for prefix, values, tensors in (
+                (f"{_GOLDEN}/output", model.graph.output, outputs),
+                (f"{_DATA}/input", model.graph.input, inputs),
             ):
                 for number, value in enumerate(values if tensors else ()):
                     tensor = numpy_helper.from_array(tensors[value.name], value.name)
-                    write_bytes(
-                        inside(out, f"{folder}/{_DATA}/{role}_{number}.pb"), [tensor.SerializeToString()]
-                    )
+                    write_bytes(inside(out, f"{folder}/{prefix}_{number}.pb"), [tensor.SerializeToString()])
         entries.append(
             {"id": case.id, "ranks": case.ranks, "must_refuse": bool(case.breaks), "inputs": problem.digest}
         )
@@ -87,7 +95,9 @@ def judge_files(
     if not outputs_folder.is_dir():
         raise FormatError(f"{outputs_folder} is not a folder")
     if outputs_folder.samefile(cases_folder):
-        raise MoespecError(f"{cases_folder} holds the golden outputs; write yours to a folder of their own")
+        raise MoespecError(
+            f"{cases_folder} holds the cases and their golden outputs; write yours to a folder of their own"
+        )
     selection, claims = (
         Selection.from_json(index["selection"]),
         Claims.from_json(index["backend"], str(index_path)),
@@ -102,20 +112,68 @@ def judge_files(
     )
     cases, results = selection.cases(claims), []
     written = {entry["id"]: entry["inputs"] for entry in index["cases"]}
-    writer = CertificateWriter(out)
-    for case in track(cases):
-        if exclusion := claims.excludes(case):
-            result = Result("outside", message=exclusion)
-        elif case.id not in written or written[case.id] != (problem := Problem.of(case)).digest:
-            result = _NOT_WRITTEN
-        else:
-            checked = check(problem, _StoredRun(outputs_folder, case), claims.options)
-            result = replace(checked.result, seconds=None)
-            if checked.outputs:
-                writer.add_outputs(case.id, checked.outputs)
-        results.append(waive(CaseResult.of(case, result), waivers, report.day))
-    report = replace(report, cases=results)
-    return report, writer.finish(report)
+    with writing_certificate(out) as writer:
+        for case in track(cases):
+            if exclusion := claims.excludes(case):
+                result = Result("outside", message=exclusion)
+            elif case.id not in written or written[case.id] != (problem := Problem.of(case)).digest:
+                result = _NOT_WRITTEN
+            else:
+                checked = check(problem, _StoredRun(outputs_folder, case), claims.options)
+                result, member = with_evidence(case, problem, checked)
+                if member:
+                    writer.add(member)
+            results.append(waive(CaseResult.of(case, replace(result, seconds=None)), waivers, report.day))
+        passed = [case for case, each in zip(cases, results, strict=True) if each.status == "passed"]
+        copied = _copied(cases_folder, index["version"], outputs_folder, passed)
+        report = replace(report, copied=copied).with_results(cases, results)
+        return report, writer.finish(report)
+
+
+def _earlier_files(out: Path, case: Case) -> list[Path]:
+    """The tensors that an earlier run left for the case. They are ours only if the model beside them is."""
+    found = []
+    for folder in (inside(out, case.id), *inside(out, case.id).glob("rank_*")):
+        files = [*folder.glob(f"{_DATA}/input_*.pb"), *folder.glob(f"{_GOLDEN}/output_*.pb")]
+        if not (folder / _GOLDEN).exists() and not case.breaks:
+            # Version 1 kept the goldens where a program's outputs go.
+            files += folder.glob(f"{_DATA}/output_*.pb")
+        refuse_foreign(folder / _MODEL, _OUR_MODEL)
+        for path in files:
+            if not (folder / _MODEL).exists():
+                refuse_foreign(path)
+            found.append(inside(out, path.relative_to(out).as_posix()))
+    return found
+
+
+def _copied(cases_folder: Path, version: int, outputs_folder: Path, passed: Sequence[Case]) -> int:
+    """How many of the cases may have passed by a copy of version 1, whose goldens lie where outputs go.
+
+    A right program often writes a golden's very bytes. That is suspect only beside a copy of the case's
+    inputs, or if it is so in every case.
+    """
+    if version > 1:
+        try:
+            if read_json(inside(outputs_folder, INDEX), "cases")["version"] > 1:
+                return 0
+        except FormatError:
+            return 0
+    goldens = _DATA if version == 1 else _GOLDEN
+    valid = [case for case in passed if not case.breaks]
+    identical = beside_inputs = 0
+    for case in valid:
+        folders = [_rank_folder(case, rank) for rank in range(case.ranks)]
+        same = [
+            filecmp.cmp(path, golden, shallow=False)
+            for folder in folders
+            for path in (outputs_folder / folder / _DATA).glob("output_*.pb")
+            if (golden := cases_folder / folder / goldens / path.name).is_file()
+        ]
+        if all(same):
+            identical += bool(same)
+            own = outputs_folder / folders[0]
+            beside_inputs += (own / _MODEL).exists() or (own / _DATA / "input_0.pb").exists()
+    return identical if identical == len(valid) else beside_inputs
 
 
 def _check_tier(selection: Selection) -> None:

@@ -80,7 +80,9 @@ def _add_operator(found: Coverage, space: Space, claims: Claims, passed: list[Ca
         sizes = {
             name: [call.value(name) for case in own for call in calls[case.id]] for name in _shown_sizes(op)
         }
-        ranges = ", ".join(f"{name} {_span(values)}" for name, values in sizes.items())
+        # A size that the data decides has no value here.
+        known = {name: [each for each in values if each is not None] for name, values in sizes.items()}
+        ranges = ", ".join(f"{name} {_span(values)}" for name, values in known.items() if values)
         found.sentences.append(f"{subject}: {len(own):,} case{'s' * (len(own) != 1)} passed, with {ranges}.")
     tried = {fact for _, fact in seen}
     words = {subject: ", ".join(each[fact] for fact in each if fact in tried) for subject, each in others}
@@ -100,8 +102,7 @@ def _shown_sizes(op: Operator) -> list[str]:
     return [name for name in (*op.sizes, *op.attributes) if len(name) == 1] + [*op.groups.values()]
 
 
-def _span(values: list[Any]) -> str:
-    known = [value for value in values if value is not None]
+def _span(known: list[Any]) -> str:
     return f"{min(known):,}" if min(known) == max(known) else f"from {min(known):,} to {max(known):,}"
 
 

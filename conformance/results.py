@@ -26,6 +26,7 @@ class Result:
     log: str = ""
     inputs: str = ""
     outputs: str = ""
+    trivial: bool = False
     error_ratio: float | None = None
     statistic_ratio: float | None = None
     seconds: float | None = None
@@ -51,7 +52,9 @@ class CaseResult(Result):
 
     def to_json(self) -> dict[str, Any]:
         entries = {"id": self.id, "status": self.status, **vars(self)}
-        return {key: value for key, value in entries.items() if value not in (None, "")}
+        return {
+            key: value for key, value in entries.items() if value not in (None, "") and value is not False
+        }
 
 
 def storable_ratio(ratio: float | None) -> float | None:

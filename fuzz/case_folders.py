@@ -11,9 +11,10 @@ from damage import damage_file, fuzz, run
 from onnx import numpy_helper
 
 import moespec as api
-from moespec.conformance.cases import suite
+from moespec.conformance.claims import Claims
 from moespec.conformance.judge import judge
-from support.runner import moespec, report_of, with_status
+from moespec.conformance.selection import Selection
+from support.runner import moespec, report_of, right_outputs, with_status
 
 _CLAIMS: dict[str, Any] = {
     "name": "acme",
@@ -30,7 +31,7 @@ _CLAIMS: dict[str, Any] = {
     "max_ranks": 4,
 }
 _OPS = list(_CLAIMS["supports"])
-_CASES = {case.id: case for case in suite("quick", ops=_OPS)}
+_CASES = {case.id: case for case in Selection("quick", ops=(*_OPS,)).cases(Claims(**_CLAIMS))}
 _SIZES = [0, 1, 2, -1, 1 << 20, 1 << 31, 1 << 62]
 
 
@@ -40,9 +41,10 @@ def prepare(sound: Path) -> None:
     for op in _OPS:
         cases, outputs = sound / op / "cases", sound / op / "outputs"
         moespec("cases", "--claims", sound / "claims.json", "--tier", "quick", "--op", op, "--out", cases)
-        shutil.copytree(cases, outputs, ignore=shutil.ignore_patterns("input_*", "*.onnx", "*.json"))
-        for data in outputs.glob("*/negative/**/test_data_set_0"):
-            (data / "refused.txt").write_text("invalid")
+        right_outputs(cases, outputs)
+        for data in cases.glob("*/negative/**/test_data_set_0"):
+            (own := outputs / data.relative_to(cases)).mkdir(parents=True)
+            (own / "refused.txt").write_text("invalid")
         assert moespec("judge", cases, outputs, "--out", sound / "certificate").status == 0
         shutil.rmtree(cases / op)
 
@@ -112,7 +114,7 @@ def trial(sound: Path, work: Path, rng: random.Random) -> str:
     assert status != 2 or target == "index", "a bad output fails its own case only"
     if status != 2:
         verified = run("verify", work / "certificate")
-        assert (verified.status, "intact" in verified.out) == (status, True), verified
+        assert (verified.status, "intact" in verified.out) == (status or 3, True), verified
         for case in with_status(report_of(work / "certificate"), "passed"):
             if target == "outputs" and "outputs" in case and path.is_relative_to(outputs / case["id"]):
                 _assert_conforms(case["id"], outputs)

@@ -4,18 +4,16 @@ import contextlib
 import json
 import random
 import shutil
+import zipfile
 from pathlib import Path
 
 from damage import damage_file, fuzz, run
 
-from moespec.conformance.cases import digest
-from moespec.conformance.certificate.folder import MANIFEST, REPORT, outputs_name
-from moespec.conformance.certificate.html import render_html
-from moespec.conformance.certificate.report import read_report
-from moespec.conformance.tensorfile import decode
+from moespec.conformance.certificate.archive import CERTIFICATE, MANIFEST, REPORT, open_certificate
 from moespec.errors import MoespecError
-from support.runner import QUICK_COMBINE, certify, forge, moespec, report_of, reseal, with_status
+from support.runner import QUICK_COMBINE, certify, forge, members_of, moespec, repack, report_of, reseal
 
+_FORMAT_1 = Path(__file__).parents[1] / "tests/frozen/certificates/0.1.0-conforming.zip"
 _WAIVERS = {"waivers": [{"cases": ["Combine/edge"], "reason": "The last column", "expires": "2999-01-01"}]}
 
 
@@ -39,44 +37,44 @@ def prepare(sound: Path) -> None:
         "BatchMatMulReduceScatterAlltoAll",
     )
     moespec("cases", "--out", sound / "cases", *QUICK_COMBINE, "--case", "Combine/edge/float32")
+    shutil.unpack_archive(_FORMAT_1, sound / "old")
 
 
-def _damaged(sound: Path, work: Path, rng: random.Random) -> tuple[Path, bool]:
-    """A damaged copy, and whether its forger went on to mend the manifest."""
+def _damaged(sound: Path, work: Path, rng: random.Random) -> Path:
+    """A copy with a damaged file or member, whose forger often mends the checksums and the summary."""
     folder = Path(shutil.copytree(sound, work / sound.name))
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    path = rng.choice([folder / REPORT, rng.choice(files)])
-    damage_file(path, rng)
-    sealed = rng.random() < 0.8 and path.is_file() and path.stat().st_size < 1 << 20 and path.name != MANIFEST
-    if sealed:
+    if is_file := (folder / CERTIFICATE).exists():
+        if rng.random() < 0.3:
+            damage_file(folder / CERTIFICATE, rng)
+            return folder
+        with zipfile.ZipFile(folder / CERTIFICATE) as archive:
+            archive.extractall(folder)
+    names = sorted(members_of(folder) if is_file else json.loads((folder / MANIFEST).read_bytes())["files"])
+    name = rng.choice([REPORT, rng.choice(names if is_file else [*names, MANIFEST])])
+    damage_file(path := folder / name, rng)
+    plain = path.is_file() and not path.is_symlink() and path.stat().st_size < 1 << 20
+    if is_file:
+        repack(folder, {name: path.read_bytes() if plain else None})
+    elif plain and name != MANIFEST and rng.random() < 0.8:
         reseal(folder)
-    if sealed and path.name == REPORT and rng.random() < 0.8:
-        with contextlib.suppress(MoespecError, ValueError):
+    if plain and name == REPORT and rng.random() < 0.8:
+        with contextlib.suppress(MoespecError, ValueError, KeyError, TypeError):
             forge(folder, lambda report: None)
-    return folder, sealed
+    return folder
 
 
-def _verify(folder: Path, *sounds: Path, sealed: bool = True) -> str:
-    """What verifies has the outputs of the sound certificates, and no pass that they lack."""
+def _verify(folder: Path, *sounds: Path) -> str:
+    """What verifies has the outputs of the sound certificates, and no pass or certificate that they lack."""
     ran = run("verify", folder, "--html", folder.parent / "page.html")
     if "The certificate is intact" not in ran.out:
         assert ran.status in (1, 2), ran
         return f"exit {ran.status}"
-    stated = json.loads((folder / REPORT).read_bytes())
+    assert ran.status or report_of(sounds[0])["summary"]["certifies"]
     known = {case["id"]: case for sound in sounds for case in report_of(sound)["cases"]}
-    for case in stated["cases"]:
-        if "outputs" in case:
-            outputs = decode((folder / outputs_name(case["id"])).read_bytes())
-            assert digest(outputs) == known[case["id"]]["outputs"]
-            assert (case["status"] == "passed") == (known[case["id"]]["status"] == "passed")
-    assert all(known[case["id"]]["status"] == "passed" for case in with_status(stated, "passed"))
-    assert (folder / "report.html").read_bytes().split() == render_html(
-        read_report(folder / REPORT)[0]
-    ).split()
-    for path in () if sealed else sounds[0].rglob("*.*"):
-        assert (
-            path.name == MANIFEST or path.read_bytes() == (folder / path.relative_to(sounds[0])).read_bytes()
-        )
+    with open_certificate(folder) as certificate:
+        for case in certificate.report.cases:
+            assert not case.outputs or case.outputs == known[case.id]["outputs"]
+            assert case.status != "passed" or known[case.id]["status"] == "passed"
     return "intact"
 
 
@@ -84,7 +82,7 @@ def trial(sound: Path, work: Path, rng: random.Random) -> str:
     reader = rng.choice(["verify"] * 5 + ["merge"] * 3 + ["compare", "replay", "waivers", "overwrite"])
     if reader == "merge":
         first, second = rng.sample([sound / "shard1", sound / "shard2"], 2)
-        ran = run("merge", _damaged(first, work, rng)[0], second, "--out", work / "merged")
+        ran = run("merge", _damaged(first, work, rng), second, "--out", work / "merged")
         return f"merge: {'exit 2' if ran.status == 2 else _verify(work / 'merged', first, second)}"
     judge = ("judge", sound / "cases", work, "--out")
     if reader == "waivers":
@@ -93,20 +91,21 @@ def trial(sound: Path, work: Path, rng: random.Random) -> str:
         if path.is_symlink():
             return "waivers: a link, which the user may name"
         ran = run(*judge, work / "out", "--waivers", path)
-        assert ran.status == 2 or run("verify", work / "out").status == ran.status
+        assert ran.status == 2 or "is intact" in run("verify", work / "out").out
         return f"waivers: exit {ran.status}"
-    original = sound / rng.choice(["failing", "mixed", "mixed", "ranks"])
     if reader == "replay":
-        saved = Path(shutil.copytree(min((sound / "failing").rglob("case.json")).parent, work / "saved"))
-        damage_file(rng.choice(sorted(saved.iterdir())), rng)
+        folder = _damaged(sound / "failing", work, rng)
+        saved = min(name for name in members_of(sound / "failing") if name.startswith("failures/"))
         # Without a backend it reads the case, and stops short of a worker.
-        return f"replay: {'read' if 'add --backend' in run('replay', saved).err else 'refused'}"
-    folder, sealed = _damaged(original, work, rng)
+        ran = run("replay", rng.choice([folder, folder / CERTIFICATE]) / saved)
+        return f"replay: {'read' if 'add --backend' in ran.err else 'refused'}"
+    original = sound / rng.choice(["failing", "mixed", "mixed", "ranks", "old"])
+    folder = _damaged(original, work, rng)
     if reader == "compare":
         return f"compare: exit {run('compare', folder, original, '--out', work / 'page.html').status}"
     if reader == "overwrite":
         return f"overwrite: exit {run(*judge, folder).status}"
-    return f"verify: {_verify(folder, original, sealed=sealed)}"
+    return f"verify: {_verify(folder, original)}"
 
 
 if __name__ == "__main__":

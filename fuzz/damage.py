@@ -86,6 +86,9 @@ def damage_json(document: Any, rng: random.Random) -> None:
 
 def damage_bytes(data: bytes, rng: random.Random) -> bytes:
     start = rng.randint(0, min(len(data), rng.choice([16, 200, len(data)])))
+    if data.startswith(b"PK") and rng.random() < 0.5:
+        # A zip file's directory is at its end.
+        start = max(0, len(data) - rng.randint(0, rng.choice([22, 600])))
     end = start + rng.choice([0, 1, 1, 1, 4, 8, len(data)])
     patch = rng.choice([b"", rng.randbytes(1), rng.randbytes(4), b"\xff" * 8, b"\0" * 4, data[:end]])
     return data[:start] + patch + data[end:]

@@ -59,8 +59,11 @@ def render_html(*reports: Report) -> bytes:
     listed = {(case.op, case.dtype) for report in reports for case in report.cases}
     ops = [op.name for op in operators() if any(op.name == name for name, _ in listed)]
     dtypes = [dtype for dtype in _DTYPES if any(dtype == name for _, name in listed)]
+    calls = {frozenset(case.inputs for case in report.cases if case.inputs) for report in reports}
     page = _environment().get_template("report.html.j2")
-    return page.render(reports=reports, ops=ops, dtypes=dtypes, listed=listed).encode()
+    return page.render(
+        reports=reports, ops=ops, dtypes=dtypes, listed=listed, same_cases=len(calls) == 1
+    ).encode()
 
 
 def _position(ratio: float) -> float:

@@ -1,6 +1,5 @@
 """junit.xml, for a CI system's test page."""
 
-import math
 from itertools import groupby
 from xml.etree import ElementTree
 
@@ -25,7 +24,8 @@ def render_junit(report: Report) -> bytes:
         root.attrib |= {"tests": str(len(report.cases) + 1), "errors": "1"}
         suite = ElementTree.SubElement(root, "testsuite", name="run", tests="1", failures="0", errors="1")
         run = ElementTree.SubElement(suite, "testcase", classname="moespec", name="run")
-        ElementTree.SubElement(run, "error", message=report.statement)
+        error = ElementTree.SubElement(run, "error", message=plain_text(report.statement))
+        error.text = plain_text("\n".join(report.coverage.gaps))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
@@ -37,8 +37,7 @@ def _counts(cases: list[CaseResult]) -> dict[str, str]:
         "failures": str(counts["failed"]),
         "errors": str(counts["not_run"]),
         "skipped": str(counts["waived"] + counts["outside"]),
-        # Python's own sum rounds differently from 3.12 on, and `verify` compares this text.
-        "time": f"{math.fsum(case.seconds or 0 for case in cases):.3f}",
+        "time": f"{sum(case.seconds or 0 for case in cases):.3f}",
     }
 
 

@@ -3,8 +3,8 @@
 import platform
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, date, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any, Literal
 
 from moespec.conformance.cases import Case
 from moespec.conformance.claims import Claims
+from moespec.conformance.coverage import Coverage, coverage
 from moespec.conformance.results import STATUSES, CaseResult
 from moespec.conformance.selection import Selection
 from moespec.conformance.sweep import scope
-from moespec.documents import dump_json, read_json
+from moespec.documents import dump_json, parse_json
 from moespec.errors import FormatError
 from .waivers import Waiver
 
@@ -47,13 +48,42 @@ class Report:
     host: Mapping[str, str] = field(default_factory=_host)
     adapter: str
     folder: str
+    resumed: int = 0
+    copied: int = 0
     waivers: list[Waiver] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    """Format 1 has none, and its summary is that of a run without gaps."""
     cases: list[CaseResult] = field(default_factory=list)
     overturned: Mapping[str, str] = field(default_factory=dict)
     """The cases that passed and that a later suite's judge fails, with why. `verify` finds them."""
 
     def suite_cases(self) -> list[Case]:
         return self.selection.cases(self.backend)
+
+    def with_results(self, cases: Sequence[Case], results: Iterable[CaseResult]) -> "Report":
+        """The report of these results, with what they cover."""
+        report = replace(self, cases=list(results))
+        telling = (each for each in report.cases if each.status == "passed" and each.outputs)
+        shown = {each.id for each in telling if not each.trivial} - self.overturned.keys()
+        if self.selection.model:
+            found = _model_coverage(report, shown)
+        else:
+            found = coverage(self.backend, cases, shown)
+        # Nobody expects a part of a run to reach the floor, and it never certifies.
+        return replace(report, coverage=replace(found, gaps=[]) if self._narrowings else found)
+
+    @property
+    def subject(self) -> str:
+        layer = self.selection.layer
+        return f"a layer of {layer.name}" if layer else f"{self.selection.tier} tier"
+
+    @property
+    def models_by_claims(self) -> dict[str, list[str]]:
+        """The real models that the claims admit, together where the same claims do."""
+        alike: dict[str, list[str]] = {}
+        for model, claims in self.coverage.models.items():
+            alike.setdefault("; ".join(claims), []).append(model)
+        return alike
 
     @property
     def day(self) -> date:
@@ -71,24 +101,32 @@ class Report:
         # Refusals alone show nothing: a backend that only raises would earn them all.
         computed = any(case.status == "passed" and case.kind != "negative" for case in self.cases)
         shown = computed or (counts["passed"] and (self.selection.patterns or self.selection.shard))
-        return "passed" if shown and not counts["not_run"] and not self.overturned else "incomplete"
+        lacking = counts["not_run"] or self.overturned or self.coverage.gaps
+        doubtful = self.copied and not self._narrowings
+        return "passed" if shown and not lacking and not doubtful else "incomplete"
 
     @property
-    def reservations(self) -> list[str]:
-        """Why even a run that passes is no certificate."""
+    def _narrowings(self) -> list[str]:
         shard = self.selection.shard
         reasons = {
             "The quick tier never certifies.": self.selection.tier == "quick",
             "Only some cases were selected.": bool(self.selection.patterns),
             "This is one shard; merge them all to certify.": shard is not None and shard[1] > 1,
-            "A model's layer is not certified under a waiver.": bool(
-                self.selection.layer and tally(self.cases)["waived"]
-            ),
+        }
+        return [reason for reason, applies in reasons.items() if applies]
+
+    @property
+    def reservations(self) -> list[str]:
+        """Why even a run in which every case passes is no certificate."""
+        reasons = {
+            "The run is below the coverage floor, so it does not certify.": self.coverage.gaps,
+            f"The files of {self.copied:,} cases may be copies of the golden outputs, so the run does not "
+            "certify. Write the cases again, and the outputs to an empty folder.": self.copied,
             "The device was simulated: this ran on the CPU, and certifies no GPU or other accelerator.": (
                 self.backend.simulated
             ),
         }
-        return [reason for reason, applies in reasons.items() if applies]
+        return self._narrowings + [reason for reason, applies in reasons.items() if applies]
 
     @property
     def certifies(self) -> bool:
@@ -109,7 +147,8 @@ class Report:
                 f"{len(self.overturned):,} of {claimed:,} claimed cases passed by the rules of suite "
                 f"{self.selection.suite_version}, and fail today's judge. Run the suite again."
             )
-        if self.verdict == "passed":
+        computed = any(case.status == "passed" and case.kind != "negative" for case in self.cases)
+        if self.verdict == "passed" or (computed and not sentences):
             sentences.append(f"{counts['passed']:,} of {claimed:,} claimed cases passed.")
         elif not sentences:
             sentences.append("No result was checked, and that is not a pass.")
@@ -117,6 +156,8 @@ class Report:
             sentences.append(f"{counts['waived']:,} did not pass, under a waiver.")
         if self.certifies:
             sentences.append(self._conformance)
+        elif layer := self.selection.layer:
+            sentences.append(f"This run is about a layer of {layer.name} alone.")
         return " ".join(sentences + self.reservations)
 
     @property
@@ -124,14 +165,8 @@ class Report:
         """It names the operators, unless the run bears out everything that the backend claims."""
         if self.selection.layer:
             return scope.conformance(self.selection.layer, self.cases)
-        shown = {case.op for case in self.cases if case.status == "passed" and case.kind != "negative"}
-        claimed = [op for op, dtypes in self.backend.supports.items() if dtypes]
-        unshown = ", ".join(op for op in claimed if op not in shown)
-        if not unshown and not self.selection.ops:
-            return "The backend conforms within its claims."
-        caveat = f" No result of {unshown} passed, so that is not certified." if unshown else ""
-        names = ", ".join(op for op in claimed if op in shown)
-        return f"The backend conforms within its claims for {names}.{caveat}"
+        names = ", ".join(op for op in self.selection.ops if self.backend.supports.get(op))
+        return f"The backend conforms within its claims{names and f' for {names}'}."
 
     @property
     def about_the_model(self) -> list[str]:
@@ -156,6 +191,7 @@ class Report:
         nested = {
             "selection": self.selection.to_json(),
             "backend": self.backend.to_json(),
+            "coverage": asdict(self.coverage),
             "waivers": [waiver.to_json() for waiver in self.waivers],
             "cases": [case.to_json() for case in self.cases],
         }
@@ -165,10 +201,27 @@ class Report:
         )
 
 
-def read_report(path: Path) -> tuple[Report, dict[str, Any]]:
+def _model_coverage(report: Report, shown: set[str]) -> Coverage:
+    """A model's floor is its whole sweep, as far as the claims go. A waiver excuses none of it."""
+    sentences, gaps = [], [] if shown else ["No case of the model passed with a result that counts."]
+    for op in dict.fromkeys(case.op for case in report.cases):
+        counts = tally(case for case in report.cases if case.op == op)
+        total = sum(counts.values())
+        outside = f"; {counts['outside']:,} are outside the claims" if counts["outside"] else ""
+        sentences.append(f"{op}: {counts['passed']:,} of the model's {total:,} cases passed{outside}.")
+        if missing := total - counts["passed"] - counts["outside"]:
+            gaps.append(f"{op}: {missing:,} of the model's cases are inside the claims and did not pass.")
+    return Coverage(gaps, sentences)
+
+
+def parse_report(data: bytes, path: Path, format_version: int) -> tuple[Report, dict[str, Any]]:
     """The report, and the summary that the file states, which only `verify` has a use for."""
-    document = read_json(path, "report")
+    document = parse_json(data, path, "report")
+    if (document["version"], "coverage" in document) != (format_version, format_version > 1):
+        raise FormatError(f"{path} is not a report of format {format_version}")
     del document["format"], document["version"]
+    if "coverage" in document:
+        document["coverage"] = Coverage(**document["coverage"])
     stated = document.pop("summary")
     try:
         datetime.fromisoformat(document["created"])

@@ -13,15 +13,20 @@ from pathlib import Path
 
 from moespec.conformance.attempts import LOSSES, Attempt, repeated
 from moespec.conformance.cases import Case
-from moespec.conformance.certificate.folder import CertificateWriter
+from moespec.conformance.certificate.evidence import Member, with_evidence
 from moespec.conformance.certificate.report import Report
 from moespec.conformance.certificate.waivers import Waiver, waive
-from moespec.conformance.checks import Checked, assess
+from moespec.conformance.certificate.writer import prepare_folder, writing_certificate
+from moespec.conformance.checks import assess
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import CaseResult, Result
 from moespec.conformance.selection import Selection
 from .failures import save_failures
 from .isolated import IsolatedBackend
+from .journal import Journal, open_journal, remove_journal
+from .observer import Observer
+from .resume import resume
+from .sources import Sources
 
 # After so many losses in a row an operator is given up, since each hang costs the whole time limit.
 _PATIENCE = {"crash": 20, "timeout": 3, "memory": 3}
@@ -29,18 +34,12 @@ _MAX_LOGS = 200
 # Cases that have run and wait to be judged.
 _BACKLOG = 8
 _NO_MEMORY = Result("not_run", "unavailable", "the runner has too little memory for this case")
-
-
-class Observer:
-    """Told what a run is doing. This one keeps quiet."""
-
-    def begin(self, task: str, total: int) -> None: ...
-
-    def advance(self, result: Result | None = None) -> None: ...
+_UNREACHED = Result("not_run", "interrupted", "the run was interrupted")
 
 
 def certify(
     backend: IsolatedBackend,
+    sources: Sources,
     selection: Selection,
     out: Path,
     *,
@@ -50,7 +49,8 @@ def certify(
 ) -> tuple[Report, str]:
     """Run the selection and write its certificate. Returns the report and the fingerprint.
 
-    Ctrl-C ends the run early, with a report that says so.
+    Ctrl-C ends the run early, with a report that says so. The same call then resumes it, as it does a run
+    that was killed.
     """
     observer, started = observer or Observer(), time.monotonic()
     cases = selection.cases(backend.claims)
@@ -61,54 +61,63 @@ def certify(
         folder=str(out),
         waivers=list(waivers),
     )
-    results = {
+    outside = {
         case.id: Result("outside", message=why) for case in cases if (why := backend.claims.excludes(case))
     }
-    claimed = [case for case in cases if case.id not in results]
-    writer = CertificateWriter(out)
-    with contextlib.suppress(KeyboardInterrupt):
-        observer.begin(backend.claims.name, len(claimed))
-        _Run(backend, writer, observer, results).run(claimed)
-        unwaived = [case for case in claimed if not any(each.covers(case.id, report.day) for each in waivers)]
-        failed = [(case, results[case.id]) for case in unwaived if results[case.id].status == "failed"]
-        for case, description in save_failures(backend, failed, writer, shrink_seconds, observer.begin):
-            results[case.id] = replace(results[case.id], shrunk=description)
-            observer.advance()
-    with _uninterrupted():
-        backend.close()
-        unreached = Result("not_run", "interrupted", "the run was interrupted")
-        listed = [CaseResult.of(case, results.get(case.id, unreached)) for case in cases]
-        report = replace(
-            report,
-            seconds=round(time.monotonic() - started, 1),
-            host={**report.host, **backend.joined},
-            cases=[waive(result, waivers, report.day) for result in listed],
-        )
-        return report, writer.finish(report)
+    claimed = [case for case in cases if case.id not in outside]
+    prepare_folder(out)
+    with open_journal(out, sources) as journal:
+        resumed = resume(backend, report, claimed, journal, sources, observer)
+        results = journal.results
+        saved: list[Member] = []
+        with contextlib.suppress(KeyboardInterrupt):
+            observer.begin(backend.claims.name, len(claimed))
+            _Run(backend, journal, observer).run(claimed)
+            unwaived = [
+                case for case in claimed if not any(each.covers(case.id, report.day) for each in waivers)
+            ]
+            failed = [(case, results[case.id]) for case in unwaived if results[case.id].status == "failed"]
+            for case, description, members in save_failures(backend, failed, shrink_seconds, observer.begin):
+                saved += members
+                results[case.id] = replace(results[case.id], shrunk=description)
+                observer.advance()
+        with _uninterrupted():
+            backend.close()
+            found = {**results, **outside}
+            listed = (CaseResult.of(case, found.get(case.id, _UNREACHED)) for case in cases)
+            report = replace(
+                report,
+                seconds=round(time.monotonic() - started, 1),
+                host={**report.host, **backend.joined},
+                resumed=resumed,
+            ).with_results(cases, (waive(result, waivers, report.day) for result in listed))
+            with writing_certificate(out) as writer:
+                for member in (*journal.members(found), *saved):
+                    writer.add(member)
+                fingerprint = writer.finish(report)
+            if not report.interrupted:
+                remove_journal(out)
+            return report, fingerprint
 
 
 class _Run:
     """Runs cases one at a time, in order, while a second thread judges those that have run."""
 
-    def __init__(
-        self,
-        backend: IsolatedBackend,
-        writer: CertificateWriter,
-        observer: Observer,
-        results: dict[str, Result],
-    ) -> None:
-        self._results = results
+    def __init__(self, backend: IsolatedBackend, journal: Journal, observer: Observer) -> None:
         self._backend = backend
-        self._writer = writer
+        self._journal = journal
         self._observer = observer
         self._streaks: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
         self._pending: deque[Future[None]] = deque()
-        self._logs = 0
+        self._logs = sum(bool(result.log) for result in journal.results.values())
 
     def run(self, cases: list[Case]) -> None:
         twice = repeated(cases)
+        left = [case for case in cases if case.id not in self._journal.results]
+        for result in self._journal.results.values():
+            self._observer.advance(result)
         with _prompt_threads(), ThreadPoolExecutor(1) as judge:
-            for case in self._backend.in_launch_order(cases):
+            for case in self._backend.in_launch_order(left):
                 try:
                     self._start(case, judge, repeat=case.id in twice)
                 except MemoryError:
@@ -138,15 +147,14 @@ class _Run:
     def _judge(self, case: Case, problem: Problem, made: Attempt) -> None:
         try:
             checked = assess(problem, made, self._backend.claims.options)
+            result, member = with_evidence(case, problem, checked)
         except MemoryError:
-            checked = Checked(_NO_MEMORY)
-        if checked.outputs:
-            self._writer.add_outputs(case.id, checked.outputs)
-        self._logs += bool(checked.result.log)
-        self._record(case, checked.result if self._logs <= _MAX_LOGS else replace(checked.result, log=""))
+            result, member = _NO_MEMORY, None
+        self._logs += bool(result.log)
+        self._record(case, result if self._logs <= _MAX_LOGS else replace(result, log=""), member)
 
-    def _record(self, case: Case, result: Result) -> None:
-        self._results[case.id] = result
+    def _record(self, case: Case, result: Result, member: Member | None = None) -> None:
+        self._journal.add(case.id, result, member)
         self._observer.advance(result)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, zip_longest
 
 from moespec.conformance.cases import Case
-from moespec.conformance.certificate.folder import CertificateWriter
-from moespec.conformance.certificate.saved_case import MAX_INPUT_BYTES, SavedCase, save_case
+from moespec.conformance.certificate.evidence import Member
+from moespec.conformance.certificate.saved_case import MAX_INPUT_BYTES, SavedCase, saved_members
 from moespec.conformance.companions import companion
 from moespec.conformance.execution import MAX_LOG
 from moespec.conformance.problem import Problem
@@ -44,11 +44,10 @@ def describe_call(problem: Problem) -> str:
 def save_failures(
     backend: IsolatedBackend,
     failed: Sequence[tuple[Case, Result]],
-    writer: CertificateWriter,
     seconds: float,
     begin: Callable[[str, int], None],
-) -> Iterator[tuple[Case, str]]:
-    """Shrink a varied few of the failures. Yields each with the description of what was saved."""
+) -> Iterator[tuple[Case, str, list[Member]]]:
+    """Shrink a varied few of the failures. Yields each with its description and the members to save."""
     chosen = _varied([entry for entry in failed if entry[1].cause in _SHRINKABLE and _may_shrink(entry[0])])
     if not chosen or not seconds:
         return
@@ -62,8 +61,7 @@ def save_failures(
         problem, message = _shrink(backend, Problem.of(case), result, time.monotonic() + share)
         if problem.input_bytes <= MAX_INPUT_BYTES:
             description = shorten(f"{describe_call(problem)}\n{message}", MAX_LOG)
-            save_case(writer, SavedCase(case.id, problem, backend.spec), description)
-            yield case, description
+            yield case, description, saved_members(SavedCase(case.id, problem, backend.spec), description)
 
 
 def _may_shrink(case: Case) -> bool:

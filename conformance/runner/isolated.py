@@ -63,8 +63,8 @@ class IsolatedBackend:
         self.printed = False
         self.joined: dict[str, str] = {}
         """A description of the ranks that joined."""
-        self._limits = limits
-        self._meeting = meeting
+        self.limits = limits
+        self.meeting = meeting
         self._guests: Workers | None = None
         self._cannot_start: dict[int, str] = {}
         self._last_sound: Problem | None = None
@@ -179,23 +179,23 @@ class IsolatedBackend:
     def _within_reach(self, claims: Claims, max_ranks: int | None) -> Claims:
         if claims.launcher not in ("mpi", "torch", IN_PROCESS):
             raise Unavailable(f"the launcher of '{self.spec}' must be 'mpi' or 'torch'")
-        if claims.launcher == IN_PROCESS and self._meeting:
+        if claims.launcher == IN_PROCESS and self.meeting:
             raise MoespecError(f"'{self.spec}' computes all ranks in one process, so no ranks can join")
-        launched_here = claims.launcher != IN_PROCESS and not self._meeting
+        launched_here = claims.launcher != IN_PROCESS and not self.meeting
         if launched_here and (missing := missing_launcher(claims.launcher)):
             return replace(claims, max_ranks=1, max_ranks_reason=missing)
         return replace(claims, max_ranks=max_ranks)
 
     def _workers_for(self, processes: int) -> Workers:
-        if processes > 1 and self._meeting:
-            return self._guests_for(processes, self._meeting)
+        if processes > 1 and self.meeting:
+            return self._guests_for(processes, self.meeting)
         if processes in self._cannot_start:
             raise Unavailable(self._cannot_start[processes])
         if self._local.size != processes:
             # One group at a time, since each holds device memory.
             self._local.close()
             try:
-                self._local = Workers.start(self.spec, self._limits, self.claims.launcher, processes)
+                self._local = Workers.start(self.spec, self.limits, self.claims.launcher, processes)
             except StartError as error:
                 what = f"on {processes} ranks" if processes > 1 else "again"
                 self._cannot_start[processes] = f"the backend did not start {what}: {error}"
@@ -205,9 +205,9 @@ class IsolatedBackend:
     def _guests_for(self, processes: int, meeting: Meeting) -> Workers:
         if self._guests is None:
             self._local.close()
-            self._guests = Workers(self._limits)
+            self._guests = Workers(self.limits)
             try:
-                self._guests = Workers.join(meeting.listener, meeting.token, self._limits)
+                self._guests = Workers.join(meeting.listener, meeting.token, self.limits)
             except StartError as error:
                 self._cannot_start[0] = f"no ranks joined: {error}"
             else:

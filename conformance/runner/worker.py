@@ -18,7 +18,7 @@ from moespec.conformance.memory import with_room
 from moespec.errors import MoespecError
 from moespec.spec.tensors import Tensors
 from moespec.text import plain_text, shorten
-from . import wire
+from . import sources, wire
 from .groups import World, join_world
 
 # The runner enforces the time limit. Out of its reach, a worker ends itself this much later.
@@ -52,6 +52,7 @@ def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
         wire.send(runner, {"unavailable": reason, "backend": declared})
         return 2
     rank, ranks = (world.rank, world.size) if world else (0, 1)
+    sources.note_libraries()
     wire.send(runner, {"rank": rank, "ranks": ranks, "backend": declared})
 
     kept: Tensors = {}
@@ -93,6 +94,7 @@ def _answer(
     if inputs and outcome.trouble != "modified":
         kept |= {name: inputs[0][name] for name in request["keep"]}
     faulthandler.cancel_dump_traceback_later()
+    sources.note_libraries()
     _flush()
     wire.send(
         runner, {"trouble": outcome.trouble, "message": outcome.message, "log": outcome.log}, outcome.outputs
@@ -140,6 +142,7 @@ def _leave(status: int) -> NoReturn:
 def _main(spec: str, socket_path: str, ranks: str) -> int:
     inherited = os.environ.pop(wire.PATH_VARIABLE, "").split(os.pathsep)
     sys.path.extend(entry for entry in inherited if entry and entry not in sys.path)
+    sources.watch()
     runner = socket.socket(socket.AF_UNIX)
     runner.connect(socket_path)
     return serve(spec, runner, among_ranks=int(ranks) > 1)

@@ -21,12 +21,15 @@ MAX_TYPED_BYTES = 1 << 20
 
 
 def read_json(path: Path, kind: str | None = None, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    return parse_json(read_bytes(path, limit), path, kind)
+
+
+def parse_json(data: bytes, path: Path, kind: str | None) -> dict[str, Any]:
     """Read an object, in any encoding that an editor saves, and hold it to ``schemas/formats/KIND.json``.
 
     Without a kind the file is another library's, which may repeat keys and write Infinity.
     """
     strict: dict[str, Any] = {"object_pairs_hook": _unique, "parse_float": _finite, "parse_constant": _finite}
-    data = read_bytes(path, limit)
     try:
         document = json.loads(data, **strict if kind else {})
     except json.JSONDecodeError as error:
@@ -112,7 +115,9 @@ def _finite(text: str) -> float:
 
 
 def _version(kind: str) -> int:
-    return int(_schemas()[f"{kind}.json"]["properties"]["version"]["const"])
+    """The newest, which is the one that is written."""
+    known = _schemas()[f"{kind}.json"]["properties"]["version"]
+    return int(known.get("const") or max(known["enum"]))
 
 
 @cache

@@ -1,5 +1,6 @@
 """Reading files that may be a stranger's, and writing files whole or not at all."""
 
+import re
 import shutil
 import stat
 import tempfile
@@ -37,6 +38,16 @@ def read_bytes(path: Path, limit: int) -> bytes:
         raise FormatError(f"{path} is missing") from None
     except OSError as error:
         raise FormatError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def refuse_foreign(path: Path, beginning: bytes | None = None) -> None:
+    """Raise unless nothing would be lost with ``path``: it is absent, empty, or begins as ours do."""
+    if path.is_symlink() or path.exists():
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                if not (head := file.read(1 << 20)) or (beginning and re.match(beginning, head)):
+                    return
+        raise FormatError(f"{path} is in the way, and moespec did not write it; move it, or write elsewhere")
 
 
 def make_folder(path: Path) -> None:

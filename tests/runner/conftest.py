@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 
-from moespec.conformance.cases import suite
 from support.runner import certify
 
 
@@ -13,14 +12,6 @@ def pids(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.setenv("ADAPTER_PIDS", str(folder))
     return folder
-
-
-@pytest.fixture
-def small_tiers(monkeypatch):
-    """Every tier is as small as the quick one, for tests of what only the full tier can be."""
-    monkeypatch.setattr(
-        "moespec.conformance.claims.suite", lambda _, *rest, **named: suite("quick", *rest, **named)
-    )
 
 
 @pytest.fixture(scope="session")

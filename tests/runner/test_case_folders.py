@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import moespec as api
-from support.runner import moespec, report_of, with_status
+from support.runner import moespec, report_of, right_outputs, with_status
 
 OPS = ("--op", "Combine", "--op", "GateDispatchPartial", "--op", "AlltoAllAllGatherBatchMatMul")
 
@@ -23,7 +23,7 @@ def cases(tmp_path_factory):
 
 @pytest.fixture
 def outputs(cases, tmp_path):
-    return shutil.copytree(cases, tmp_path / "outputs", ignore=shutil.ignore_patterns("input_*", "*.onnx"))
+    return right_outputs(cases, tmp_path / "outputs")
 
 
 def judge(cases, outputs):
@@ -52,7 +52,7 @@ def test_a_program_that_reads_only_the_files_earns_a_certificate(cases, tmp_path
 
 def test_the_golden_outputs_pass_and_verify(cases, outputs):
     assert judge(cases, outputs)[0] == 0
-    assert moespec("verify", outputs.parent / "report").status == 0
+    assert moespec("verify", outputs.parent / "report").out.count("is intact") == 1
 
 
 def test_the_cases_folder_is_not_taken_for_outputs(cases, tmp_path):
@@ -117,11 +117,71 @@ def test_claims_choose_the_cases_and_a_refusal_is_a_file(tmp_path):
     assert (
         moespec("cases", "--out", cases, "--claims", tmp_path / "claims.json", "--op", "Combine").status == 0
     )
-    outputs = shutil.copytree(cases, tmp_path / "outputs")
+    status, report = judge(cases, shutil.copytree(cases, tmp_path / "copy"))
+    assert (status, report["summary"]["passed"]) == (3, 0)
+    outputs = right_outputs(cases, tmp_path / "outputs")
     assert judge(cases, outputs)[0] == 3
     for entry in json.loads((cases / "cases.json").read_text())["cases"]:
         if entry["must_refuse"]:
+            (outputs / entry["id"] / "test_data_set_0").mkdir(parents=True)
             (outputs / entry["id"] / "test_data_set_0/refused.txt").write_text("invalid")
     status, report = judge(cases, outputs)
     assert (status, report["summary"]["certifies"]) == (0, True)
     assert {case["dtype"] for case in with_status(report, "passed")} == {"float32"}
+
+
+def as_version_1(cases):
+    for golden in list(cases.rglob("golden/*")):
+        golden.rename(golden.parents[1] / "test_data_set_0" / golden.name)
+    for folder in list(cases.rglob("golden")):
+        folder.rmdir()
+    index = json.loads((cases / "cases.json").read_text())
+    (cases / "cases.json").write_text(json.dumps(index | {"version": 1}))
+
+
+def test_copied_goldens_of_version_1_do_not_certify(tmp_path):
+    (tmp_path / "claims.json").write_text(
+        json.dumps({"name": "mine", "supports": {"RandomRouting": ["float16"]}})
+    )
+    cases = tmp_path / "cases"
+    write = ("cases", "--out", cases, "--claims", tmp_path / "claims.json", "--op", "RandomRouting")
+    assert moespec(*write).status == 0
+    bare = right_outputs(cases, tmp_path / "bare")
+    as_version_1(cases)
+    copy = shutil.copytree(cases, tmp_path / "copy")
+
+    def compute(paths):
+        """As a program does that writes the right values, and names no tensor."""
+        for path in paths:
+            onnx.save_tensor(numpy_helper.from_array(numpy_helper.to_array(onnx.load_tensor(path))), path)
+
+    def doubted(outputs):
+        status, report = judge(cases, outputs)
+        assert moespec("verify", tmp_path / "report").status == status
+        return (status, "may be copies of the golden" in report["summary"]["statement"]) == (3, True)
+
+    assert doubted(copy)
+    assert doubted(bare)
+    compute(list(copy.rglob("output_0.pb"))[1:])
+    assert doubted(copy), "the program left one case out"
+    compute(list(bare.rglob("output_0.pb"))[1:])
+    assert judge(cases, bare)[0] == 0
+
+    assert moespec(*write).status == 0
+    assert doubted(copy), "the copy outlives the folder's upgrade"
+    assert not list(cases.rglob("test_data_set_0/output_*"))
+
+
+@pytest.mark.parametrize(
+    "name", ["cases.json", "ID/model.onnx", "ID/test_data_set_0/input_0.pb", "ID/golden/output_0.pb"]
+)
+def test_writing_cases_replaces_no_file_of_the_users(tmp_path, name):
+    words = ("cases", "--tier", "quick", "--op", "RandomRouting")
+    mine = tmp_path / name.replace("ID", moespec(*words).out.split()[0])
+    mine.parent.mkdir(parents=True, exist_ok=True)
+    mine.write_text("mine")
+    ran = moespec(*words, "--out", tmp_path)
+    assert (ran.status, "moespec did not write it" in ran.err) == (2, True)
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+    mine.unlink()
+    assert [moespec(*words, "--out", tmp_path).status for _ in range(2)] == [0, 0]

@@ -1,8 +1,7 @@
 import json
-import os
 import re
 import shlex
-import shutil
+import zipfile
 from xml.etree import ElementTree
 
 import pytest
@@ -10,7 +9,17 @@ import pytest
 from moespec.conformance.cases import suite
 from moespec.conformance.claims import Claims
 from moespec.conformance.tensorfile import decode
-from support.runner import ADAPTERS, QUICK_COMBINE, adapter, certify, moespec, report_of, with_status
+from support.runner import (
+    ADAPTERS,
+    QUICK_COMBINE,
+    adapter,
+    certify,
+    members_of,
+    moespec,
+    repack,
+    report_of,
+    with_status,
+)
 
 
 def test_the_reference_passes_every_operator_and_verifies(tmp_path):
@@ -18,25 +27,8 @@ def test_the_reference_passes_every_operator_and_verifies(tmp_path):
     summary = report_of(tmp_path)["summary"]
     assert (ran.status, summary["passed"], summary["certifies"]) == (0, len(suite("quick")), False)
     verified = moespec("verify", tmp_path)
-    assert verified.status == 0
+    assert (verified.status, "is intact" in verified.out) == (3, True)
     assert verified.out.splitlines()[-1] == ran.out.splitlines()[-1]
-
-
-@pytest.mark.parametrize(("name", "certifies"), [("Right", True), ("Simulated", False)])
-def test_only_a_real_device_is_certified(tmp_path, small_tiers, name, certifies):
-    ran = certify(name, tmp_path, "--op", "Combine")
-    assert (ran.status, report_of(tmp_path)["summary"]["certifies"]) == (0, certifies)
-    for text in (ran.out, (tmp_path / "report.html").read_text()):
-        assert ("ran on the CPU, and certifies no GPU" in text) != certifies
-
-
-def test_a_certificate_claims_no_operator_that_did_not_run(tmp_path, small_tiers):
-    ran = certify("ClaimsMore", tmp_path, "--op", "Combine")
-    claims = report_of(tmp_path)["backend"]
-    assert (claims["supports"], claims["limits"]) == ({"Combine": ["float32"]}, {})
-    assert "conforms within its claims for Combine." in ran.out
-    ran = certify("ClaimsMore", tmp_path, "--op", "Combine", "--op", "Experts")
-    assert "for Combine. No result of Experts passed, so that is not certified." in ran.out
 
 
 @pytest.mark.parametrize(
@@ -113,18 +105,6 @@ def test_a_module_is_found_in_the_current_folder(tmp_path, monkeypatch):
     assert moespec("certify", "--backend", "adapters:Right", "--out", tmp_path, *QUICK_COMBINE).status == 0
 
 
-def test_a_second_run_replaces_its_own_files_and_no_others(failing):
-    others = [failing / "notes.txt", failing / "failures/notes.txt", failing / "outputs/mine.safetensors"]
-    for path in others:
-        path.write_text("mine")
-    manifest = json.loads((failing / "moespec-manifest.json").read_text())
-    manifest["files"] |= dict.fromkeys(["outputs/mine.safetensors", "outputs/../notes.txt"], "0" * 64)
-    (failing / "moespec-manifest.json").write_text(json.dumps(manifest))
-    assert certify("Right", failing).status == 0
-    assert [path.read_text() for path in others] == ["mine"] * 3
-    assert list((failing / "failures").iterdir()) == [others[1]]
-
-
 @pytest.mark.parametrize(
     ("out", "words"),
     [("file", "is a file"), ("file/below", "cannot be made"), (".", "report.html is in the way")],
@@ -139,15 +119,17 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path, out, words):
 def test_a_failure_is_shrunk_and_replays(failing):
     case = next(case for case in with_status(report_of(failing), "failed") if case.get("shrunk"))
     saved = failing / "failures" / case["id"]
-    [inputs] = decode((saved / "inputs.safetensors").read_bytes())
+    [inputs] = decode(members_of(failing)[f"failures/{case['id']}/inputs.safetensors"])
     assert (inputs["index"].shape, inputs["rows"].shape[1]) == ((1, 1), 3)
     again = moespec("replay", saved, "--backend", adapter("LosesLastColumn"))
     assert again.status == 1
     assert "out[0, 2]: expected" in again.out
     assert moespec("replay", saved, "--backend", adapter("Right")).status == 0
-    assert (
-        moespec("replay", failing, "--case", case["id"], "--backend", adapter("LosesLastColumn")).status == 1
-    )
+    file = failing / "certificate.moespec"
+    for words in ((file, "--case", case["id"]), (file / "failures" / case["id"],)):
+        assert moespec("replay", *words, "--backend", adapter("LosesLastColumn")).status == 1
+    assert "is a whole certificate" in moespec("replay", file).err
+    assert "failures/nonesuch/case.json is missing" in moespec("replay", failing / "failures/nonesuch").err
 
 
 def test_the_printed_replay_command_runs(tmp_path):
@@ -157,14 +139,21 @@ def test_the_printed_replay_command_runs(tmp_path):
     assert moespec(*shlex.split(command)[1:]).status == 1
 
 
-def test_a_saved_case_does_not_choose_the_code_to_run(failing):
-    ran = moespec("replay", next(failing.rglob("case.json")))
+@pytest.fixture
+def folder(failing, tmp_path):
+    """A saved failure, unzipped to be sent to somebody."""
+    with zipfile.ZipFile(failing / "certificate.moespec") as archive:
+        archive.extractall(tmp_path / "unzipped")
+    return next((tmp_path / "unzipped").rglob("case.json")).parent
+
+
+def test_a_saved_case_does_not_choose_the_code_to_run(folder):
+    ran = moespec("replay", folder / "case.json")
     assert ran.status == 2
     assert "add --backend" in ran.err
 
 
-def test_a_saved_adapter_with_a_line_break_is_named_in_one_line(failing, tmp_path):
-    folder = shutil.copytree(next(failing.rglob("case.json")).parent, tmp_path / "case")
+def test_a_saved_adapter_with_a_line_break_is_named_in_one_line(folder):
     saved = json.loads((folder / "case.json").read_text())
     (folder / "case.json").write_text(json.dumps(saved | {"adapter": "a\nb"}))
     assert moespec("replay", folder).err == "moespec: add --backend; the case was saved from 'a\\nb'\n"
@@ -188,7 +177,9 @@ def test_shards_merge_into_the_whole_run(tmp_path, failing):
     shards = [tmp_path / name for name in "ab"]
     for number, folder in enumerate(shards, 1):
         certify("LosesLastColumn", folder, *QUICK_COMBINE, "--shard", f"{number}/2")
-    assert moespec("merge", *reversed(shards), "--out", tmp_path / "all").status == 1
+    assert (
+        moespec("merge", shards[1], shards[0] / "certificate.moespec", "--out", tmp_path / "all").status == 1
+    )
     merged, whole = report_of(tmp_path / "all"), report_of(failing)
     assert merged["summary"] == whole["summary"]
     assert [case.get("outputs") for case in merged["cases"]] == [
@@ -196,9 +187,12 @@ def test_shards_merge_into_the_whole_run(tmp_path, failing):
     ]
     assert "intact" in moespec("verify", tmp_path / "all").out
 
-    evidence = next(shards[0].glob("outputs/**/*.safetensors"))
-    os.truncate(evidence, 1 << 32)
-    assert "more than its limit" in moespec("merge", *shards, "--out", tmp_path / "huge").err
+    assert "holds one of the shards" in moespec("merge", *shards, "--out", shards[0]).err
+
+    before = (tmp_path / "all/certificate.moespec").read_bytes()
+    repack(shards[1], {next(iter(members_of(shards[1]))): bytes(33 << 20)})
+    assert "more than its limit" in moespec("merge", *shards, "--out", tmp_path / "all").err
+    assert (tmp_path / "all/certificate.moespec").read_bytes() == before
 
     certify("Right", tmp_path / "c", *QUICK_COMBINE, "--shard", "2/2")
     for folders, message in [
@@ -216,6 +210,13 @@ def test_reports_side_by_side(passing, failing, tmp_path):
     page = (tmp_path / "both.html").read_text()
     assert page.index(">right</a>") < page.index(">loses-last-column</a>")
     assert "http" not in page.replace("http-equiv", "")
+    assert "ran different cases" not in page
+    certify("Right", failing, *QUICK_COMBINE, "--seed", "1")
+    assert (
+        moespec("compare", passing, failing / "certificate.moespec", "--out", tmp_path / "both.html").status
+        == 0
+    )
+    assert "ran different cases" in (tmp_path / "both.html").read_text()
 
 
 def test_a_broken_entry_point_does_not_take_the_others_down(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 The certificates are of the reference with a fault planted, and were written on Python 3.13.
 """
 
+import json
 import shutil
 from dataclasses import replace
 from datetime import date
@@ -11,15 +12,15 @@ from pathlib import Path
 import onnx
 import pytest
 
-from moespec.conformance.certificate import folder as folder_module
 from moespec.conformance.certificate import verify as verify_module
 from moespec.conformance.certificate.report import Report
 from moespec.conformance.certificate.waivers import Waiver, read_waivers
 from moespec.conformance.claims import Claims
-from support.runner import forge, moespec, report_of, reseal, with_status
+from moespec.conformance.results import identity
+from moespec.conformance.selection import Selection
+from support.runner import certify, forge, moespec, report_of, with_status
 
 FROZEN = Path(__file__).parents[1] / "frozen"
-NOTICE = "PAGES NOT VERIFIED"
 
 
 def unpacked(name, tmp_path):
@@ -39,7 +40,7 @@ def conforming(tmp_path):
 
 @pytest.fixture
 def later_release(monkeypatch):
-    """One with other pages, other wording and a judge with slightly wider bounds."""
+    """One with other wording and a judge with slightly wider bounds."""
     judged, excludes = verify_module.judged, Claims.excludes
 
     def leniently(*arguments):
@@ -50,12 +51,9 @@ def later_release(monkeypatch):
     monkeypatch.setattr(verify_module, "judged", leniently)
     monkeypatch.setattr(Claims, "excludes", lambda *arguments: excludes(*arguments) and "Reworded.")
     monkeypatch.setattr(Report, "statement", "Reworded.")
-    for name in folder_module.RENDERINGS:
-        monkeypatch.setitem(folder_module.RENDERINGS, name, lambda report: b"Redrawn.")
 
 
 def test_certificates_verify_with_their_verdicts_and_fingerprints(failing, conforming):
-    # If only a page, some wording or a figure differs, give moespec a new version number.
     for folder, status, fingerprint in (
         (failing, 1, "3584ff02376ac1ae4d533e295a6d1dfcc34608898dee045c06c74f043825b67f"),
         (conforming, 0, "3ee27eaf690f416523ed17cb072d7f1e271aa9d704fc399eb1f4273e1fb557df"),
@@ -100,18 +98,74 @@ def test_the_same_claims_give_the_same_files(tmp_path):
         assert onnx.load(now / path.relative_to(then)).graph.node == onnx.load(path).graph.node
 
 
-def test_a_doctored_page_never_passes_unnoticed(failing):
-    page = failing / "report.html"
-    page.write_text(page.read_text("utf-8").replace(">Failed<", ">Conforms<"), "utf-8")
-    assert "was changed" in moespec("verify", failing).out
-    reseal(failing)
-    out = moespec("verify", failing).out
-    assert "report.html does not show" in out or NOTICE in out
+def test_a_changed_or_missing_file_of_a_folder_is_found(failing):
+    saved = next(failing.rglob("case.json"))
+    for path in (
+        failing / "report.html",
+        failing / "junit.xml",
+        saved,
+        next(failing.glob("outputs/*/*/*/*")),
+    ):
+        original = path.read_bytes()
+        path.write_bytes(original + b" ")
+        assert "was changed" in moespec("verify", failing).out
+        path.unlink()
+        assert "is missing" in moespec("verify", failing).out
+        path.write_bytes(original)
+
+
+def test_a_folders_links_are_not_followed(conforming, tmp_path):
+    path = next(conforming.rglob("*.safetensors"))
+    path.symlink_to(path.rename(tmp_path / "elsewhere"))
+    assert "symbolic link" in moespec("verify", conforming).out
+
+
+def test_an_old_certificate_below_the_floor_is_intact_and_does_not_certify(conforming, tmp_path):
+    def widen(report):
+        report["backend"]["supports"]["Combine"] = ["float32"]
+        report["backend"]["limits"]["Combine"] = ["H == 12345"]
+        report["selection"]["ops"].append("Combine")
+        claims = Claims.from_json(report["backend"], "claims")
+        cases = Selection.from_json(report["selection"]).cases(claims)
+        listed = {case["id"]: case for case in report["cases"]}
+        report["cases"] = [listed.get(case.id) or identity(case) | {"status": "outside"} for case in cases]
+
+    forge(conforming, widen)
+    assert report_of(conforming)["summary"]["certifies"]
+    ran = moespec("verify", conforming)
+    assert (ran.status, "is intact" in ran.out, "below the coverage floor" in ran.out) == (3, True, True)
+    assert moespec("compare", conforming, "--out", tmp_path / "page.html").status == 0
+    assert ">Conforms<" not in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_old_shards_merge_into_a_file(conforming, tmp_path):
+    shards = [shutil.copytree(conforming, tmp_path / name) for name in "ab"]
+    for index, shard in enumerate(shards):
+        whole = report_of(shard)
+        part = {
+            "selection": whole["selection"] | {"shard": [index + 1, 2]},
+            "cases": whole["cases"][index::2],
+        }
+        forge(shard, lambda report, part=part: report.update(part))
+    assert moespec("merge", *shards, "--out", tmp_path / "all").status == 0
+    assert moespec("verify", tmp_path / "all/certificate.moespec").status == 0
+
+
+def test_a_new_run_replaces_an_old_folders_files_and_no_others(failing):
+    others = [failing / "notes.txt", failing / "failures/notes.txt", failing / "outputs/mine.safetensors"]
+    for path in others:
+        path.write_text("mine")
+    manifest = json.loads((failing / "moespec-manifest.json").read_text())
+    manifest["files"] |= dict.fromkeys(["outputs/mine.safetensors", "outputs/../notes.txt"], "0" * 64)
+    (failing / "moespec-manifest.json").write_text(json.dumps(manifest))
+    assert certify("Right", failing).status == 0
+    ours = [failing / name for name in ("certificate.moespec", "report.json", "report.html", "junit.xml")]
+    assert {path for path in failing.rglob("*") if path.is_file()} == {*others, *ours}
 
 
 def test_a_later_release_verifies_the_facts_and_draws_its_own_page(failing, later_release, tmp_path):
     ran = moespec("verify", failing, "--html", tmp_path / "page.html")
-    assert (ran.status, "is intact" in ran.out, NOTICE in ran.out) == (1, True, True)
+    assert (ran.status, "is intact" in ran.out) == (1, True)
     page = (tmp_path / "page.html").read_text("utf-8")
     assert ("Reworded." in page, "is not claimed in" in page) == (True, False)
 
@@ -127,22 +181,14 @@ def test_a_later_release_still_finds_a_forged_verdict(failing, later_release):
 
 
 @pytest.mark.parametrize(
-    ("release", "status", "words"), [("0.0.1", 1, "does not show"), ("99", 2, "upgrade")]
+    ("release", "status", "words"),
+    [("0.0.1", 1, "error figures"), ("0.1.0", 3, "is intact"), ("99", 2, "upgrade")],
 )
-def test_naming_another_release_does_not_excuse_a_page(conforming, release, status, words):
-    forge(conforming, lambda report: report.update(moespec_version=release))
-    assert moespec("verify", conforming).status == 0
-    (conforming / "report.html").write_text("Conforms in everything")
-    reseal(conforming)
-    ran = moespec("verify", conforming)
+def test_only_an_earlier_release_may_have_other_figures(passing, release, status, words):
+    def flatter(report):
+        report["moespec_version"] = release
+        with_status(report, "passed")[0]["error_ratio"] = 0.0
+
+    forge(passing, flatter)
+    ran = moespec("verify", passing)
     assert (ran.status, words in ran.out + ran.err) == (status, True)
-
-
-def test_another_librarys_spacing_and_quotes_are_the_same_page(conforming):
-    forge(conforming, lambda report: report["backend"].update(name="Acme's"))
-    page = conforming / "report.html"
-    assert b"&#39;" in page.read_bytes()
-    page.write_bytes(page.read_bytes().replace(b"&#39;", b"&#x27;").replace(b"\n", b"\r\n\r\n  "))
-    reseal(conforming)
-    ran = moespec("verify", conforming)
-    assert (ran.status, NOTICE in ran.out) == (0, False)

@@ -113,6 +113,7 @@ def test_an_operator_that_always_crashes_is_given_up(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_worker_and_no_false_report(passing, pids, stop):
+    before = (passing / "certificate.moespec").read_bytes()
     words = ["certify", "--backend", adapter("Stalls"), "--op", "Combine", "--out", passing]
     with subprocess.Popen(
         [sys.executable, "-m", "moespec", *words], stdout=subprocess.PIPE, start_new_session=True
@@ -122,7 +123,7 @@ def test_a_stopped_run_leaves_no_worker_and_no_false_report(passing, pids, stop)
         printed = run.communicate(timeout=120)[0].decode()
     assert_all_ended(pids)
     if stop == signal.SIGKILL:
-        assert not (passing / "report.json").exists()
+        assert (passing / "certificate.moespec").read_bytes() == before
         return
     summary = report_of(passing)["summary"]
     assert (run.returncode, summary["interrupted"], summary["verdict"]) == (130, True, "incomplete")

@@ -83,7 +83,7 @@ def test_without_mpi_the_cases_are_outside_the_claim(tmp_path, monkeypatch):
     ran = moespec("certify", "--backend", f"{adapter_file}:OneRank", *words)
     assert (ran.status, "pip install 'moespec[mpi]'" in ran.out) == (0, True)
     assert {case["ranks"] for case in with_status(report_of(tmp_path), "passed")} == {1}
-    assert moespec("verify", tmp_path).status == 0
+    assert "is intact" in moespec("verify", tmp_path).out
 
 
 def test_max_ranks_narrows_the_claim(tmp_path):

@@ -1,23 +1,25 @@
-"""No edit of a certificate survives `verify`, even with the summary, the pages and the manifest mended."""
+"""No edit of a certificate survives `verify`, even with the summary and the checksums mended."""
 
+import hashlib
 import json
 import os
-from dataclasses import replace
+import struct
+import zipfile
 from datetime import date
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 
 from moespec.conformance.cases import digest
-from moespec.conformance.certificate.junit import render_junit
-from moespec.conformance.certificate.report import read_report
+from moespec.conformance.certificate.archive import CERTIFICATE, open_certificate
+from moespec.conformance.certificate.evidence import read_outputs
 from moespec.conformance.certificate.waivers import read_waivers
+from moespec.conformance.problem import Problem
 from moespec.conformance.tensorfile import TensorFileError, decode, encode
 from moespec.spec.registry import SCHEMAS
 from moespec.spec.tensors import BFLOAT16
-from support.runner import QUICK_COMBINE, certify, forge, moespec, report_of, reseal, with_status
+from support.runner import QUICK_COMBINE, certify, forge, members_of, moespec, repack, report_of, with_status
 
 
 def refused(folder, words, status=1):
@@ -39,21 +41,52 @@ def relabel(report, old, new, drop=()):
 
 
 def test_an_honest_certificate_is_intact_whatever_its_verdict(passing, failing):
-    (passing / "notes.txt").write_text("other files do not matter")
-    for folder, status in ((passing, 0), (failing, 1)):
+    for folder, status in ((passing, 3), (failing, 1)):
         forge(folder, lambda report: None)
         ran = moespec("verify", folder)
         assert (ran.status, "intact" in ran.out) == (status, True)
 
 
-def test_a_changed_or_missing_byte_in_any_file_is_found(failing):
-    for path in [path for path in failing.rglob("*") if path.is_file() and "manifest" not in path.name]:
-        original = path.read_bytes()
-        path.write_bytes(original + b" ")
-        refused(failing, "was changed")
-        path.unlink()
-        refused(failing, "is missing", 2 if path.name == "report.json" else 1)
-        path.write_bytes(original)
+def test_the_file_alone_is_the_certificate_and_pages_are_no_evidence(passing, tmp_path):
+    page = (passing / "report.html").read_bytes()
+    for name in ("report.html", "report.json", "junit.xml"):
+        (passing / name).write_text("Conforms in everything")
+    by_folder = moespec("verify", passing)
+    file = (passing / CERTIFICATE).rename(tmp_path / "any name")
+    assert moespec("verify", file, "--html", tmp_path / "page.html") == by_folder
+    assert f"Fingerprint: {hashlib.sha256(file.read_bytes()).hexdigest()}" in by_folder.out
+    assert "pages beside a certificate are no evidence" in by_folder.out
+    assert (tmp_path / "page.html").read_bytes() == page
+
+
+def test_a_folder_that_has_lost_its_certificate_says_so(passing):
+    (passing / CERTIFICATE).unlink()
+    refused(passing, "its certificate.moespec is missing", 2)
+
+
+def test_a_missing_or_added_member_is_found(failing):
+    # Without a member, a case's outputs are the reference's, which they may well be if it passed.
+    passed = tuple(f"{case['id']}.safetensors" for case in with_status(report_of(failing), "passed"))
+    for name, data in [each for each in members_of(failing).items() if not each[0].endswith(passed)]:
+        repack(failing, {name: None})
+        words = "is missing" if name.startswith(("report", "failures")) else "not those that the report names"
+        refused(failing, words, 2 if name == "report.json" else 1)
+        repack(failing, {name: data})
+    repack(failing, {"../run-me.py": "print()"})
+    refused(failing, "holds ../run-me.py, which is no part of its report")
+
+
+def test_a_damaged_or_short_file_gets_one_line(failing):
+    path = failing / CERTIFICATE
+    data = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        inner = [member.header_offset + 55 + len(member.filename) for member in archive.infolist()]
+    flipped = [data[:at] + bytes([data[at] ^ 0x55]) + data[at + 1 :] for at in inner]
+    for damaged in (b"", b"text", data[:100], data[:-1], bytes(9000) + data, *flipped):
+        path.write_bytes(damaged)
+        for words in (("verify",), ("compare", "--out", failing / "page.html"), ("replay", "--case", "any")):
+            ran = moespec(*words, path)
+            assert (ran.status, ran.err.count("\n"), "is damaged, cut short" in ran.err) == (2, 1, True)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +105,7 @@ def test_a_changed_or_missing_byte_in_any_file_is_found(failing):
         (lambda r: r["cases"][0].update(id="../../outside"), "not in the suite"),
         (lambda r: r["cases"][0].update(kind="negative"), "its kind is not the suite's"),
         (lambda r: r["cases"][0].update(inputs="0" * 64), "its inputs"),
-        (lambda r: r["backend"]["supports"]["Combine"].append("float16"), "the claim covers it"),
+        (lambda r: r["backend"]["supports"]["Combine"].append("float16"), "NOT VERIFIED"),
         (lambda r: r["backend"]["supports"].update(Experts=["float32"]), "was not selected"),
         (lambda r: r["backend"].update(refuses_invalid=True), "the claim covers it"),
         (lambda r: r["selection"].update(tier="full"), "missing from the report"),
@@ -96,16 +129,9 @@ def test_a_forged_report_is_found(failing, edit, words):
 )
 def test_a_report_that_cannot_be_read_gets_one_line(passing, edit):
     edit(report := report_of(passing))
-    (passing / "report.json").write_text(json.dumps(report))
+    repack(passing, {"report.json": json.dumps(report)})
     ran = moespec("verify", passing)
     assert (ran.status, ran.err.count("\n")) == (2, 1)
-
-
-def test_the_total_time_is_the_same_on_every_python(passing):
-    """The built-in sum of these shows as 0.002 on Python 3.11, and as 0.001 from 3.12 on."""
-    report, _ = read_report(passing / "report.json")
-    cases = [replace(report.cases[0], seconds=seconds) for seconds in (0.0001, 0.0002, 0.0012)]
-    assert ElementTree.fromstring(render_junit(replace(report, cases=cases))).get("time") == "0.001"
 
 
 def test_flattering_error_figures_are_found(passing):
@@ -116,49 +142,78 @@ def test_flattering_error_figures_are_found(passing):
 def test_a_forged_summary_is_found(passing):
     report = report_of(passing)
     report["summary"]["certifies"] = True
-    (passing / "report.json").write_text(json.dumps(report))
-    reseal(passing)
+    repack(passing, {"report.json": json.dumps(report)})
     refused(passing, "the summary gives certifies as True")
 
 
-@pytest.mark.parametrize("name", ["report.html", "junit.xml"])
-def test_a_forged_page_is_found(failing, name):
-    (failing / name).write_text((failing / name).read_text().replace("fail", "pass"))
-    reseal(failing)
-    refused(failing, f"{name} does not show")
-
-
 def test_a_forged_output_is_judged_again(passing):
-    path = passing / f"outputs/{first(report_of(passing), 'passed')['id']}.safetensors"
-    outputs = decode(path.read_bytes())
+    with open_certificate(passing) as certificate:
+        report = certificate.report
+        case, result = next(
+            pair for pair in zip(report.suite_cases(), report.cases, strict=True) if pair[1].outputs
+        )
+        outputs = read_outputs(certificate, result, Problem.of(case))
     outputs[0]["out"][0, 0] += 0.01
-    path.write_bytes(b"".join(encode(outputs)))
-    reseal(passing)
+    whole = {f"outputs/{case.id}.safetensors": b"".join(encode(outputs))}
+    repack(passing, whole | {f"differences/{case.id}.safetensors": None})
     refused(passing, "not those that the report names")
     forge(passing, lambda report: first(report, "passed").update(outputs=digest(outputs)))
     refused(passing, "but its outputs failed")
 
 
-def test_an_output_of_any_name_gets_a_verdict(passing):
-    path = next(passing.rglob("*.safetensors"))
-    path.write_bytes(b"".join(encode([{"\ud800": np.zeros(1)}])))
-    reseal(passing)
-    refused(passing, "not those that the report names")
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda own: [own, own], "it has 2 ranks"),
+        (lambda own: [own | {"\ud800": np.zeros(1)}], "belongs to no output"),
+        (lambda own: [own | {"out/widths": own["out/widths"] + 40}], "its widths do not fit"),
+        (lambda own: [own | {"out/bits": own["out/bits"][1:]}], "its bits do not fit"),
+        (lambda own: [own | {"out/bits": ~own["out/bits"]}], "not those that the report names"),
+    ],
+)
+def test_forged_differences_get_a_verdict(passing, edit, words):
+    name, data = next(each for each in members_of(passing).items() if each[0].startswith("differences/"))
+    repack(passing, {name: b"".join(encode(edit(decode(data)[0])))})
+    refused(passing, words)
 
 
-def test_a_strangers_folder_is_not_followed_or_waited_for(passing, tmp_path):
-    path = next(passing.rglob("*.safetensors"))
-    moved = path.rename(tmp_path / "elsewhere")
-    path.symlink_to(moved)
-    refused(passing, "symbolic link")
+def test_a_huge_member_is_refused_unread(passing):
+    name = next(name for name in members_of(passing) if name.startswith("differences/"))
+    repack(passing, {name: bytes(33 << 20)})
+    refused(passing, "more than its limit")
+    repack(passing, {"report.json": bytes(33 << 20)})
+    refused(passing, "more than its limit of 33,554,432", 2)
+
+
+def test_a_strangers_file_is_not_followed_waited_for_or_read_whole(passing, tmp_path):
+    path = passing / CERTIFICATE
+    path.symlink_to(sound := path.rename(tmp_path / "elsewhere"))
+    refused(passing, "symbolic link", 2)
     path.unlink()
     os.mkfifo(path)
-    refused(passing, "not a regular file")
+    refused(passing, "not a regular file", 2)
     path.unlink()
-    for huge, status in ((path, 1), (passing / "report.json", 2)):
-        with huge.open("wb") as file:
-            file.truncate(1 << 36)
-        refused(passing, "more than its limit", status)
+    vast_directory = struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, 3 << 30, 0, 0)
+    for end, words in (
+        (b"\0", "not a zip file"),
+        (vast_directory, "more than its limit of 8,388,608"),
+        (sound.read_bytes(), "bytes that belong to no member"),
+    ):
+        with path.open("wb") as file:
+            file.seek(1 << 36)
+            file.write(end)
+        refused(passing, words, 2)
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize(
+    ("name", "method", "words"),
+    [("report.json", zipfile.ZIP_STORED, "two members have one name"), ("x", zipfile.ZIP_LZMA, "deflate")],
+)
+def test_a_zip_file_that_readers_could_take_differently_is_refused(passing, name, method, words):
+    with zipfile.ZipFile(passing / CERTIFICATE, "a", method) as archive:
+        archive.writestr(name, "{}")
+    refused(passing, words, 2)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +231,7 @@ def test_a_strangers_folder_is_not_followed_or_waited_for(passing, tmp_path):
     ids=lambda value: value[:20],
 )
 def test_a_damaged_report_gets_a_plain_error(passing, text, words):
-    (passing / "report.json").write_text(text)
+    repack(passing, {"report.json": text})
     refused(passing, words, 2)
 
 
@@ -203,7 +258,9 @@ def test_the_stored_formats_have_valid_schemas_with_a_version():
     for path in (SCHEMAS / "formats").glob("*.json"):
         schema = json.loads(path.read_text())
         Draft202012Validator.check_schema(schema)
-        assert schema["properties"]["version"] == {"const": 1}
+        # A layer is part of other documents, which have the version.
+        known = schema["properties"]["version"] if path.stem != "layer" else {"const": 1}
+        assert known.get("enum", [known.get("const")])[0] == 1
 
 
 def write_waivers(path, expires, encode_text=str.encode):
@@ -220,16 +277,13 @@ def test_waivers_read_alike_however_they_were_saved(tmp_path, encoding):
     assert read_waivers(saved) == read_waivers(write_waivers(tmp_path / "b", "2999-01-01"))
 
 
-def test_a_waiver_is_shown_and_holds_until_it_expires(tmp_path, small_tiers, monkeypatch):
-    out, words = (
-        tmp_path / "out",
-        ("--op", "Combine", "--waivers", tmp_path / "waivers.json", "--shrink", "0"),
-    )
+def test_a_waiver_is_shown_and_holds_until_it_expires(tmp_path, monkeypatch):
+    out, words = tmp_path / "out", (*QUICK_COMBINE, "--waivers", tmp_path / "waivers.json", "--shrink", "0")
     write_waivers(tmp_path / "waivers.json", "2999-01-01")
     assert certify("WrongOnRandomData", out, *words).status == 0
     assert report_of(out)["summary"]["waived"] > 0
     assert "Tail column" in (out / "report.html").read_text()
-    assert moespec("verify", out).status == 0
+    assert "is intact" in moespec("verify", out).out
     monkeypatch.setattr("moespec.conformance.certificate.verify.today", lambda: date(3000, 1, 1))
     refused(out, "its waiver has expired")
 

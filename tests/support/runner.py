@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import io
 import json
+import shutil
 import sys
 import time
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -13,8 +15,8 @@ from unittest import mock
 import psutil
 
 from moespec.cli.main import main
-from moespec.conformance.certificate.folder import MANIFEST, RENDERINGS, REPORT
-from moespec.conformance.certificate.report import read_report
+from moespec.conformance.certificate.archive import CERTIFICATE, MANIFEST, REPORT
+from moespec.conformance.certificate.report import parse_report
 
 ADAPTERS = Path(__file__).with_name("adapters.py")
 QUICK_COMBINE = ("--tier", "quick", "--op", "Combine")
@@ -57,8 +59,29 @@ def with_status(report, status):
     return [case for case in report["cases"] if case["status"] == status]
 
 
+def right_outputs(cases, outputs):
+    """What a flawless program would write, but for its refusals."""
+    for golden in cases.rglob("golden"):
+        shutil.copytree(golden, outputs / golden.relative_to(cases).with_name("test_data_set_0"))
+    return outputs
+
+
+def members_of(folder):
+    with zipfile.ZipFile(folder / CERTIFICATE) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def repack(folder, changes):
+    """Write the certificate's file anew, with members changed or, for None, left out."""
+    members = members_of(folder) | changes
+    with zipfile.ZipFile(folder / CERTIFICATE, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            if data is not None:
+                archive.writestr(name, data)
+
+
 def reseal(folder):
-    """Recompute the manifest's digests, and drop the files that are gone."""
+    """In format 1, recompute the manifest's digests, and drop the files that are gone."""
     manifest = json.loads((folder / MANIFEST).read_text())
     present = [name for name in manifest["files"] if (folder / name).exists()]
     manifest["files"] = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}
@@ -66,15 +89,15 @@ def reseal(folder):
 
 
 def forge(folder, edit):
-    """Edit the report as a careful forger would, who also mends the summary, the pages and the manifest."""
+    """Edit the report as a careful forger would, who also mends the summary and the checksums."""
     document = report_of(folder)
     edit(document)
-    (folder / REPORT).write_text(json.dumps(document))
-    report, _ = read_report(folder / REPORT)
-    (folder / REPORT).write_bytes(report.to_bytes())
-    for name, render in RENDERINGS.items():
-        (folder / name).write_bytes(render(report))
-    reseal(folder)
+    report, _ = parse_report(json.dumps(document).encode(), folder / REPORT, document["version"])
+    (folder / REPORT).write_text(text := json.dumps(document | {"summary": report.summary}))
+    if (folder / CERTIFICATE).exists():
+        repack(folder, {REPORT: text})
+    else:
+        reseal(folder)
 
 
 def wait_until(condition, seconds=120):

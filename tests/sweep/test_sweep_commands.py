@@ -51,7 +51,7 @@ def test_a_waived_count_is_no_certificate(tmp_path):
     words = ("--op", "Experts", "--waivers", tmp_path / "w.json")
     ran = certify(tiny_model(tmp_path), tmp_path / "out", *words, backend="WrongAtThreeTokens")
     assert len(with_status(report_of(tmp_path / "out"), "waived")) == 2
-    assert "conforms" not in ran.out
+    assert (ran.status, "conforms" in ran.out, "2 of the model's cases" in ran.out) == (3, False, True)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ ShardOption = Annotated[
     str | None, typer.Option(metavar="i/n", help="Only the i-th of n parts, from 1. See `moespec merge`.")
 ]
 OutOption = Annotated[
-    Path, typer.Option("--out", metavar="DIR", help="The certificate's folder. Its other files stay.")
+    Path, typer.Option("--out", metavar="DIR", help="For the certificate and its pages. Other files stay.")
 ]
 WaiversOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="JSON: cases known not to pass, why, and until when.")

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from moespec.conformance.results import Result
-from moespec.conformance.runner.certify import Observer
+from moespec.conformance.runner.observer import Observer
 from moespec.text import plain_text, shorten
 
 _LOG_EVERY_SECONDS = 10
@@ -57,6 +57,9 @@ class ProgressDisplay(Observer):
             print(
                 f"{task.description}: {task.completed:.0f}/{task.total:.0f} {note}".strip(), file=sys.stderr
             )
+
+    def tell(self, news: str) -> None:
+        self._bar.console.print(one_line(news), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def one_line(text: str) -> str:

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moespec.conformance.cases import matches
+from moespec.conformance.certificate.archive import CERTIFICATE, PAGE
 from moespec.conformance.certificate.report import EXIT_CODES, Report, tally
 from moespec.conformance.claims import Claims
 from moespec.conformance.results import CaseResult, format_ratio
@@ -57,8 +58,11 @@ def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
     for status, title in (("not_run", "Claimed, but not run"), ("outside", "Outside the claim")):
         _print_reasons(console, title, report, status)
     print_waivers(console, report)
+    print_coverage(console, report)
     print_verdict(console, report)
-    console.print(plain_text(f"Report: {folder / 'report.html'}"))
+    if report.interrupted:
+        console.print("Run the same command again to resume.")
+    console.print(plain_text(f"Report: {folder / PAGE}\nCertificate: {folder / CERTIFICATE}"))
     console.print(f"Fingerprint: {fingerprint}", style="dim")
     raise typer.Exit(INTERRUPTED if report.interrupted else EXIT_CODES[report.verdict])
 
@@ -69,6 +73,18 @@ def print_verdict(console: Console, report: Report) -> None:
     console.print(
         Text.assemble((f"{report.verdict.upper()} ", _VERDICTS[report.verdict]), one_line(report.statement))
     )
+
+
+def print_coverage(console: Console, report: Report) -> None:
+    models = [f"{', '.join(names)}: {claims}" for claims, names in report.models_by_claims.items()]
+    for title, lines in (
+        ("Covered", report.coverage.sentences),
+        ("Real models that the claims admit", models or ([] if report.selection.model else ["None."])),
+        ("Missing for the coverage floor", report.coverage.gaps),
+    ):
+        if lines:
+            console.print(f"{title}:", style="bold")
+            console.print(indented("\n".join(map(one_line, lines))) + "\n")
 
 
 def print_waivers(console: Console, report: Report) -> None:
@@ -106,9 +122,9 @@ def _claim_lines(claims: Claims) -> Iterator[str]:
 
 
 def _print_table(console: Console, report: Report) -> None:
-    name, selection, totals = one_line(report.backend.name), report.selection, tally(report.cases)
+    name, selection, totals = report.backend.name, report.selection, tally(report.cases)
     console.print(
-        f"{name}: {selection.tier} tier, seed {selection.seed}, {report.seconds:g} s",
+        one_line(f"{name}: {report.subject}, seed {selection.seed}, {report.seconds:g} s"),
         style="bold",
     )
     shown = [status for status in _COLUMNS if totals[status] or status in ("passed", "failed")]

@@ -47,14 +47,17 @@ def command(
 ) -> None:
     """Run the conformance suite on a backend, and write its certificate.
 
-    Exit 0: every claimed case passed. 1: some failed.
-    2: it could not start. 3: none failed, but some did not run.
+    The same command resumes a run that was interrupted.
+
+    Exit 0: every claimed case passed. 1: some failed. 2: it could not start.
+    3: none failed, but some did not run, or a full run is below the coverage floor.
     """
     from moespec.cli.progress import ProgressDisplay
     from moespec.cli.summary import conclude
     from moespec.conformance.certificate.waivers import read_waivers
     from moespec.conformance.runner.certify import certify, interruptible
     from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
+    from moespec.conformance.runner.sources import collecting
 
     selection = options.select(tier, seed, op, case, shard)
     selection = model_options.with_model(selection, model, expert_shard, tensor_parallel, dtype)
@@ -62,12 +65,13 @@ def command(
     granted = read_waivers(waivers) if waivers else []
     with (
         interruptible(),
+        collecting() as sources,
         _meeting(listen, backend) as meeting,
         IsolatedBackend(backend, limits, max_ranks=max_ranks, meeting=meeting) as isolated,
         ProgressDisplay() as display,
     ):
         report, fingerprint = certify(
-            isolated, selection, out, waivers=granted, shrink_seconds=shrink, observer=display
+            isolated, sources, selection, out, waivers=granted, shrink_seconds=shrink, observer=display
         )
     if isolated.printed:
         print(

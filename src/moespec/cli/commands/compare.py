@@ -9,14 +9,18 @@ from moespec.text import plain_text
 
 
 def command(
-    certificates: Annotated[list[Path], typer.Argument(help="The certificates' folders.")],
+    certificates: Annotated[list[Path], typer.Argument(help="The certificates' files or folders.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("comparison.html"),
 ) -> None:
     """Show several reports side by side, in one HTML page. They are not verified."""
-    from moespec.conformance.certificate.folder import REPORT, folder_of, write_page
-    from moespec.conformance.certificate.report import read_report
-    from moespec.files import inside
+    from moespec.conformance.certificate.archive import open_certificate
+    from moespec.conformance.certificate.evidence import report_with_coverage
+    from moespec.conformance.certificate.writer import check_page, write_page
 
-    folders = [folder_of(certificate) for certificate in certificates]
-    write_page(out, [read_report(inside(folder, REPORT))[0] for folder in folders], folders)
+    check_page(out)
+    reports = []
+    for path in certificates:
+        with open_certificate(path) as certificate:
+            reports.append(report_with_coverage(certificate))
+    write_page(out, reports)
     print(plain_text(f"Wrote {out}"))

@@ -9,13 +9,12 @@ from moespec.cli import options
 
 
 def command(
-    shards: Annotated[list[Path], typer.Argument(help="The folders of all the shards, in any order.")],
+    shards: Annotated[list[Path], typer.Argument(help="All the shards' files or folders, in any order.")],
     out: options.OutOption = options.DEFAULT_OUT,
 ) -> None:
     """Join the runs of `certify --shard i/n` into one certificate. Exits as certify would have."""
     from moespec.cli.summary import conclude
-    from moespec.conformance.certificate.folder import folder_of
     from moespec.conformance.certificate.merge import merge
 
-    report, fingerprint = merge([folder_of(shard) for shard in shards], out)
+    report, fingerprint = merge(shards, out)
     conclude(report, out, fingerprint)

@@ -12,7 +12,7 @@ _EXIT_CODES = {"passed": 0, "failed": 1, "not_run": 3}
 
 
 def command(
-    path: Annotated[Path, typer.Argument(help="A folder under failures/, or a certificate with --case.")],
+    path: Annotated[Path, typer.Argument(help="CERTIFICATE/failures/ID, or a certificate with --case.")],
     case: Annotated[
         str | None, typer.Option(metavar="ID", help="A case of the certificate, as it ran.")
     ] = None,
@@ -32,7 +32,7 @@ def command(
 
     saved = load_case(path, case)
     if not backend and saved.adapter not in registered():
-        # The folder may be a stranger's, so it does not get to choose code to run.
+        # The case may be a stranger's, so it does not get to choose code to run.
         raise MoespecError(f"add --backend; the case was saved from {saved.adapter or 'files'!r}")
     limits = limits_for(saved.tier, timeout, memory)
     with interruptible(), IsolatedBackend(backend or saved.adapter, limits) as isolated:
