@@ -1,5 +1,6 @@
 """Reading a model's MoE layer from its config. No weight is read, and no code of the model's runs."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -34,35 +35,30 @@ def read_layer(
     name, path, beside = _locate(source)
     outer = read_json(path)
     try:
-        config = outer | (outer.get("text_config") or {})
+        text = outer.get("text_config") or {}
+        config = outer | {key: value for key, value in text.items() if value is not None}
         found = _describe(config, _family(config), _format(config, beside), dtype)
     except MoespecError as error:
-        raise MoespecError(shorten(f"{source} cannot be tested: {error}")) from None
+        raise _refusal(source, str(error)) from None
     except KeyError as error:
-        raise MoespecError(
-            f"{source} cannot be tested: its description of the format lacks {error}"
-        ) from None
-    except (TypeError, AttributeError) as error:
-        raise MoespecError(
-            shorten(f"{source} has a value of the wrong type in its config: {error}")
-        ) from None
+        raise _refusal(source, f"its description of the format lacks {error}") from None
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise _refusal(source, f"its config has a value of the wrong type ({error})") from None
     parts = {"expert_shard": [*expert_shard], "tensor_parallel": tensor_parallel}
     return Layer.from_json({"name": shorten(name, 200), **found, **parts})
 
 
+def _refusal(source: str, why: str) -> MoespecError:
+    return MoespecError(shorten(f"{source} cannot be tested: {why}"))
+
+
 def _locate(source: str) -> tuple[str, Path, Callable[[str], Path | None]]:
-    """The model's name, its config, and the way to its other files."""
-    path = Path(source)
-    if path.exists():
-        config = path / _CONFIG if path.is_dir() else path
-        folder, is_checkpoint = config.parent, config.name == _CONFIG
-        # A certificate is passed on, so it names no more of a path than its last part.
-        name = folder.resolve().name if is_checkpoint else config.stem
-        return (
-            name,
-            config,
-            lambda file: folder / file if is_checkpoint and (folder / file).exists() else None,
-        )
+    """The model's name, its config, and the way to its other files. A certificate names no whole path."""
+    if os.path.exists(source):
+        config = Path(source, _CONFIG) if os.path.isdir(source) else Path(source)
+        if config.name != _CONFIG:
+            return config.stem, config, lambda _: None
+        return config.parent.resolve().name, config, lambda file: next(config.parent.glob(file), None)
     if not _HUB_ID.fullmatch(source) or source.endswith(".json"):
         raise MoespecError(f"{source!r} is neither a folder, a config file nor a hub id such as OWNER/NAME")
     if (fetched := _fetch(source, _CONFIG)) is None:
@@ -94,7 +90,7 @@ def _family(config: Mapping[str, Any]) -> Family:
     if kind is None:
         raise MoespecError("its config has no model_type")
     if kind not in FAMILIES:
-        if not any(value and _MOE_KEY.search(key) for key, value in config.items()):
+        if not _names_experts(config):
             raise MoespecError(f"it is a dense model: its config, of the type {kind!r}, names no experts")
         raise MoespecError(f"the family {kind!r} is not known. These are: {', '.join(FAMILIES)}")
     family = FAMILIES[kind]
@@ -106,6 +102,13 @@ def _family(config: Mapping[str, Any]) -> Family:
         if config.get(key) not in (None, *values):
             raise MoespecError(f"its {key} is {config[key]!r}, and {kind} is known only with {values[0]!r}")
     return family
+
+
+def _names_experts(config: Mapping[str, Any]) -> bool:
+    return any(
+        _names_experts(value) if isinstance(value, dict) else value and _MOE_KEY.search(key)
+        for key, value in config.items()
+    )
 
 
 def _format(config: Mapping[str, Any], beside: Callable[[str], Path | None]) -> Format:

@@ -55,11 +55,15 @@ _MIXTRAL = Family(I=_WHOLE, router={"normalize": 1})
 _QWEN = Family(router=_NORMALIZE)
 _QWEN_NORMALIZED = Family(router={"normalize": 1}, assumes={"norm_topk_prob": (True,)})
 _OLMOE = Family(I=_WHOLE, router=_NORMALIZE)
-_DEEPSEEK_V3 = Family(
+_GLM = Family(
     router={**_SIGMOID, **_TOP2},
     router_bias=True,
     float32_logits=True,
     assumes={"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
+)
+# Its configs have groups by default, so they must state them.
+_DEEPSEEK_V3 = replace(
+    _GLM, router={**_SIGMOID, **_TOP2, "num_groups": _key("n_group"), "top_groups": _key("topk_group")}
 )
 
 FAMILIES = {
@@ -80,9 +84,9 @@ FAMILIES = {
     ),
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
-    "dots1": _DEEPSEEK_V3,
+    "dots1": _GLM,
     "ernie4_5_moe": Family(k=_key("moe_k"), router={"normalize": 1}, router_bias=True, float32_logits=True),
-    "exaone_moe": _DEEPSEEK_V3,
+    "exaone_moe": _GLM,
     "flex_olmo": _OLMOE,
     "gemma4_text": Family(
         E=_key("num_experts", default=0),
@@ -90,10 +94,10 @@ FAMILIES = {
         experts={"activation": _key("hidden_activation")},
         router=None,
     ),
-    "glm4_moe": _DEEPSEEK_V3,
-    "glm4_moe_lite": _DEEPSEEK_V3,
-    "glm4v_moe_text": _DEEPSEEK_V3,
-    "glm_moe_dsa": _DEEPSEEK_V3,
+    "glm4_moe": _GLM,
+    "glm4_moe_lite": _GLM,
+    "glm4v_moe_text": _GLM,
+    "glm_moe_dsa": _GLM,
     "gpt_oss": replace(
         _MIXTRAL,
         dtype="bfloat16",
@@ -115,7 +119,7 @@ FAMILIES = {
     "jamba": Family(I=_WHOLE, router={}),
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_linear": replace(
-        _DEEPSEEK_V3,
+        _GLM,
         k=_key("num_experts_per_token"),
         router={**_SIGMOID, **_TOP2, "normalize": _key("moe_renormalize")},
         assumes={"moe_router_activation_func": ("sigmoid",)},
@@ -130,7 +134,7 @@ FAMILIES = {
     ),
     "mellum": _QWEN,
     "mimo_v2_flash": replace(
-        _DEEPSEEK_V3, router={**_SIGMOID, **_TOP2, "scale": _key("routed_scaling_factor", default=1.0)}
+        _GLM, router={**_SIGMOID, **_TOP2, "scale": _key("routed_scaling_factor", default=1.0)}
     ),
     "minimax": _MIXTRAL,
     "minimax_m2": Family(
@@ -142,7 +146,7 @@ FAMILIES = {
     "mistral4": Family(router=_TOP2),
     "mixtral": _MIXTRAL,
     "nemotron_h": replace(
-        _DEEPSEEK_V3,
+        _GLM,
         H=_key("moe_latent_size", "hidden_size"),
         experts={"activation": _key("mlp_hidden_act"), "gating": "none"},
         assumes={"mlp_bias": (False,)},
@@ -154,7 +158,7 @@ FAMILIES = {
     "qwen3_moe": _QWEN,
     "qwen3_next": _QWEN,
     "qwen3_vl_moe_text": _QWEN_NORMALIZED,
-    "solar_open": _DEEPSEEK_V3,
+    "solar_open": _GLM,
 }
 
 ACTIVATIONS = {

@@ -9,6 +9,7 @@ import pytest
 
 from moespec import MoespecError
 from moespec.conformance.sweep.config import read_layer
+from moespec.conformance.sweep.families import FAMILIES
 from moespec.conformance.sweep.layer import Layer
 from support.sweeps import GPTQ, TINY, tiny_model
 
@@ -32,8 +33,13 @@ def test_a_shard_of_deepseek_v3():
     assert layer.attrs("TopKRouter") == {"k": 8, "score": "sigmoid", "normalize": 1, "scale": 2.5, **groups}
 
 
+def test_the_page_lists_every_family():
+    page = (MODELS.parents[1] / "docs" / "real-models.md").read_text()
+    assert [kind for kind in FAMILIES if f"`{kind}`" not in page] == []
+
+
 def test_a_nested_config_saved_by_an_editor(tmp_path):
-    text = {key: value for key, value in TINY.items() if key != "torch_dtype"}
+    text = TINY | {"torch_dtype": None, "dtype": None}
     outer = {"model_type": "other", "dtype": "float16", "quantization_config": GPTQ, "text_config": text}
     (tmp_path / "config.json").write_text(json.dumps(outer, indent=1), "utf-8-sig", newline="\r\n")
     layer = read_layer(str(tmp_path / "config.json"))
@@ -80,6 +86,7 @@ def test_a_format_in_a_file_of_its_own(tmp_path):
     ("changes", "words"),
     [
         ({"model_type": "dbrx"}, "the family 'dbrx' is not known"),
+        ({"model_type": "deepseek_v3", "routed_scaling_factor": 2.5}, "lacks n_group"),
         ({"model_type": None}, "no model_type"),
         (
             {
@@ -101,7 +108,7 @@ def test_a_format_in_a_file_of_its_own(tmp_path):
         ({"hidden_size": "64"}, "not of type 'integer'"),
         ({"hidden_size": 10**9}, "greater than the maximum"),
         ({"hidden_size": 16384, "moe_intermediate_size": 65536}, "96 GiB of weights, and the limit is 40"),
-        ({"model_type": "deepseek_v3", "routed_scaling_factor": 1e300}, "TopKRouter.C5"),
+        ({"model_type": "glm4_moe", "routed_scaling_factor": 1e300}, "TopKRouter.C5"),
         ({"text_config": 3}, "wrong type"),
         ({"quantization_config": {"quant_method": "gguf"}}, "its quant_method is 'gguf'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "lacks 'bits'"),
@@ -113,6 +120,12 @@ def test_a_format_in_a_file_of_its_own(tmp_path):
 def test_refusals(tmp_path, changes, words):
     with pytest.raises(MoespecError, match=words):
         read_layer(tiny_model(tmp_path, **changes))
+
+
+def test_experts_in_a_nested_config_are_not_called_dense(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}')
+    with pytest.raises(MoespecError, match="'dbrx' is not known"):
+        read_layer(str(tmp_path))
 
 
 @pytest.mark.parametrize(
