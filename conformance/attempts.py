@@ -1,5 +1,6 @@
 """Running a problem on a backend, in a way that shows state left from other calls."""
 
+import math
 import time
 import zlib
 from collections import Counter, defaultdict
@@ -20,6 +21,7 @@ LOSSES = ("crash", "timeout", "memory")
 _REPEAT_ONE_IN = 3
 _REPEAT_ONE_HEAVY_IN = 9
 _MANY_TOKENS = 64
+_MANY_ELEMENTS = 1 << 18
 _LAID_OUT: dict[str, tuple[str, Layout]] = {
     "rotated": ("with the case's values rotated by one place", "extreme"),
     "views": ("with strided rows", "strided"),
@@ -93,9 +95,8 @@ def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> 
     if repeat and not problem.is_large:
         if decoy := rotated(problem, claims):
             steps.append(Step.named(decoy, "rotated"))
-        steps.append(Step(problem, "again", "right at first, but not when run again after another call"))
-        if claims.views:
-            steps.append(Step.named(problem, "views"))
+        again = Step(problem, "again", "right at first, but not when run again after another call")
+        steps.append(Step.named(problem, "views") if claims.views else again)
     return steps
 
 
@@ -118,7 +119,8 @@ def repeated(cases: Iterable[Case]) -> set[str]:
     sampled = set()
     for case in cases:
         firsts.setdefault((case.op, case.kind, case.dtype), case.id)
-        heavy = not case.breaks and _tokens(case) >= _MANY_TOKENS
+        elements = sum(math.prod(shape) for rank in case.signatures() for _, shape in rank.values())
+        heavy = not case.breaks and (elements >= _MANY_ELEMENTS or _tokens(case) >= _MANY_TOKENS)
         if zlib.crc32(case.id.encode()) % (_REPEAT_ONE_HEAVY_IN if heavy else _REPEAT_ONE_IN) == 0:
             sampled.add(case.id)
     return sampled | set(firsts.values())

@@ -83,7 +83,7 @@ def test_a_worker_that_is_wrong_after_an_error_is_replaced():
 def test_no_call_goes_unjudged(trouble):
     problem, run = router(600), in_process(stateful.Right())
     steps = steps_for(problem, ANYTHING, repeat=True, grow=True)
-    assert [step.name for step in steps] == ["fewer", "fewer", "", "fewer", "rotated", "again", "views"]
+    assert [step.name for step in steps] == ["fewer", "fewer", "", "fewer", "rotated", "views"]
     made = attempt(steps, run)
     assert assess(problem, made, ()).result.status == "passed"
     for position, (step, outcome) in enumerate(made.calls):
