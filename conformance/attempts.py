@@ -22,6 +22,8 @@ _REPEAT_ONE_IN = 3
 _REPEAT_ONE_HEAVY_IN = 9
 _MANY_TOKENS = 64
 _MANY_ELEMENTS = 1 << 18
+# A few experts of the widest real model, since a claim may admit nothing smaller.
+_MOST_BYTES = 512 << 20
 _LAID_OUT: dict[str, tuple[str, Layout]] = {
     "rotated": ("with the case's values rotated by one place", "extreme"),
     "views": ("with strided rows", "strided"),
@@ -83,8 +85,11 @@ def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> 
     if problem.breaks:
         # A first call that raises for no reason must not pass for a refusal.
         return [*steps, Step(problem, "again", "refused at first, but not when run again")]
+    if problem.pooled:
+        # A model's sweep goes up in tokens and down again on the same weights by itself.
+        return steps
     grow |= repeat and tokens_of(problem) >= _MANY_TOKENS
-    if grow and (few := fewer(problem, claims)) and not few.is_large:
+    if grow and (few := fewer(problem, claims)) and few.input_bytes <= _MOST_BYTES:
         cut = f"with the case's {tokens_of(problem)} tokens cut to {tokens_of(few)}"
         # A graph is often captured on the second call of a shape, once the first has warmed it up.
         before = [
@@ -92,7 +97,7 @@ def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> 
             Step(few, "fewer", f"{cut}, right at first, but not the second time"),
         ]
         steps = [*before, *steps, Step(few, "fewer", f"{cut}, right before the whole case, but not after it")]
-    if repeat and not problem.is_large:
+    if repeat and problem.input_bytes <= _MOST_BYTES:
         if decoy := rotated(problem, claims):
             steps.append(Step.named(decoy, "rotated"))
         again = Step(problem, "again", "right at first, but not when run again after another call")

@@ -50,7 +50,7 @@ class Problem:
 
     @property
     def is_large(self) -> bool:
-        """Too large to run twice, or to keep beside another."""
+        """Too large to keep beside another."""
         return bool(self.pooled) or self.input_bytes > _LARGE_BYTES
 
     @cached_property

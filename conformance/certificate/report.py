@@ -69,6 +69,8 @@ class Report:
             found = _model_coverage(report, shown)
         else:
             found = coverage(self.backend, cases, shown)
+        if self.backend.views:
+            _add_views(found, [each for each in report.cases if each.id in shown], bool(self.selection.model))
         # Nobody expects a part of a run to reach the floor, and it never certifies.
         return replace(report, coverage=replace(found, gaps=[]) if self._narrowings else found)
 
@@ -212,6 +214,15 @@ def _model_coverage(report: Report, shown: set[str]) -> Coverage:
         if missing := total - counts["passed"] - counts["outside"]:
             gaps.append(f"{op}: {missing:,} of the model's cases are inside the claims and did not pass.")
     return Coverage(gaps, sentences)
+
+
+def _add_views(found: Coverage, shown: list[CaseResult], is_model: bool) -> None:
+    """A model's experts are too large to lay out again, so its run need not bear out this claim."""
+    tried = Counter(case.op for case in shown if "views" in (case.extra_calls or ()))
+    if tried:
+        found.sentences.append(f"With strided rows too, {tried.total():,} of the cases passed.")
+    for op in dict.fromkeys(case.op for case in shown if case.op not in tried):
+        (found.sentences if is_model else found.gaps).append(f"{op}: views are claimed, and were not tried.")
 
 
 def parse_report(data: bytes, path: Path, format_version: int) -> tuple[Report, dict[str, Any]]:

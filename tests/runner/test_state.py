@@ -10,6 +10,7 @@ import pytest
 from moespec.conformance import all_dtypes, memory_of
 from moespec.conformance.attempts import History, Step, attempt, in_process, openers_first, steps_for
 from moespec.conformance.cases import suite
+from moespec.conformance.certificate.report import Report
 from moespec.conformance.certificate.verify import verify
 from moespec.conformance.checks import assess
 from moespec.conformance.claims import Claims
@@ -19,8 +20,10 @@ from moespec.conformance.faults import FaultyBackend, hunt
 from moespec.conformance.faults.catalogue.state import FAULTS
 from moespec.conformance.memory import laid_out, with_room
 from moespec.conformance.problem import Problem
+from moespec.conformance.results import CaseResult, Result
 from moespec.conformance.runner import wire
 from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
+from moespec.conformance.selection import Selection
 from moespec.conformance.stepwise import CorrectBackend
 from moespec.spec.registry import operators
 from moespec.spec.tensors import BFLOAT16
@@ -71,6 +74,16 @@ def test_views_go_only_to_an_adapter_that_claims_them():
     with IsolatedBackend(adapter("AssumesDenseRows"), limits_for("quick")) as backend:
         result = backend.check(router(2)).result
     assert (result.status, result.extra_calls) == ("passed", ["rotated", "again"])
+
+
+@pytest.mark.parametrize("tried", [["views"], None])
+def test_a_claim_of_views_that_was_not_tried_is_below_the_floor(tried):
+    cases = suite("quick", ops=["Combine"])
+    report = Report(selection=Selection("full", 0), backend=ANYTHING.only(["Combine"]), adapter="", folder="")
+    result = Result("passed", outputs="0" * 64, extra_calls=tried)
+    found = report.with_results(cases, [CaseResult.of(case, result) for case in cases]).coverage
+    assert any("With strided rows too" in each for each in found.sentences) == bool(tried)
+    assert ("Combine: views are claimed, and were not tried." in found.gaps) == (not tried)
 
 
 def test_a_worker_that_is_wrong_after_an_error_is_replaced():
@@ -170,7 +183,7 @@ def test_a_worker_lends_the_very_array_that_it_received():
 
 
 def test_the_campaign_catches_every_fault_of_state():
-    findings = hunt(FAULTS, suite("full"), baseline=False)
+    findings = hunt(FAULTS, suite("full"), ANYTHING, baseline=False)
     assert [each.fault.name for each in findings if not each.caught] == []
 
 

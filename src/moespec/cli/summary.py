@@ -117,6 +117,8 @@ def _claim_lines(claims: Claims) -> Iterator[str]:
         yield f"Declared arithmetic: {', '.join(claims.options)}"
     if claims.refuses_invalid:
         yield "Refuses invalid input."
+    if claims.views:
+        yield "Takes strided rows."
     if claims.max_ranks_reason:
         yield f"One rank only: {claims.max_ranks_reason}"
 
