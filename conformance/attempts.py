@@ -72,7 +72,8 @@ class History:
         named = sizes(problem.op, first, problem.attrs)
         # A workspace may be sized by the tokens, or by the slots times any size, which counts in doublings.
         slots = tokens * named.get("k", 1)
-        needs = Counter({name: (slots * size).bit_length() for name, size in named.items()}, tokens=tokens)
+        needs = Counter({name: (slots * size).bit_length() for name, size in named.items()})
+        needs["tokens"] = tokens
         kind = problem.op, next(iter(first.values())).dtype, len(problem.inputs)
         largest = self._largest.get(kind)
         self._largest[kind] = needs | (largest or needs)

@@ -82,11 +82,17 @@ def _shrink(
     backend: IsolatedBackend, problem: Problem, result: Result, deadline: float
 ) -> tuple[Problem, str]:
     """The smallest call found that fails in the same way, and its failure."""
-    if backend.processes_for(len(problem.inputs)) == 1:
-        backend.restart()
     call = result.failed_call
     failing = companion(problem, call, backend.claims) or problem
-    if result.cause == "stale" or not _alike(backend.check_alone(failing, call).result, result):
+
+    def fails_alone(*, fresh: bool) -> bool:
+        if fresh:
+            backend.restart()
+        return _alike(backend.check_alone(failing, call).result, result)
+
+    # Ranks are slow to launch, so those that are running get the first try.
+    tries = (True,) if backend.processes_for(len(problem.inputs)) == 1 else (False, True)
+    if result.cause == "stale" or not any(fails_alone(fresh=fresh) for fresh in tries):
         return (
             problem,
             f"{result.message}\nIt does not fail like this by itself: it depends on earlier calls.",

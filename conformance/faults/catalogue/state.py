@@ -144,8 +144,8 @@ def _with_strides(name: str, assume: Step) -> Change:
         assumed = tuple(assume(kernel, array.shape, strides))
         if assumed == strides or not array.size:
             return array
-        places = zip(np.indices(array.shape, sparse=True), assumed, strict=True)
-        return np.asarray(flat.take(offset + sum(index * stride for index, stride in places), mode="clip"))
+        places = offset + np.tensordot(assumed, np.indices(array.shape), 1)
+        return np.asarray(flat.take(places, mode="clip"))
 
     return _reading(name, read)
 
