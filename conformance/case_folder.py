@@ -4,6 +4,7 @@ import filecmp
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -59,7 +60,8 @@ def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = 
         raise MoespecError("none of the selected cases is inside the claims")
     make_folder(out)
     refuse_foreign(inside(out, INDEX), _OUR_INDEX)
-    earlier = [path for case in claimed for path in _earlier_files(out, case)]
+    current = {entry["id"] for entry in _index_in(out, 2).get("cases", ())}
+    earlier = [path for case in claimed for path in _earlier_files(out, case, is_current=case.id in current)]
     # Should this be interrupted, an earlier index must not vouch for a mixture of two runs' files.
     for path in (out / INDEX, *earlier):
         path.unlink(missing_ok=True)
@@ -130,12 +132,21 @@ def judge_files(
         return report, writer.finish(report)
 
 
-def _earlier_files(out: Path, case: Case) -> list[Path]:
+def _index_in(folder: Path, version: int) -> dict[str, Any]:
+    """Empty unless the folder has an index of that version."""
+    try:
+        index = read_json(inside(folder, INDEX), "cases")
+    except FormatError:
+        return {}
+    return index if index["version"] == version else {}
+
+
+def _earlier_files(out: Path, case: Case, *, is_current: bool) -> list[Path]:
     """The tensors that an earlier run left for the case. They are ours only if the model beside them is."""
     found = []
     for folder in (inside(out, case.id), *inside(out, case.id).glob("rank_*")):
         files = [*folder.glob(f"{_DATA}/input_*.pb"), *folder.glob(f"{_GOLDEN}/output_*.pb")]
-        if not (folder / _GOLDEN).exists() and not case.breaks:
+        if not (is_current or case.breaks or (folder / _GOLDEN).exists()):
             # Version 1 kept the goldens where a program's outputs go.
             files += folder.glob(f"{_DATA}/output_*.pb")
         refuse_foreign(folder / _MODEL, _OUR_MODEL)
@@ -152,12 +163,8 @@ def _copied(cases_folder: Path, version: int, outputs_folder: Path, passed: Sequ
     A right program often writes a golden's very bytes. That is suspect only beside a copy of the case's
     inputs, or if it is so in every case.
     """
-    if version > 1:
-        try:
-            if read_json(inside(outputs_folder, INDEX), "cases")["version"] > 1:
-                return 0
-        except FormatError:
-            return 0
+    if version > 1 and not _index_in(outputs_folder, 1):
+        return 0
     goldens = _DATA if version == 1 else _GOLDEN
     valid = [case for case in passed if not case.breaks]
     identical = beside_inputs = 0
@@ -177,6 +184,8 @@ def _copied(cases_folder: Path, version: int, outputs_folder: Path, passed: Sequ
 
 
 def _check_tier(selection: Selection) -> None:
+    if selection.model:
+        raise MoespecError("a model's sweep is not written as files; it needs an adapter")
     if selection.tier == "large":
         raise MoespecError("the large tier has tensors beyond the 2 GiB of a .pb file; it needs an adapter")
 

@@ -185,3 +185,12 @@ def test_writing_cases_replaces_no_file_of_the_users(tmp_path, name):
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
     mine.unlink()
     assert [moespec(*words, "--out", tmp_path).status for _ in range(2)] == [0, 0]
+
+
+def test_writing_cases_again_keeps_outputs_that_were_put_among_them(tmp_path):
+    words = ("cases", "--tier", "quick", "--op", "RandomRouting", "--out", tmp_path)
+    moespec(*words)
+    golden = next(tmp_path.rglob("golden"))
+    shutil.rmtree(golden)
+    (mine := golden.with_name("test_data_set_0") / "output_0.pb").write_text("mine")
+    assert (moespec(*words).status, mine.read_text()) == (0, "mine")

@@ -36,7 +36,7 @@ def test_the_installed_package_earns_a_certificate(site, tmp_path, monkeypatch):
     assert "acme: ready" in moespec("backends", "acme").out
     assert moespec("certify", "--backend", "acme", "--op", "Experts", "--out", tmp_path).status == 0
     assert report_of(tmp_path)["summary"]["certifies"]
-    assert moespec("verify", tmp_path).status == 0
+    assert moespec("verify", tmp_path / "certificate.moespec").status == 0
 
 
 def test_a_file_of_a_package_may_import_its_neighbours():

@@ -53,12 +53,12 @@ def indented(text: str) -> str:
 def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
     """Print the report, and exit as its verdict says."""
     console = make_console()
+    print_coverage(console, report)
     _print_table(console, report)
     _print_failures(console, report)
     for status, title in (("not_run", "Claimed, but not run"), ("outside", "Outside the claim")):
         _print_reasons(console, title, report, status)
     print_waivers(console, report)
-    print_coverage(console, report)
     print_verdict(console, report)
     if report.interrupted:
         console.print("Run the same command again to resume.")
@@ -68,6 +68,7 @@ def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
 
 
 def print_verdict(console: Console, report: Report) -> None:
+    _print_list(console, "Missing for the coverage floor", report.coverage.gaps)
     for line in report.about_the_model:
         console.print(one_line(line))
     console.print(
@@ -76,15 +77,16 @@ def print_verdict(console: Console, report: Report) -> None:
 
 
 def print_coverage(console: Console, report: Report) -> None:
-    models = [f"{', '.join(names)}: {claims}" for claims, names in report.models_by_claims.items()]
-    for title, lines in (
-        ("Covered", report.coverage.sentences),
-        ("Real models that the claims admit", models or ([] if report.selection.model else ["None."])),
-        ("Missing for the coverage floor", report.coverage.gaps),
-    ):
-        if lines:
-            console.print(f"{title}:", style="bold")
-            console.print(indented("\n".join(map(one_line, lines))) + "\n")
+    _print_list(console, "Covered", report.coverage.sentences)
+    if not report.selection.model:
+        models = [f"{', '.join(names)}: {claims}" for claims, names in report.models_by_claims.items()]
+        _print_list(console, "Real models that the claims admit", models or ["None."])
+
+
+def _print_list(console: Console, title: str, lines: list[str]) -> None:
+    if lines:
+        console.print(f"{title}:", style="bold")
+        console.print(indented("\n".join(map(one_line, lines))) + "\n")
 
 
 def print_waivers(console: Console, report: Report) -> None:
