@@ -40,8 +40,11 @@ def resume(
     if not journal.results and not journal.damaged:
         journal.start_afresh(this_run)
         return 0
-    why = _why_not(journal, this_run, sources) or _why_not_on_trial(
-        backend, cases, journal, sources, observer
+    why = (
+        _why_not(journal, this_run, sources)
+        or _why_not_on_trial(backend, cases, journal, observer)
+        # A backend may find or build its kernel only when it is called.
+        or _why_not(journal, this_run, sources)
     )
     if why:
         observer.tell(f"Not resuming the interrupted run, but starting afresh: {why}.")
@@ -79,7 +82,7 @@ def _why_not(journal: Journal, this_run: dict[str, str], sources: Sources) -> st
 
 
 def _why_not_on_trial(
-    backend: IsolatedBackend, cases: Sequence[Case], journal: Journal, sources: Sources, observer: Observer
+    backend: IsolatedBackend, cases: Sequence[Case], journal: Journal, observer: Observer
 ) -> str | None:
     """Run some passed cases again, for a change that no file shows, as in a device's firmware."""
     earlier = dict(journal.results)
@@ -107,9 +110,7 @@ def _why_not_on_trial(
                 journal.add(case.id, *with_evidence(case, problem, checked))
         break
     backend.restart()
-    # A backend may build its kernel on the first call.
-    changed = sources.changed_since(journal.files)
-    return changed and f"{changed} has changed"
+    return None
 
 
 def _sample(cases: list[Case]) -> list[Case]:

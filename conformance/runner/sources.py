@@ -89,14 +89,14 @@ class _Watcher:
         self._started = started
         self._notes = os.open(notes, os.O_WRONLY | os.O_APPEND)
         self._seen: set[tuple[object, bool]] = set()
-        self._maps = b""
+        self._maps: set[bytes] = set()
 
     def note(self, name: object, *, own: bool = False) -> None:
         if not isinstance(name, str | bytes | os.PathLike) or (name, own) in self._seen:
             return
         self._seen.add((name, own))
         path = os.path.abspath(os.fsdecode(name))
-        if path.startswith(("/proc/", "/sys/", "/dev/")) or "/__pycache__/" in path:
+        if path.startswith(("/proc/", "/sys/")) or "/__pycache__/" in path:
             return
         if state := _OWN if own else _state(path):
             young = state[0].isdigit() and int(state.split()[-1]) > self._started
@@ -104,8 +104,8 @@ class _Watcher:
 
     def note_libraries(self) -> None:
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as file:
-            maps, self._maps = self._maps, file.read()
-            for line in set(self._maps.splitlines()) - set(maps.splitlines()) if maps != self._maps else ():
+            known, self._maps = self._maps, set(file.read().splitlines())
+            for line in self._maps - known:
                 # A mapping that can be written and is shared is a rank's mailbox.
                 if b" /" in line and b" rw-s " not in line and not line.endswith(b" (deleted)"):
                     self.note(line[line.index(b" /") + 1 :])
