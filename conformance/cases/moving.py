@@ -124,7 +124,10 @@ class Mover:
 
     def _settled(self, settings: Settings, also: list[str], random: Random) -> Settings | None:
         """Finished settings, with whatever is still outside overruled, one rank after another."""
-        for rank in range(len(self._calls(settings))):
+        # Ranks differ only where a size is a list.
+        for rank in range(
+            max(len(settings[name]) if isinstance(settings.get(name), list) else 1 for name in self.op.sizes)
+        ):
             old = point_of(self._calls(settings)[rank])
             new = self.space.nearest(old, [*also, *self._needs(settings)], random, spread=False)
             if new is None or any(new[size] != old[size] for size in self.op.groups.values()):

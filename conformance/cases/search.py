@@ -128,7 +128,9 @@ class _Search:
         target = self.target[name]
         yield target
         if listed := variables(self.op)[name]:
-            yield from self.random.shuffled([value for value in listed if value != target])
+            others = [value for value in listed if value != target]
+            # Each rank is a process, so the fewest come first.
+            yield from others if name in self.op.groups.values() else self.random.shuffled(others)
             return
         # A float that was not at its default stays off it if it can.
         default = float(self.op.attributes[name].default or 0)
@@ -162,6 +164,6 @@ class _Search:
             near = [size for size in above[:3] if size <= 3 * above[0]]
             above.insert(0, self.random.pick([above[0], *near]))
         # Upward, a size stays past the threshold that it was chosen to pass.
-        yield from dict.fromkeys(below + above if above and above[0] > 4 * target else above + below)
-        if attribute:
-            yield from (0, -1)
+        nearest = below + above if above and above[0] > 4 * target else above + below
+        # In an attribute, 0 and -1 often switch a whole feature off.
+        yield from dict.fromkeys([*nearest[:1], *((0, -1) if attribute else ()), *nearest])

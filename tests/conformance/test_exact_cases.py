@@ -1,5 +1,7 @@
 """An exact case has one conforming result. A kernel that takes every liberty at random must still give it."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from moespec.conformance.stepwise import KERNELS
 from moespec.conformance.stepwise.styles import FLOAT32
 from moespec.spec.reference import reference
 from moespec.spec.registry import operator
+from support.claims import inside
 
 # Well above what the specification allows exp, sigmoid, tanh, erf and division.
 ALLOWANCE = 2.0**-17
@@ -91,6 +94,26 @@ def test_no_permitted_rounding_changes_an_exact_result(op):
     cases = [case for case in suite("full", ops=[op]) if case.exact]
     assert cases
     assert [case.id for case in cases if differing_outputs(case)] == []
+
+
+@pytest.mark.parametrize(
+    ("op", "limit"),
+    [
+        ("Experts", "activation == 'gelu' and present(b1) and k in (2, 4) and H % 8 == 0"),
+        ("Experts", "activation == 'relu2' and weight_on_input and gating == 'concat' and I % 8 == 0"),
+        ("QuantizedExperts", "activation_bits == 8 and block_size == 32 and alpha == 1.702 and limit != 0"),
+        ("Combine", "k >= 3"),
+        ("DispatchFFNCombine", "k == 8 and H % 8 == 0 and present(x_active_mask)"),
+        ("AlltoAllAllGatherBatchMatMul", "act_type != 0 and present(bias) and tp_world_size >= 4"),
+    ],
+)
+def test_a_moved_exact_case_is_still_exact(op, limit):
+    cases = [case for case in inside(op, limit, dtypes=("bfloat16",)) if case.exact and "-moved" in case.id]
+    small = [
+        case for case in cases if max(math.prod(shape) for _, shape in case.signatures()[0].values()) < 50_000
+    ]
+    assert len(small) > 10
+    assert [case.id for case in small if differing_outputs(case)] == []
 
 
 def test_the_liberties_do_change_a_dense_result():

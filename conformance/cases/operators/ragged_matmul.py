@@ -160,6 +160,7 @@ GENERATORS = {
                 settings={"E": 129, "K": 4096, "N": 4096, "R": 16, "routing": "ends"},
                 tier="large",
             ),
+            Group("dense", "filled", {"size": only(_LONG, "K16384", "N8192", "E384"), "rows": OFF}, since=2),
             *batches("R", {"K": (64, 128), "N": (64, 128)}),
             Group(
                 "exact",
