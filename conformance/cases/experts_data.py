@@ -14,7 +14,7 @@ from .case import Signature
 from .conditions import Point
 from .factors import float32s, reach_limit, round_up
 from .generator import Settings
-from .integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, thin_out, with_scales
+from .integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, past_ties, thin_out, with_scales
 from .random import Random
 from .routing import expert_ids, poison_unread, routing_weights
 from .values import biases, matrices, quantized_matrices, tokens
@@ -22,6 +22,10 @@ from .values import biases, matrices, quantized_matrices, tokens
 _EXACT_PATTERNS = ("integers", "saturated")
 _SATURATED_GATE = 64
 _RANGES = ((3, 3), (2, 3), (2, 2), (1, 2), (1, 1))
+_POWERS_OF_TWO = (
+    "dtype(x) != 'float32' and activation != 'relu2' and up_offset == 0 and limit == 0"
+    " and not present(b1) and not present(b2)"
+)
 _NEEDS = {
     "distinct": ("k <= E",),
     "integers": (
@@ -34,11 +38,11 @@ _NEEDS = {
         "activation_bits == 0 or not present(b1) and up_offset == 0",
     ),
     "near_ties": (
-        "dtype(x) != 'float32' and k == 1 and activation != 'relu2' and up_offset == 0 and limit == 0",
-        "not present(b1) and not present(b2)",
+        f"k == 1 and {_POWERS_OF_TWO}",
         "weight_on_input == 0 or activation == 'relu' and gating == 'none'",
         "activation_bits == 0",
     ),
+    "past_ties": (f"2 <= k <= 64 and weight_on_input == 0 and {_POWERS_OF_TWO}",),
 }
 PRODUCTS = "T * k * N * H"
 
@@ -127,7 +131,7 @@ def _real(s: Settings, random: Random, ids: Array) -> Tensors:
 def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     H, I, L = s["H"], s["I"], s["L"]
     signed, one_magnitude = s["matrix"] == "integers", bool(s.get("activation_bits"))
-    rounding = s["weights"] == "near_ties"
+    rounding = s["weights"] in ("near_ties", "past_ties")
     unit = 1 if signed else _SATURATED_GATE
     # The widest ranges of x and of the routing weights under which a token's sum fits the budget.
     for largest_x, largest_weight in _RANGES[-2:] if one_magnitude or rounding else _RANGES:
@@ -155,8 +159,10 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     w1, row_unit = w1.reshape(L, -1, H), row_unit.reshape(L, -1, 1)
 
     weights = nonzero_integers(random, largest_weight, ids.shape, signed=signed)
-    if rounding:
+    if s["weights"] == "near_ties":
         weights = near_ties(random, ids.shape, s["dtype"])
+    elif rounding:
+        weights = past_ties(ids.shape, s["dtype"])
     inputs = {
         "x": columns.inputs(random, (s["T"],), -largest_x * signed, largest_x),
         "ids": thin_out(random, ids, STORAGE_BUDGET // largest_term),

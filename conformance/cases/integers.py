@@ -69,6 +69,13 @@ def near_ties(random: Random, shape: Shape, dtype: str) -> Array:
     return ties + random.choices((-1, 1), shape) / 8192
 
 
+def past_ties(shape: Shape, dtype: str) -> Array:
+    """For each token, two values of a 16-bit type whose sum is well past a tie, and zeros."""
+    values = np.zeros(shape)
+    values[:, :2] = 1, 1.75 / (1 << SIGNIFICANT_BITS[dtype])
+    return values
+
+
 def one_product(random: Random, rows: Shape, weights: Shape, dtype: str) -> tuple[Array, Array]:
     """Inputs and weights whose products are single odd integers: too long for the type, and never ties."""
     steps = 1 << SIGNIFICANT_BITS[dtype]

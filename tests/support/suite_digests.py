@@ -10,6 +10,26 @@ from pathlib import Path
 
 from moespec import OPSET_VERSION
 from moespec.conformance.cases import SUITE_VERSION, digest, suite
+from moespec.conformance.claims import Claims
+
+MOVED_INSIDE = {
+    "one layer": {
+        "supports": {"QuantizedExperts": ["bfloat16"], "TopKRouter": ["float32"]},
+        "limits": {
+            "QuantizedExperts": [
+                "activation == 'silu' and limit in (0, 7) and block_size == 32",
+                "H % 64 == 0 and T * k <= 4096",
+            ],
+            "TopKRouter": ["E % 32 == 0 and k in (4, 8)", "score == 'sigmoid' or num_groups == 1"],
+        },
+    },
+    "limits on data": {
+        "supports": {"RaggedMatMul": ["float16"]},
+        "limits": {
+            "RaggedMatMul": ["E <= 16 and K * N <= 4096", "all(counts % 16 == 0) and all(-2 < rows < 2)"]
+        },
+    },
+}
 
 
 def frozen_path(version):
@@ -31,6 +51,15 @@ def suite_digests(version):
         lines[f"the order of the {tier} tier"] = [
             case.id for case in suite(tier, version=version, opset=OPSET_VERSION)
         ]
+    for name, claims in MOVED_INSIDE.items() if version >= 2 else ():
+        cases = Claims.declared({"name": name, **claims}, name).suite(
+            "full", 0, list(claims["supports"]), version
+        )
+        moved = [case for case in cases if "moved_from" in case.recipe]
+        lines[f"moved inside {name}"] = [
+            json.dumps([case.id, case.attrs, case.recipe], sort_keys=True) for case in moved
+        ]
+        lines[f"moved inside {name}, data"] = [digest(case.inputs()) for case in moved[:12]]
     return {name: f"{len(each)} {_summary(each)}" for name, each in sorted(lines.items())}
 
 

@@ -45,7 +45,7 @@ from moespec.conformance.cases.factors import (
     past,
     tuning_ranges,
 )
-from moespec.conformance.cases.generator import Factor, Factors, Generator, Group
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
 from moespec.conformance.cases.routing import ROUNDING
 from moespec.conformance.cases.values import HARD_TOKENS
 
@@ -84,6 +84,8 @@ _LONG_FORMATS: Factor = {
     **only(LONG, "T1024", "H4096", "I4096", "k32", "all128"),
     "L64": {"L": past(64), "k": 8, "T": range(4, 8)},
 }
+# Both of a token's slots name one expert, so that nothing is rounded but their sum.
+_SUM_ROUNDING: Settings = {**SATURATED, "weights": "past_ties", "routing": "last", "k": 2}
 _CODES: Factor = {
     "odd_scales": {"matrix": "odd_scales"},
     "extreme_codes": {"matrix": "extreme", "tokens": "extreme", "H": past(1024), "I": 32, "L": 2},
@@ -151,6 +153,24 @@ GENERATORS = {
             Group("model", "", {**models(real_size=False), **_SMALL_BLOCKS}, cross=("bits",)),
             Group("model", "real", {**models(real_size=True), **_REAL}, tier="large"),
             Group("dense", "past_int32", _LARGEST, settings=PAST_INT32, tier="large"),
+            Group(
+                "exact",
+                "sum_rounding",
+                {**USUAL, **_SMALL_BLOCKS, "dtype": NARROW_FLOATS},
+                ("activation_bits",),
+                settings=_SUM_ROUNDING,
+                since=2,
+            ),
+            Group(
+                "precision",
+                "equal_terms",
+                {"size": only(HUGE, "H16384", "I16384"), **USUAL, **_SMALL_BLOCKS},
+                ("dtype", "activation_bits"),
+                3,
+                {"tokens": "extreme", "matrix": "positive"},
+                since=2,
+            ),
+            Group("dense", "huge", {"size": HUGE, **USUAL, **_ROWS}, strength=1, since=2),
             *batches("T", FAST | {"L": (2, 3)}),
             Group(
                 "dense",
