@@ -29,5 +29,5 @@ def facts(op: Operator, limits: Sequence[str]) -> dict[str, dict[str, str]]:
             unlisted = name in op.sizes or variables(op).get(name) == ()
             # A size or a capacity of 0 has no result to show.
             if equality and unlisted and constant.value not in (0, attribute and attribute.default):
-                found.setdefault(name, {})[f"{name} == {constant.value!r}"] = f"{constant.value:g}"
+                found.setdefault(name, {})[f"{name} == {constant.value!r}"] = format(constant.value, "g")
     return found

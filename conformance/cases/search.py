@@ -79,7 +79,7 @@ class _Search:
         self.space, self.op, self.target, self.random, self.spread = space, space.op, target, random, spread
         self.clauses = [*space.clauses, *(clause for each in also for clause in clauses(space.op, each))]
         self.point: Point = {}
-        self.steps = 0
+        self.steps, self.stuck = 0, ""
 
     def run(self) -> Point | None:
         if not all(clause.may_hold({}) for clause in self.clauses if not clause.reads):
@@ -96,7 +96,7 @@ class _Search:
     def _turn(self, name: str) -> tuple[bool, int]:
         """Sizes with few values go first, then small ones, so that a bound on a product cuts the largest."""
         masks = [self.space.mask(each, name, {}) for each in self._reading(name)]
-        free = not masks or np.count_nonzero(np.logical_and.reduce(masks)) > 32
+        free = not masks or int(np.count_nonzero(np.logical_and.reduce(masks))) > 32
         return free, self.target[name]
 
     def _reading(self, name: str) -> list[Clause]:
@@ -106,7 +106,8 @@ class _Search:
         """None once all have a value. Otherwise, the variables whose values stood in the way."""
         if not names:
             return None
-        name, blamed = names[0], set[str]()
+        # The variable at the last dead end goes first, so that those in between are not tried in vain.
+        name, blamed = self.stuck if self.stuck in names else names[0], set[str]()
         # The clause that rules a value out should blame as few others as can be.
         own = sorted(self._reading(name), key=lambda each: sum(other in self.point for other in each.reads))
         for value in self._sizes(name, own, blamed) if self._is_size(name) else self._choices(name, own):
@@ -115,13 +116,16 @@ class _Search:
                 raise _Undecided
             self.point[name] = value
             broken = next((clause for clause in own if not clause.may_hold(self.point)), None)
-            culprits = set(broken.reads) if broken else self._assign(names[1:])
+            if not broken and name == self.stuck:
+                self.stuck = ""
+            culprits = set(broken.reads) if broken else self._assign([each for each in names if each != name])
             if culprits is None:
                 return None
             del self.point[name]
             if name not in culprits:
                 return culprits
             blamed |= culprits
+        self.stuck = self.stuck or name
         return blamed
 
     def _choices(self, name: str, own: list[Clause]) -> Iterator[Any]:
