@@ -1,6 +1,7 @@
 """The value of an expression. None stands for an unknown value, and spreads as in Kleene's logic."""
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
@@ -107,7 +108,8 @@ def _apply(operation: type[ast.AST] | str, *operands: Any) -> Any:
     if len(shapes) > 1 or any(operand is None for operand in operands):
         return None
     function = _OPERATIONS[operation]
-    if shapes and not (operation in _COMPARISONS and _numpy_compares_exactly(operands)):
+    compares = operation in _COMPARISONS
+    if shapes and not (_numpy_compares_exactly(operands) if compares else _fits_int64(operation, operands)):
         # Element by element in Python's numbers, which neither wrap round nor round early.
         function = np.frompyfunc(function, len(operands), 1)
         operands = tuple(each if _is_array(each) else np.array(each, object) for each in operands)
@@ -125,6 +127,20 @@ def _numpy_compares_exactly(operands: Iterable[Any]) -> bool:
         if _is_array(each)
         else isinstance(each, int) and abs(each) <= 2**53
         for each in operands
+    )
+
+
+def _fits_int64(operation: type[ast.AST] | str, operands: tuple[Any, ...]) -> bool:
+    """Whether NumPy can do this arithmetic, with no division by zero and no result that wraps round."""
+    if operation not in (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod):
+        return False
+    if not all(
+        each.dtype == np.int64 and each.size if _is_array(each) else type(each) is int for each in operands
+    ):
+        return False
+    largest = [max(int(np.max(each)), -int(np.min(each)), 1) for each in operands]
+    return math.prod(largest) < 2**62 and (
+        operation not in (ast.FloorDiv, ast.Mod) or bool(np.all(operands[1]))
     )
 
 

@@ -177,6 +177,13 @@ def oversights(first: str, second: str, settings: Settings) -> list[Group]:
         replace(
             twins(twin, levels("activation", ("gelu", "gelu_tanh", "relu2"))), name="activation_twin", since=2
         ),
+        Group(
+            "dense",
+            "far_shard",
+            settings={**settings, "expert_start": past(1024), "after": 64},
+            plain=True,
+            since=2,
+        ),
         beyond_float16(settings, {"x": 24, first: -24}, {second: 24}),
         beyond_float16(biased, {second: 24, "b2": 24}, {first: 24, "b1": 24, second: -48}),
         Group(

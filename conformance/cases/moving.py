@@ -26,6 +26,8 @@ _TRIES = ((1 << 26, True), (1 << 26, False), (1 << 28, False), (1 << 30, False))
 _PRODUCTS = 150
 # With a tensor of more elements, a case has to show something that no other of its group does.
 _DEAR = 1 << 21
+# In elements of the first input.
+_FEW_TOKENS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,10 @@ class Mover:
         drafts = [(kind, recipe.draft | data) for kind, data in ((group.kind, {}), *group.fallbacks)]
         if not keep and not self._has_other_dtype(recipe):
             keep = [f"{next(iter(variables(self.op)))} == {recipe.case.dtype!r}"]
+        # Spread widths would make the size bounds cut many tokens short.
+        tries = _TRIES[_size(next(iter(recipe.case.calls()[0].inputs.values()))) > _FEW_TOKENS :]
         name = "-".join(label for label in (group.name, *recipe.purposes, "moved") if label)
-        for (kind, draft), (elements, spread) in product(drafts, _TRIES):
+        for (kind, draft), (elements, spread) in product(drafts, tries):
             # Twins must keep one signature, so they move by the same draws.
             key = (self.seed, group.name if group.plain else recipe.case.id, "moved")
             also = [*keep, *self._size_bounds(max(elements, 2 * _elements(recipe.case)))]

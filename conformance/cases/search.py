@@ -4,6 +4,7 @@ Variables get their values one by one, each the nearest that may still do. At a 
 back to the latest variable that had a part in it. It reads no clock, so every machine finds the same call.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -16,7 +17,7 @@ from moespec.spec.tensors import Array
 from .conditions import Clause, Point, clauses, variables
 from .random import Random
 
-_MOST_STEPS = 1500
+_STEPS = (60, 120, 240, 1000)
 # Every small size, and then sizes ever further apart. Those near a number in the conditions are added.
 _SIZES = (np.arange(1, 4200), np.arange(0, 1 << 17, 32)[1:, None] + (0, 1), np.arange(1 << 17, 1 << 23, 4096))
 # The places, in order of nearness, of the sizes that are tried when the nearest leads nowhere.
@@ -79,7 +80,8 @@ class _Search:
         self.space, self.op, self.target, self.random, self.spread = space, space.op, target, random, spread
         self.clauses = [*space.clauses, *(clause for each in also for clause in clauses(space.op, each))]
         self.point: Point = {}
-        self.steps, self.stuck = 0, ""
+        self.steps_left = 0
+        self.dead_ends: Counter[str] = Counter()
 
     def run(self) -> Point | None:
         if not all(clause.may_hold({}) for clause in self.clauses if not clause.reads):
@@ -87,7 +89,14 @@ class _Search:
         dtype, *others = variables(self.op)
         sizes = [name for name in others if self._is_size(name)]
         choices = self.random.shuffled([name for name in others if name not in sizes])
-        return self.point if self._assign([dtype, *choices, *sorted(sizes, key=self._turn)]) is None else None
+        sizes.sort(key=self._turn)
+        for steps in _STEPS:
+            self.point, self.steps_left, self.dead_ends = {}, steps, Counter()
+            with suppress(_Undecided):
+                return self.point if self._assign([dtype, *choices, *sizes]) is None else None
+            # The size that was hardest to fit chooses first in the next round.
+            sizes.insert(0, sizes.pop(sizes.index(max(sizes, key=self.dead_ends.__getitem__))))
+        raise _Undecided
 
     def _is_size(self, name: str) -> bool:
         attribute = self.op.attributes.get(name)
@@ -106,26 +115,23 @@ class _Search:
         """None once all have a value. Otherwise, the variables whose values stood in the way."""
         if not names:
             return None
-        # The variable at the last dead end goes first, so that those in between are not tried in vain.
-        name, blamed = self.stuck if self.stuck in names else names[0], set[str]()
+        name, blamed = names[0], set[str]()
         # The clause that rules a value out should blame as few others as can be.
         own = sorted(self._reading(name), key=lambda each: sum(other in self.point for other in each.reads))
         for value in self._sizes(name, own, blamed) if self._is_size(name) else self._choices(name, own):
-            self.steps += 1
-            if self.steps > _MOST_STEPS:
+            self.steps_left -= 1
+            if self.steps_left < 0:
                 raise _Undecided
             self.point[name] = value
             broken = next((clause for clause in own if not clause.may_hold(self.point)), None)
-            if not broken and name == self.stuck:
-                self.stuck = ""
-            culprits = set(broken.reads) if broken else self._assign([each for each in names if each != name])
+            culprits = set(broken.reads) if broken else self._assign(names[1:])
             if culprits is None:
                 return None
             del self.point[name]
             if name not in culprits:
                 return culprits
             blamed |= culprits
-        self.stuck = self.stuck or name
+        self.dead_ends[name] += 1
         return blamed
 
     def _choices(self, name: str, own: list[Clause]) -> Iterator[Any]:

@@ -24,6 +24,7 @@ class Fault:
     """``when`` confines the fault to some calls, in the constraint language. ``source`` is where it was seen.
 
     ``tier`` is the first that can show it. ``varies`` is an attribute that two calls must differ in.
+    An ``invalid`` fault strikes calls that break a constraint.
     """
 
     label: str
@@ -34,6 +35,7 @@ class Fault:
     source: str = ""
     tier: str = "full"
     varies: str = ""
+    invalid: bool = False
 
     @property
     def name(self) -> str:
@@ -43,11 +45,11 @@ class Fault:
         return not self.when or holds(self.when, self.kernel.op, inputs, attrs)
 
     def can_occur(self, space: Space) -> bool:
-        """Whether it can strike a call of its operator that some claims admit."""
+        """Whether it can strike a valid call of its operator that some claims admit."""
         conditions = [self.when] if self.when else []
         if self.varies and (example := space.example(*conditions)):
             conditions.append(f"{self.varies} != {example[self.varies]!r}")
-        return space.admits(*conditions)
+        return not self.invalid and space.admits(*conditions)
 
 
 class FaultyBackend(CorrectBackend):

@@ -91,7 +91,9 @@ def differing_outputs(case):
 
 @pytest.mark.parametrize("op", ARITHMETIC)
 def test_no_permitted_rounding_changes_an_exact_result(op):
+    # These two groups are the data of the others at thousands of tokens, which take minutes here.
     cases = [case for case in suite("full", ops=[op]) if case.exact]
+    cases = [case for case in cases if case.group not in ("tuned", "rows") or "_to192" in case.id]
     assert cases
     assert [case.id for case in cases if differing_outputs(case)] == []
 

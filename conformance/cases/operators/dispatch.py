@@ -173,6 +173,12 @@ GENERATORS = {
         groups=[
             *_groups(roomy={}, edges_by="dtype"),
             Group("edge", "no_slots", settings={"k": 0}),
+            Group(
+                "exact",
+                "filled",
+                {"size": only(_LONG, "H8192", "E384", "k64"), "routing": only(_ROUTING, "distinct")},
+                since=2,
+            ),
             twins(_TWIN, {"more_experts": {"E": 9}}),
         ],
         finish=_finish_dispatch,

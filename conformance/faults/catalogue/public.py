@@ -80,7 +80,7 @@ FAULTS = [
           source=_VLLM_ASCEND + "pull/11391"),
     Fault("accepts-too-many-slots", "A k above the number of experts is not refused.",
           Router, instead("check", lambda k: None), when="k > top_groups * (E // num_groups)",
-          source=_ONNXRUNTIME + "pull/29907"),
+          source=_ONNXRUNTIME + "pull/29907", invalid=True),
     Fault("repeated-expert-dropped", "A token's second slot on the same expert is lost.",
           Experts, after("local_ids", lambda k, ids: first_of_repeats(ids)),
           source="https://github.com/ggml-org/llama.cpp/pull/26295"),
