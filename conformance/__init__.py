@@ -8,13 +8,14 @@ from .backend import Backend, Unavailable, Unsupported, all_dtypes
 from .memory import memory_of
 
 if TYPE_CHECKING:
-    from .judge import ConformanceWarning, assert_conforms
+    from .judge import ConformanceWarning, InconclusiveError, assert_conforms
 
 __all__ = [
     "Array",
     "Attrs",
     "Backend",
     "ConformanceWarning",
+    "InconclusiveError",
     "Tensors",
     "Unavailable",
     "Unsupported",

@@ -11,13 +11,14 @@ from typing import Any
 from moespec.spec.tensors import BFLOAT16, Attrs, Tensors
 from .expectation import Expectation
 from .options import OPTIONS, checked_options
-from .verdict import ConformanceWarning, Failure, Verdict
+from .verdict import CANNOT_TELL, ConformanceWarning, Failure, InconclusiveError, Verdict
 
 __all__ = [
     "OPTIONS",
     "ConformanceWarning",
     "Expectation",
     "Failure",
+    "InconclusiveError",
     "Verdict",
     "assert_conforms",
     "checked_options",
@@ -61,15 +62,18 @@ def assert_conforms(
 
     ``inputs`` and ``outputs`` are dicts of NumPy arrays or torch tensors, or lists of them, one a rank.
     ``options`` declares arithmetic such as "tf32". A ``ConformanceWarning`` says when the data is too small
-    or too degenerate for a test to apply. An invalid call raises ``ConstraintError``.
+    or too degenerate for a test to apply. An invalid call raises ``ConstraintError``. Outputs that look
+    wrong on such data raise ``InconclusiveError``, which is an ``AssertionError``.
     """
     __tracebackhide__ = True
     ranks = _as_ranks(inputs)
     verdict = judge(op, ranks, attrs or {}, _as_ranks(outputs), options=options)
-    if not verdict.passed:
-        lines = [f"rank {each.rank}, {each}" if len(ranks) > 1 else str(each) for each in verdict.failures]
+    if failures := verdict.failures or verdict.swallowed:
+        lines = [f"rank {each.rank}, {each}" if len(ranks) > 1 else str(each) for each in failures]
         if len(lines) > _FAILURES_SHOWN:
             lines[_FAILURES_SHOWN:] = [f"and {len(lines) - _FAILURES_SHOWN} more"]
+        if all(each.rule == CANNOT_TELL for each in failures):
+            raise InconclusiveError("\n  ".join([f"this data cannot show that {op} conforms:", *lines]))
         raise AssertionError("\n  ".join([f"{op} does not conform:", *lines]))
     if verdict.notes:
         warnings.warn(f"{op}: {'; '.join(verdict.notes)}", ConformanceWarning, stacklevel=2)

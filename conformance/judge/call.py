@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 from moespec.spec.tensors import Array, Attrs, Tensors
 from .arithmetic import Arithmetic
-from .comparisons import Bounded, blocks
+from .bounded import Bounded
+from .comparisons import blocks
 from .estimate import Estimate
+from .evidence import Probe
 from .float_types import float_type
+
+LARGE_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,12 @@ class JudgedCall:
         depth: int = 0,
         rank: int = 0,
         stored_like: Array | None = None,
+        probe: Probe | None = None,
     ) -> Bounded:
         """The check of an output with the dtype of ``like``, which is by default the storage type too.
 
         A token's intermediates have ``cost`` elements, and the matrices that tokens share have ``weights``.
-        The longest dot product of floats has ``depth`` terms.
+        The longest dot product has ``depth`` terms; 0 if there is none, or its operands may be int8.
         """
         arithmetic = self.arithmetic(like if stored_like is None else stored_like)
         return Bounded(
@@ -56,4 +61,7 @@ class JudgedCall:
             model,
             self.exact and not arithmetic.tf32,
             depth,
+            weights + count * cost > LARGE_ELEMENTS,
+            self.suite,
+            probe,
         )

@@ -9,8 +9,9 @@ from moespec.spec.constraints import format_shape, validate
 from moespec.spec.inference import infer
 from moespec.spec.registry import SUITE_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
+from .bounded import Bounded
 from .call import JudgedCall
-from .comparisons import Bounded, Check, Exact
+from .comparisons import Check, Exact
 from .operators import CHECKS
 from .options import checked_options, with_cure
 from .verdict import Failure, Verdict, merge
@@ -66,10 +67,10 @@ class Expectation:
             with np.errstate(all="ignore"):
                 return merge(check.judge(arrays) for check in self._checks_with(more))
 
+        if (verdict := verdict_with(frozenset())).passed:
+            return verdict
         cures = frozenset(name for check in self._checks_with(frozenset()) for name in check.cures)
-        return with_cure(
-            verdict_with(frozenset()), cures - self._call.options, lambda more: verdict_with(more).passed
-        )
+        return with_cure(verdict, cures - self._call.options, lambda more: verdict_with(more).passed)
 
     def _checks_with(self, more: frozenset[str]) -> list[Check]:
         """As if ``more`` options were declared."""

@@ -26,12 +26,17 @@ class FloatType:
     def spacing(self, values: Array) -> Array:
         """The distance between the type's two values on either side of each float64 value."""
         binade = (np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        step: Array = np.maximum(binade, self.tiny) * (2 * self.unit)
+        step: Array = np.maximum(binade, self.tiny)
+        step *= 2 * self.unit
         return step
 
     def nearest(self, values: Array, *, ties_away: bool = False) -> Array:
-        step = self.spacing(values)
-        return (round_half_away(values / step) if ties_away else np.rint(values / step)) * step
+        """Adding a number whose last place is the spacing rounds, and taking it off again is exact."""
+        shift = self.spacing(values)
+        shift *= 1.5 * 2.0**52
+        rounded: Array = (values * (1 + 2.0**-52) if ties_away else values) + shift
+        rounded -= shift
+        return rounded
 
     def nearest_up(self, values: Array) -> Array:
         """Round to nearest with ties upward: the most that either tie rule can give."""

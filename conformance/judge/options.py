@@ -1,7 +1,6 @@
 """What conforms only if the backend declares it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from moespec.errors import MoespecError
 from .verdict import Verdict
@@ -36,5 +35,4 @@ def with_cure(
     for name in sorted(undeclared):
         if (others := undeclared - {name}) and passes_with(others):
             undeclared = others
-    first, *rest = verdict.failures
-    return replace(verdict, failures=(replace(first, cure=tuple(sorted(undeclared))), *rest))
+    return verdict.cured_by(undeclared)

@@ -16,7 +16,7 @@ FEW_DEGREES = 16
 SCALE_FLOOR = 2.0**-15
 """A common relative error this small is within the allowances of the functions."""
 
-_EXPONENT = -math.log(FALSE_ALARM_RATE)
+EXPONENT = -math.log(FALSE_ALARM_RATE)
 _WITNESS_DEVIATIONS, _WITNESS_FACTOR, _BIAS_FACTOR = 8.0, 2.0, 1.5
 
 RULES = {
@@ -35,6 +35,10 @@ class Statistic:
 
     observed: Array
     limit: Array
+
+    @property
+    def is_exceeded(self) -> bool:
+        return not (self.observed <= self.limit).all()
 
 
 class Tally:
@@ -67,13 +71,17 @@ class Tally:
         spread = (self._counts * self._redundancy()).sum() * self._repeats()
         return float(quotient(self._counts.sum() ** 2, spread))
 
+    @property
+    def worst_token(self) -> int:
+        return int(quotient(self._squares, self._counts).argmax())
+
     def statistics(self) -> dict[str, Statistic]:
-        """By the names in ``RULES``. JudgedCall it only if ``degrees_of_freedom`` is above zero."""
+        """By the names in ``RULES``. Call it only if ``degrees_of_freedom`` is above zero."""
         counts, redundancy, repeats = self._counts, self._redundancy(), self._repeats()
         elements, signal = counts.sum(), self._signals.sum()
         scale = quotient(self._projections.sum(), signal)
         scale_deviation = quotient(np.sqrt((self._signals * redundancy).sum() * repeats), signal)
-        scale_limit = math.sqrt(2 * _EXPONENT) * scale_deviation + SCALE_FLOOR
+        scale_limit = math.sqrt(2 * EXPONENT) * scale_deviation + SCALE_FLOOR
         columns = self._column_counts
         return {
             "variance": Statistic(self._squares.sum() / elements, mean_square_limit(self.degrees_of_freedom)),
@@ -83,7 +91,7 @@ class Tally:
             "column variance": Statistic(
                 quotient(self._column_squares, columns), mean_square_limit(columns / repeats, len(columns))
             ),
-            "outlier": Statistic(np.sqrt(self._peaks), np.sqrt(2 * (_EXPONENT + np.log(2 * elements)))),
+            "outlier": Statistic(np.sqrt(self._peaks), np.sqrt(2 * (EXPONENT + np.log(2 * elements)))),
             "scale up": Statistic(scale, scale_limit),
             "scale down": Statistic(-scale, scale_limit),
         }
@@ -104,11 +112,23 @@ class Tally:
 
 def mean_square_limit(degrees: Array | float, tests: int = 1) -> Array:
     """The Chernoff limit on a chi-squared variable over its degrees of freedom, for a family of tests."""
-    target = 2 * (_EXPONENT + math.log(tests)) / np.maximum(degrees, 1)
+    target = 2 * (EXPONENT + math.log(tests)) / np.maximum(degrees, 1)
     limit: Array = 1 + np.sqrt(2 * target) + target
     for _ in range(4):  # Newton's method on x - 1 - ln x = target, which stays above the root.
         limit = limit - (limit - 1 - np.log(limit) - target) / (1 - 1 / limit)
     return limit
+
+
+def share_of(pattern: Array, errors: Array, redundancy: float = 1) -> tuple[float, float]:
+    """How much of a pattern the errors hold, and how much chance can give if their signs are unrelated."""
+    size, products = (pattern**2).sum(), errors * pattern
+    return products.sum() / size, np.sqrt(2 * EXPONENT * redundancy * (products**2).sum()) / size
+
+
+def without_factor(errors: Array, values: Array) -> Array:
+    """Each row's errors, less the part that a common factor on its values explains."""
+    factor = quotient(np.vecdot(errors, values), np.vecdot(values, values))
+    return np.asarray(errors - factor[:, None] * values)
 
 
 def spread_among(observed: Sequence[Array]) -> Array:
@@ -119,11 +139,11 @@ def spread_among(observed: Sequence[Array]) -> Array:
 
 
 def bias_among(observed: Sequence[Array]) -> Array:
-    """What permitted bias adds to a statistic, from the extreme witnesses.
+    """What permitted bias adds to a statistic, from the extreme witnesses in threes.
 
     A kernel's roundings may happen to cancel its bias, so the larger effect counts, with them or without.
     """
-    figures = np.nan_to_num(observed).reshape(2, 3, *np.shape(observed[0]))
+    figures = np.nan_to_num(observed).reshape(-1, 3, *np.shape(observed[0]))
     effects = np.maximum(figures[:, 1:] - figures[:, :1], 0)
     added: Array = _BIAS_FACTOR * effects.max(axis=0).sum(axis=0)
     return added

@@ -1,7 +1,14 @@
 """What the judge says about a call's outputs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+CANNOT_TELL = "cannot tell"
+"""In place of a rule: the outputs look wrong, yet on this data no rule can show that they are."""
+
+
+class InconclusiveError(AssertionError):
+    """The judge cannot tell these outputs from wrong ones on this data. That is no pass."""
 
 
 class ConformanceWarning(UserWarning):
@@ -47,10 +54,16 @@ class Verdict:
     """The largest statistic over its limit; above 1 fails. A limit is raised only once it is reached."""
     notes: tuple[str, ...] = ()
     """What the data kept the judge from testing."""
+    swallowed: tuple[Failure, ...] = ()
+    """Results that the outputs have lost, where the permitted error is so large that they may."""
 
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    def cured_by(self, options: Iterable[str]) -> "Verdict":
+        first, *rest = self.failures
+        return replace(self, failures=(replace(first, cure=tuple(sorted(options))), *rest))
 
 
 def merge(verdicts: Iterable[Verdict]) -> Verdict:
@@ -62,6 +75,7 @@ def merge(verdicts: Iterable[Verdict]) -> Verdict:
         variance_ratio=max(ratios, default=None),
         statistic_over_limit=max((part.statistic_over_limit for part in parts), default=0.0),
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+        swallowed=tuple(each for part in parts for each in part.swallowed),
     )
 
 

@@ -93,11 +93,11 @@ class Witness(Arithmetic):
         return self._rounded(number.value, "tf32", TF32, 1.0) if self.tf32 else number
 
     def _rounded(self, values: Array, site: str, target: FloatType, stretch: float) -> Estimate:
-        if self._takes(site):
-            values = self._flushed(
-                target.nearest(values * stretch, ties_away=self.lean > 0) / stretch, target
-            )
-        return Estimate(values)
+        if not self._takes(site):
+            return Estimate(values)
+        if stretch == 1:
+            return Estimate(self._flushed(target.nearest(values, ties_away=self.lean > 0), target))
+        return Estimate(target.nearest(values * stretch) / stretch)
 
     def _stretch(self, site: str) -> float:
         return 1 + self._draw(site).random() / 8 if self.shifted else 1.0
@@ -111,7 +111,51 @@ class Witness(Arithmetic):
         return self._draw(site).random() < self.share
 
     def _flushed(self, values: Array, number_format: FloatType) -> Array:
-        return np.where(np.abs(values) < number_format.tiny, 0.0, values) if self.lean < 0 else values
+        """In place."""
+        if self.lean < 0:
+            values[(values < number_format.tiny) & (values > -number_format.tiny)] = 0
+        return values
+
+
+class Rough(Witness):
+    """Its accumulator also errs as a long run of equal terms makes it, which shows where the sums cancel."""
+
+    def accumulate(
+        self,
+        rows: Estimate,
+        experts: Array,
+        matrices: Matrices,
+        start: Array | float = 0.0,
+        *,
+        integers: bool = False,
+    ) -> Estimate:
+        lengths = np.zeros((experts.max(initial=0) + 1, matrices.width))
+
+        def slab(expert: int, results: slice) -> Estimate:
+            weights = matrices.slab(expert, results)
+            lengths[expert, results] = np.sqrt(np.vecdot(weights.value, weights.value))
+            return weights
+
+        value = super().accumulate(rows, experts, Matrices(matrices.width, slab), integers=integers).value
+        largest = np.linalg.norm(rows.value, axis=1, keepdims=True) * lengths[experts] / 2 + start
+        return Estimate(value if integers else value + rows.value.shape[1] * FLOAT32.unit * largest / 4)
+
+    def total(self, terms: Estimate) -> Estimate:
+        """A term that comes with a bound, as one that a kernel may leave out does, is at its far end."""
+        return Estimate(super().total(terms).value + terms.fields()[1].sum(axis=1))
+
+
+class Wary(Witness):
+    """Takes no rounding, and leaves a token unspecified if a value comes anywhere near overflow."""
+
+    def __init__(self, like: Arithmetic) -> None:
+        super().__init__(like, share=0)
+
+    def total(self, terms: Estimate) -> Estimate:
+        return super().total(terms).within(self.storage, 4 * np.abs(terms.value).sum(axis=1))
+
+    def _rounded(self, values: Array, site: str, target: FloatType, stretch: float) -> Estimate:
+        return Estimate(values).within(target, 4 * np.abs(values))
 
 
 def ideal(like: Arithmetic) -> Witness:
@@ -130,3 +174,9 @@ def varied_witnesses(like: Arithmetic) -> list[Witness]:
         *(Witness(like, number, share=number / 6) for number in range(6)),
         *(Witness(like, number, shifted=True) for number in range(6, 11)),
     ]
+
+
+def doubting_witnesses(like: Arithmetic, *, few: bool) -> list[Witness]:
+    """Between them, these err about as much as any conforming kernel, on any data."""
+    first = [Rough(like, lean=1), Witness(like, lean=-1), Witness(like, 11, shifted=True)]
+    return first if few else [*first, *extreme_witnesses(like)[3:], *varied_witnesses(like)]

@@ -15,9 +15,11 @@ from moespec.conformance.cases.random import Random
 from moespec.conformance.execution import Outcome
 from moespec.conformance.judge import Expectation, Failure, Verdict
 from moespec.conformance.judge.arithmetic import Arithmetic
+from moespec.conformance.judge.bounded import Bounded
 from moespec.conformance.judge.call import JudgedCall
-from moespec.conformance.judge.comparisons import Bounded, Check, blocks, error_over_bound
+from moespec.conformance.judge.comparisons import Check, blocks, error_over_bound
 from moespec.conformance.judge.estimate import Estimate
+from moespec.conformance.judge.evidence import Evidence
 from moespec.conformance.judge.operators import CHECKS
 from moespec.spec.registry import SUITE_VERSION, operator
 from moespec.spec.tensors import Array, Tensors
@@ -69,7 +71,11 @@ class _PoolResults:
         def model(arithmetic: Arithmetic, rows: slice) -> Iterable[Estimate]:
             return [self._in(arithmetic)[tokens[rows]]]
 
-        return replace(self._check, count=len(tokens), blocks=[slice(0, len(tokens))], model=model)
+        def probe(evidence: Evidence, rows: Array) -> Failure | None:
+            return self._check.probe(evidence, tokens[rows]) if self._check.probe else None
+
+        whole = [slice(0, len(tokens))]
+        return replace(self._check, count=len(tokens), blocks=whole, model=model, probe=probe)
 
     def _in(self, arithmetic: Arithmetic) -> Estimate:
         if (key := (type(arithmetic), *vars(arithmetic).values())) not in self._kept:

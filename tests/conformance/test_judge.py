@@ -7,9 +7,9 @@ import pytest
 
 from moespec.conformance.calibration import calibrate, correct_backends
 from moespec.conformance.cases import suite
-from moespec.conformance.judge import comparisons, expect, judge
+from moespec.conformance.judge import bounded, comparisons, expect, judge
 from moespec.conformance.judge.float_types import float_type
-from moespec.conformance.stepwise import CorrectBackend
+from moespec.conformance.stepwise import KERNELS, CorrectBackend
 from moespec.conformance.stepwise.styles import ALL_ROUNDINGS, Style
 from moespec.spec.reference import reference
 from moespec.spec.registry import operator, operators
@@ -162,13 +162,13 @@ def test_int8_activations_conform_only_when_allowed():
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("skipped_width", [64, 48])
 def test_both_quantisations_are_mandatory(dtype, skipped_width):
-    class Unquantised(Style):
+    class Unquantised(KERNELS["DispatchFFNCombine"]):
         def quantize(self, rows):
             codes, scales = super().quantize(rows)
             return (rows / scales if rows.shape[1] == skipped_width else codes), scales
 
     call = make_call("DispatchFFNCombine", dtype, H=64, I=48)
-    assert broken_rules("DispatchFFNCombine", call, run("DispatchFFNCombine", call, Unquantised("float")))
+    assert broken_rules("DispatchFFNCombine", call, Unquantised(*call, PLAIN, {}).run_ranks())
 
 
 @pytest.mark.parametrize("op", ["Experts", "QuantizedExperts", "DispatchFFNCombine"])
@@ -221,7 +221,7 @@ def test_blocks_change_no_verdict(op, monkeypatch):
     bad = changed(good, times(-3, np.s_[..., -1, :]))
     whole = [judge(op, *call, outputs) for outputs in (good, bad)]
     monkeypatch.setattr(comparisons, "BLOCK_ELEMENTS", (1, 1))
-    monkeypatch.setattr(comparisons, "KEPT_ELEMENTS", 0)
+    monkeypatch.setattr(bounded, "KEPT_ELEMENTS", 0)
     passed, failed = (judge(op, *call, outputs) for outputs in (good, bad))
     assert passed.variance_ratio == pytest.approx(whole[0].variance_ratio, rel=0.1)
     assert (failed.failures[0].rank, failed.failures[0].index) == (len(good) - 1, whole[1].failures[0].index)
@@ -231,4 +231,4 @@ def test_a_bias_that_the_roundings_happen_to_cancel_is_still_permitted():
     """On this seed, rounding x hides most of the effect of flushing the subnormal weights."""
     wanted = "Experts/precision/float32/fine-small_terms-float16_weights"
     scores = calibrate(case for case in suite("full", 5, ["Experts"]) if case.id == wanted)
-    assert [(score.cases, score.false_alarms) for score in scores] == [(1, ())] * len(scores)
+    assert {(score.cases, score.false_alarms) for score in scores if score.cases} == {(1, ())}

@@ -7,12 +7,16 @@ from functools import cached_property, partial
 import numpy as np
 
 from moespec.conformance.judge.arithmetic import Arithmetic, common_factor
+from moespec.conformance.judge.bounded import Bounded
 from moespec.conformance.judge.call import JudgedCall
 from moespec.conformance.judge.choice import Ranking, exact_ties, no_ties
-from moespec.conformance.judge.comparisons import Bounded, Check, blocks, error_over_bound
+from moespec.conformance.judge.comparisons import Check, blocks, error_over_bound
 from moespec.conformance.judge.estimate import Estimate, side_by_side
+from moespec.conformance.judge.float_types import FLOAT16
 from moespec.conformance.judge.functions import activation, softmax_scores
+from moespec.conformance.judge.statistics import mean_square_limit
 from moespec.conformance.judge.verdict import Failure, Verdict
+from moespec.conformance.judge.witnesses import Wary
 from moespec.spec.tensors import Array, Tensors
 from .slots import Slots, bias_rows, stored_matrices
 
@@ -40,8 +44,15 @@ class _ExpertChoice:
         bound += DENOMINATOR_EPSILON * scores
         self.probabilities = Estimate(scores, bound, bound**2)
         self._weights = call.inputs["bmm0"].size
-        self.cures = ("any_tie", "tf32")
         self._checks: dict[bytes, Bounded] = {}
+
+    @property
+    def cures(self) -> tuple[str, ...]:
+        tied = len(self.x) and (self._ranking.tie != np.arange(self.length)).any()
+        return (
+            *(["any_tie"] if tied else []),
+            *(name for each in self._checks.values() for name in each.cures),
+        )
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         if not len(self.x):
@@ -49,14 +60,18 @@ class _ExpertChoice:
         picked, refused = (self._by_token(each) for each in self._ranking.certainties(self.capacity))
         free = np.repeat(self.poisoned, self.length)
         picked[free], refused[free] = False, True
-        verdict = self._judge_choice(outputs, picked, refused, self.poisoned)
-        if verdict.passed or not (overflowing := self._overflowing_sequences(refused)).any():
+        verdict, unspecified = self._judge_choice(outputs, picked, refused, self.poisoned)
+        if verdict.passed:
             return verdict
-        return self._judge_choice(outputs, picked, refused, self.poisoned | overflowing)
+        overflowing = self._overflowing_sequences(picked, refused, unspecified)
+        if not overflowing.any():
+            return verdict
+        return self._judge_choice(outputs, picked, refused, self.poisoned | overflowing)[0]
 
     def _judge_choice(
         self, outputs: Sequence[Tensors], picked: Array, refused: Array, free: Array
-    ) -> Verdict:
+    ) -> tuple[Verdict, Array]:
+        """Also which tokens are unspecified."""
         got, picked, refused = outputs[0]["out"].reshape(self.x.shape), picked.copy(), refused.copy()
         doubtful = np.flatnonzero(~(picked | refused).all(axis=1))
         for block in blocks(len(doubtful), self._cost(refused), self._weights):
@@ -76,15 +91,17 @@ class _ExpertChoice:
                 weights=self._weights,
                 depth=max(self.call.inputs["bmm0"].shape[1:]),
             )
-        verdict = self._checks[key].judge(outputs)
+        verdict, unspecified = self._checks[key].judge(outputs), self._checks[key].unspecified
         legal = self._ranking.allows(self._by_expert(picked), self._by_expert(refused), self.capacity)
         illegal = np.argwhere(~legal.reshape(self.batch, self.experts) & ~free[:, None])
         if not (verdict.passed and len(illegal)):
-            return verdict
+            return verdict, unspecified
         sequence, expert = map(int, illegal[0])
         taken = np.flatnonzero(picked.reshape(self.gate.shape)[sequence, :, expert]).tolist()
         detail = f"expert {expert} took tokens {taken}, which cannot be its {self.capacity} most probable"
-        return replace(verdict, failures=(Failure(0, "out", "legal choice", detail, (sequence,)),))
+        return replace(
+            verdict, failures=(Failure(0, "out", "legal choice", detail, (sequence,)),)
+        ), unspecified
 
     @cached_property
     def _ranking(self) -> Ranking:
@@ -121,6 +138,10 @@ class _ExpertChoice:
                 # If neither fits, settling it either way lets the hard bound name the element.
                 taken[rows, slot], left[rows, slot] = ~without, without & ~with_it
                 progress |= not (with_it & without).all()
+        if self.call.suite >= 2 and (still_open := ~(taken | left)).any():
+            whole = self._sum(self.arithmetic, tokens, terms, ~left, left)
+            missing, known = _shares(terms.value * still_open[:, :, None], whole, got)
+            taken, left = taken | (known & (missing < 0.5)), left | (known & (missing >= 0.5))
         np.put_along_axis(picked, experts, taken, axis=1)
         np.put_along_axis(refused, experts, left, axis=1)
         return picked, refused
@@ -162,12 +183,18 @@ class _ExpertChoice:
         terms = Estimate(value - half, bound + np.abs(half), variance + half**2, shared + half**2)
         return arithmetic.total(side_by_side([arithmetic.read(self.x[tokens])[:, None], terms]))
 
-    def _overflowing_sequences(self, refused: Array) -> Array:
+    def _overflowing_sequences(self, picked: Array, refused: Array, unspecified: Array) -> Array:
         """Overflow in one token leaves its whole sequence unspecified."""
-        overflows = np.zeros(len(self.x), bool)
-        for block in blocks(len(self.x), self._cost(refused), self._weights):
-            (golden,) = self._model(~refused, refused, np.zeros_like(overflows), self.arithmetic, block)
-            overflows[block] = ~np.isfinite(golden.reach).all(axis=1)
+        overflows = unspecified | ~(picked | refused).all(axis=1)
+        wary = self.call.suite >= 2 and self.arithmetic.storage == FLOAT16  # A loose bound is no overflow.
+        for arithmetic in (self.arithmetic, Wary(self.arithmetic)) if wary else (self.arithmetic,):
+            suspects = np.flatnonzero(overflows)
+            for block in blocks(len(suspects), self._cost(refused), self._weights):
+                tokens = suspects[block]
+                terms, experts = self._terms(arithmetic, tokens, refused[tokens])
+                left = np.take_along_axis(refused[tokens], experts, axis=1)
+                whole = self._sum(arithmetic, tokens, terms, ~left, left)
+                overflows[tokens] = ~np.isfinite(whole.reach).all(axis=1)
         return np.asarray(overflows.reshape(self.batch, self.length).any(axis=1) & ~self.poisoned)
 
     def _cost(self, refused: Array) -> int:
@@ -178,3 +205,20 @@ class _ExpertChoice:
 
     def _by_token(self, pairs: Array) -> Array:
         return pairs.reshape(self.batch, self.experts, self.length).swapaxes(1, 2).reshape(-1, self.experts)
+
+
+def _shares(terms: Array, whole: Estimate, got: Array) -> tuple[Array, Array]:
+    """By least squares, what share of each term [tokens, slots, H] is missing, and where that is known.
+
+    Wide layers have hard bounds larger than a term. A share is known to within a half if errors that pass the
+    test of token variance, at its most lenient, cannot move it that far.
+    """
+    weight = np.nan_to_num(whole.variance**-0.5, nan=0, posinf=0)
+    terms, lack = (np.nan_to_num(each) for each in (terms * weight[:, None], (whole.value - got) * weight))
+    gram = terms @ terms.mT
+    # The ridge leaves the share of an absent term, or of one that others can stand in for, unknown.
+    ridge = 1e-3 + 1e-12 * np.trace(gram, axis1=1, axis2=2)[:, None, None]
+    inverse = np.linalg.inv(gram + ridge * np.eye(gram.shape[1]))
+    energy = got.shape[1] * mean_square_limit(1, len(got))
+    known = np.diagonal(inverse, axis1=1, axis2=2) * energy < 0.25
+    return (inverse @ (terms @ lack[:, :, None]))[:, :, 0], known

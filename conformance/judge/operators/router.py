@@ -18,7 +18,7 @@ from moespec.conformance.judge.functions import (
     softmax_scores,
 )
 from moespec.conformance.judge.options import with_cure
-from moespec.conformance.judge.verdict import Failure, Verdict, merge
+from moespec.conformance.judge.verdict import CANNOT_TELL, Failure, Verdict, merge
 from moespec.spec.tensors import Array, Tensors
 
 SMALLEST_NORMALIZED_SUM = 1e-12
@@ -44,7 +44,9 @@ class _Routing:
             verdicts.append(self._judge_block(rows, outputs[0]["ids"][rows], outputs[0]["weights"][rows]))
             if not verdicts[-1].passed:
                 break
-        return merge(verdicts)
+        # Some rows with scores too small to fix their weights are usual. All of them are no test.
+        swallowed = verdicts[0].swallowed if verdicts and all(each.swallowed for each in verdicts) else ()
+        return replace(merge(verdicts), swallowed=swallowed)
 
     def _judge_block(self, rows: slice, ids: Array, weights: Array) -> Verdict:
         def verdict_with(more: frozenset[str]) -> Verdict:
@@ -95,13 +97,24 @@ class _Block:
         notes = tuple(f"weights: {cause}" for applies, cause in causes if applies)
         if ratios[token, slot] <= 1:
             failures = tuple(islice(self._wrong_sums(got, self.specified & ~unnormalized), 1))
-            return Verdict(failures, float(ratios[token, slot]), notes=notes)
+            return Verdict(
+                failures, float(ratios[token, slot]), notes=notes, swallowed=self._swallowed(golden, got)
+            )
         detail = f"this is not the weight of expert {ids[token, slot]}, which the backend chose for the slot"
         if unnormalized[token]:
             detail = "the scores are too small to normalise, but each weight must lie between 0 and scale"
         figures = (float(each[token, slot]) for each in (golden.value, got, golden.bound))
         failure = Failure(0, "weights", "hard bound", detail, (self.start + token, slot), *figures)
         return Verdict((failure,), float(ratios[token, slot]))
+
+    def _swallowed(self, golden: Estimate, got: Array) -> tuple[Failure, ...]:
+        sizes, errors = (
+            np.linalg.norm(each, axis=1)[self.specified] for each in (golden.value, got - golden.value)
+        )
+        if not (len(sizes) and (errors >= sizes / 2).all()):
+            return ()
+        detail = "every token has lost its weights, which scores this small permit; raise the logits"
+        return (Failure(0, "weights", CANNOT_TELL, detail),)
 
     def _wrong_sums(self, got: Array, judged: Array) -> Iterator[Failure]:
         """A coarse sigmoid can leave each normalised weight wide open, but not their sum."""

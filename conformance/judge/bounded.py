@@ -1,0 +1,306 @@
+"""The check of a float output: its hard bounds, and then the tests of the errors inside them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import tee
+
+import numpy as np
+
+from moespec.spec.tensors import Array, Tensors, round_to
+from .arithmetic import Arithmetic
+from .census import Census, far_from_witnesses
+from .comparisons import error_over_bound
+from .estimate import Estimate, repetition
+from .evidence import Evidence, Probe
+from .float_types import BFLOAT16, FLOAT32, float_type
+from .narrowing import Narrowing
+from .statistics import RULES, Statistic, Tally, bias_among, spread_among
+from .verdict import CANNOT_TELL, Failure, Verdict
+from .witnesses import Witness, extreme_witnesses, ideal, varied_witnesses
+
+KEPT_ELEMENTS = 2**22
+"""Golden results up to this size are kept for the next backend; larger ones are computed again."""
+SAMPLE_TOKENS, SAMPLE_ELEMENTS = 32, 2**17
+"""The closer tests look at this many tokens, or at more if those have fewer elements than this."""
+SCOUTED_DEGREES = 64
+"""With fewer degrees of freedom, one witness says too little about another kernel."""
+SCOUTED_SCALE = 4
+"""Nor does its common factor, which is one figure. A kernel's must be this many times its limit."""
+_BY_TOKEN = ("token variance", "outlier")
+
+
+@dataclass
+class Bounded:
+    """A float output whose last axis is a token's result. Tokens from ``count`` on are unspecified.
+
+    ``model`` computes a range of tokens with the given arithmetic. It yields several results where the
+    specification has several golden ones; each token is then held to the one that fits it best.
+    """
+
+    rank: int
+    output: str
+    dtype: str
+    count: int
+    blocks: Sequence[slice]
+    arithmetic: Arithmetic
+    model: Callable[[Arithmetic, slice], Iterable[Estimate]]
+    exact: bool
+    depth: int
+    large: bool
+    """So large that a failure must not take many more passes over the call."""
+    suite: int
+    probe: Probe | None
+    unspecified: Array = field(init=False)
+    """Which tokens were, in the last judgement."""
+    _kept: dict[int, Iterator[Estimate]] = field(default_factory=dict, init=False)
+
+    @property
+    def cures(self) -> tuple[str, ...]:
+        return ("tf32",) if self.depth and not self.large else ()
+
+    def judge(self, outputs: Sequence[Tensors]) -> Verdict:
+        output = outputs[self.rank][self.output]
+        tokens = output.reshape(-1, output.shape[-1])
+        tally, census = Tally(self.count, output.shape[-1]), Census(self.count)
+        worst: Failure | None = None
+        ratio, wrong, keep = 0.0, 0, self.count * output.shape[-1] <= KEPT_ELEMENTS
+        for rows in self.blocks:
+            got = tokens[rows].astype(np.float64)
+            golden = _best_fit(self._goldens(rows, keep), got)
+            ratios = error_over_bound(golden, got)
+            wrong += int((ratios > 1).sum())
+            token, column = np.unravel_index(ratios.argmax(), ratios.shape)
+            if ratios[token, column] > ratio:
+                ratio = float(ratios[token, column])
+                index = (*_token_index(rows.start + token, output), int(column))
+                figures = (float(each[token, column]) for each in (golden.value, got, golden.bound))
+                worst = Failure(self.rank, self.output, "", "", index, *figures)
+            if not self.exact:
+                tally.add(rows, golden, got)
+                census.add(rows, golden, got)
+        self.unspecified = census.unspecified
+        failures = (
+            (self._beyond_bounds(worst, wrong, self.count * output.shape[-1]),) if wrong and worst else ()
+        )
+        if self.exact or (failures and (self.suite < 2 or not self.large)):
+            return Verdict(failures, ratio if failures else 0.0)
+        notes = () if failures else tuple(census.notes(self.output, tally.degrees_of_freedom))
+        if self.suite < 2 or not self.count:
+            return replace(self._statistical_verdict(tally, output), error_over_bound=ratio, notes=notes)
+        verdict = self._closer_verdict(tally, census, output, failures)
+        return replace(verdict, error_over_bound=ratio, notes=notes)
+
+    def _closer_verdict(
+        self, tally: Tally, census: Census, output: Array, failures: tuple[Failure, ...]
+    ) -> Verdict:
+        """Each test may cost a pass over the weights, so it runs only if the others found nothing."""
+        sample = self._sample(tally.worst_token, output)
+        narrowing = (
+            Narrowing(sample, self.depth) if self.depth and self.arithmetic.storage != BFLOAT16 else None
+        )
+        if narrowing and narrowing.failure:
+            failures = (*failures, narrowing.failure)
+        verdict = (
+            Verdict(failures)
+            if failures
+            else self._statistical_verdict(tally, output, sample if self.large else None)
+        )
+        if verdict.passed:
+            rows = np.arange(sample.tokens.start, sample.tokens.stop)
+            failure = (
+                self._doubt(census, output)
+                or (self.probe and self.probe(sample, rows))
+                or (narrowing and narrowing.doubt)
+            )
+            verdict = replace(verdict, failures=(failure,) if failure else ())
+        if not verdict.passed:
+            # A small call is judged again with the option, which tells for certain.
+            return (
+                verdict.cured_by(["tf32"]) if self.large and narrowing and narrowing.is_like_tf32 else verdict
+            )
+        detail = (
+            "this token has lost its result, which is no larger than its permitted error; scale the data up"
+        )
+        return replace(
+            verdict, swallowed=tuple(self._cannot_tell(each, output, detail) for each in census.lost()[:1])
+        )
+
+    def _sample(self, token: int, output: Array) -> Evidence:
+        """The tokens near this one, in its block."""
+        block = next(rows for rows in self.blocks if token < rows.stop)
+        size = max(SAMPLE_TOKENS, SAMPLE_ELEMENTS // output.shape[-1])
+        start = max(block.start, min(token - size // 2, block.stop - size))
+        rows = slice(start, min(start + size, block.stop))
+        if self._kept:
+            golden = next(self._goldens(block, keep=True))[rows.start - block.start : rows.stop - block.start]
+        else:
+            golden = next(self._goldens(rows, keep=False))
+        return self._evidence(rows, golden, output)
+
+    def _evidence(self, rows: slice, golden: Estimate, output: Array) -> Evidence:
+        def result_of(arithmetic: Arithmetic) -> Array:
+            result = next(iter(self.model(arithmetic, rows)))
+            return np.asarray(result.value + 0 * result.bound)
+
+        got = output.reshape(-1, output.shape[-1])[rows].astype(np.float64)
+        return Evidence(rows, golden, got, self.arithmetic, result_of, self.rank, self.output)
+
+    def _doubt(self, census: Census, output: Array) -> Failure | None:
+        suspects = census.suspects(self.arithmetic.storage)
+        while suspects.any():
+            sample = self._sample(int(suspects.argmax()), output)
+            far = far_from_witnesses(sample, suspects[sample.tokens], few=self.large)
+            for token in sample.tokens.start + np.flatnonzero(far):
+                cause = "its bounds overflow" if census.unspecified[token] else "its data is degenerate"
+                detail = f"this token is much further off than in any simulated kernel, but {cause}"
+                return self._cannot_tell(token, output, detail)
+            suspects[sample.tokens] = False
+        return None
+
+    def _cannot_tell(self, token: int, output: Array, detail: str) -> Failure:
+        return Failure(self.rank, self.output, CANNOT_TELL, detail, _token_index(token, output))
+
+    def _goldens(self, rows: slice, keep: bool) -> Iterator[Estimate]:
+        """Each is computed when it is first asked for."""
+        arithmetic = ideal(self.arithmetic) if self.exact else self.arithmetic
+        goldens = self._kept.get(rows.start) or map(self._finished, self.model(arithmetic, rows))
+        if keep:
+            self._kept[rows.start], goldens = tee(goldens)
+        return goldens
+
+    def _finished(self, golden: Estimate) -> Estimate:
+        """Without NaN: an unspecified token has an infinite bound, and an untested one no variance."""
+        value, bound, variance, shared = golden.fields()
+        free = ~np.isfinite(value + bound).all(axis=1, keepdims=True)
+        value = np.where(free, 0.0, value)
+        if self.exact:
+            rounded = round_to(value, self.dtype).astype(np.float64)
+            return Estimate(rounded, np.broadcast_to(np.where(free, np.inf, 0.0), value.shape))
+        crowded, equal_pairs = repetition(value, float_type(self.dtype))
+        tested = ~free & ~crowded[:, None] & np.isfinite(variance + shared).all(axis=1, keepdims=True)
+        shared = np.maximum(shared, np.sqrt(equal_pairs)[:, None] * variance)
+        return Estimate(
+            value,
+            np.where(free, np.inf, bound),
+            np.where(tested, variance, 0.0),
+            np.where(tested, shared, 0.0),
+        )
+
+    def _beyond_bounds(self, worst: Failure, wrong: int, elements: int) -> Failure:
+        if self.exact:
+            rule, detail = (
+                "exact",
+                f"every step of this case is exact, yet {wrong} of {elements} elements differ",
+            )
+        else:
+            rule = "hard bound"
+            detail = (
+                f"{wrong} of {elements} elements are further off than the permitted roundings can take them"
+            )
+        return replace(worst, rule=rule, detail=detail)
+
+    def _statistical_verdict(self, tally: Tally, output: Array, sample: Evidence | None = None) -> Verdict:
+        """With a ``sample``, a few witnesses of those tokens may settle a failure."""
+        if not tally.degrees_of_freedom:
+            return Verdict()
+        statistics = tally.statistics()
+        if sample and any(each.is_exceeded for each in statistics.values()):
+            limits = self._scouted_limits(statistics, sample)
+            if limits and not (verdict := self._held_to(limits, statistics, output)).passed:
+                return verdict
+        limits = {rule: self._limit(rule, statistic) for rule, statistic in statistics.items()}
+        return self._held_to(limits, statistics, output)
+
+    def _held_to(self, limits: dict[str, Array], statistics: dict[str, Statistic], output: Array) -> Verdict:
+        failures, closest = [], 0.0
+        for rule, statistic in statistics.items():
+            observed, limit = np.broadcast_arrays(*np.atleast_1d(statistic.observed, limits[rule]))
+            at = int((observed / limit).argmax())
+            closest = max(closest, float(observed[at] / limit[at]))
+            if observed[at] > limit[at]:
+                index = _token_index(at, output) if rule in _BY_TOKEN else ()
+                figures = {"got": float(observed[at]), "bound": float(limit[at])}
+                failures.append(
+                    Failure(self.rank, self.output, rule, RULES[rule].format(at), index, **figures)
+                )
+        variance = float(statistics["variance"].observed)
+        return Verdict(tuple(failures), variance_ratio=variance, statistic_over_limit=closest)
+
+    def _scouted_limits(self, statistics: dict[str, Statistic], sample: Evidence) -> dict[str, Array]:
+        """From the three witnesses that take every rounding. None, if the data misleads the unbiased one."""
+        scouts: list[dict[str, Statistic]] = []
+        for kernel in extreme_witnesses(self.arithmetic)[:3]:
+            # In float32, and without tf32 or int8, the unbiased one has no error to speak of.
+            idle = self.depth and kernel.storage == FLOAT32 and not (kernel.tf32 or kernel.lean)
+            result = sample.golden.value if idle else sample.result_of(kernel)
+            tally = Tally(self.count, sample.got.shape[1])
+            tally.add(sample.tokens, sample.golden, kernel.output(result, float_type(self.dtype)))
+            if tally.degrees_of_freedom < SCOUTED_DEGREES:
+                return {}
+            scouts.append(tally.statistics())
+            if any(each.is_exceeded for each in scouts[0].values()):
+                return {}
+        elsewhere = np.full(self.count, np.inf)
+        elsewhere[sample.tokens] = 0
+        return {
+            rule: np.maximum(
+                statistic.limit * (SCOUTED_SCALE if "scale" in rule else 1),
+                spread_among([scouts[0][rule].observed]),
+            )
+            + bias_among([each[rule].observed for each in scouts])
+            + (elsewhere if rule in _BY_TOKEN else 0)
+            for rule, statistic in statistics.items()
+        }
+
+    def _limit(self, rule: str, statistic: Statistic) -> Array:
+        """Witnesses can only raise a limit, so they are called only when it is exceeded."""
+        if not statistic.is_exceeded:
+            return statistic.limit
+        bias = bias_among([each[rule].observed for each in self._extremes])
+        if (statistic.observed <= statistic.limit + bias).all():
+            return np.asarray(statistic.limit + bias)
+        spread = spread_among([each[rule].observed for each in (self._extremes[0], *self._varied)])
+        raised: Array = np.maximum(statistic.limit, spread) + bias
+        return raised
+
+    @cached_property
+    def _extremes(self) -> list[dict[str, Statistic]]:
+        return self._statistics_of(extreme_witnesses(self.arithmetic))
+
+    @cached_property
+    def _varied(self) -> list[dict[str, Statistic]]:
+        return self._statistics_of(varied_witnesses(self.arithmetic))
+
+    def _statistics_of(self, kernels: Sequence[Witness]) -> list[dict[str, Statistic]]:
+        tallies: list[Tally] = []
+        for rows in self.blocks:
+            golden = next(self._goldens(rows, keep=bool(self._kept)))
+            tallies = tallies or [Tally(self.count, golden.value.shape[1]) for _ in kernels]
+            for kernel, tally in zip(kernels, tallies, strict=True):
+                result = next(iter(self.model(kernel, rows)))
+                tally.add(rows, golden, kernel.output(result.value, float_type(self.dtype)))
+        return [tally.statistics() for tally in tallies]
+
+
+def _best_fit(goldens: Iterator[Estimate], got: Array) -> Estimate:
+    """For each token, the golden result that fits best: first by the hard bound, then by squared error."""
+    best = next(goldens)
+    beyond, mean_square = _misfit(best, got)
+    while (np.fmax(beyond, mean_square) > 1).any() and (other := next(goldens, None)):
+        other_beyond, other_square = _misfit(other, got)
+        better = (other_beyond < beyond) | ((other_beyond == beyond) & (other_square < mean_square))
+        beyond, mean_square = np.where(better, (other_beyond, other_square), (beyond, mean_square))
+        best = Estimate(
+            *(np.where(better[:, None], *pair) for pair in zip(other.fields(), best.fields(), strict=True))
+        )
+    return best
+
+
+def _misfit(golden: Estimate, got: Array) -> tuple[Array, Array]:
+    squares = np.where(golden.variance > 0, (got - golden.value) ** 2 / golden.variance, 0.0)
+    return np.maximum(error_over_bound(golden, got).max(axis=1), 1), squares.mean(axis=1)
+
+
+def _token_index(token: int, output: Array) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(token, output.shape[:-1])))
