@@ -65,8 +65,9 @@ class Narrowing:
 
     @property
     def doubt(self) -> Failure | None:
-        least = max(self._size / 32, self._signal * self._narrow.unit**2 / 16)
-        if not (self._doubt > SHARP_DOUBT and self._noise > least):
+        """Only in float32: permitted errors of 11 bits are too close to those of 8 for size to tell."""
+        least = max(self._size / 32, self._signal * TF32.unit**2 / 16)
+        if not (self._narrow == TF32 and self._doubt > SHARP_DOUBT and self._noise > least):
             return None
         leaning = self._evidence.result_of(Witness(self._evidence.arithmetic, lean=-1))
         if self._noise <= 2 * (self._scatter(leaning) ** 2).sum():

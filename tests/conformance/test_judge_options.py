@@ -99,6 +99,7 @@ def test_tf32_is_named_where_it_would_cure_and_nowhere_else(op):
     assert cures(op, *call, [{"out": outputs[0]["out"] * np.float32(1.02)}]) == [()]
 
 
+@pytest.mark.filterwarnings("ignore::moespec.conformance.ConformanceWarning")
 @pytest.mark.parametrize("options", [(), ("coarse_sigmoid",)])
 @pytest.mark.parametrize("bias", [None, np.full(64, 12)])
 @pytest.mark.parametrize("factor", [0, 0.5])
