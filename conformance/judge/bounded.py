@@ -13,7 +13,7 @@ from .census import Census, far_from_witnesses
 from .comparisons import error_over_bound
 from .estimate import Estimate, repetition
 from .evidence import Evidence, Probe
-from .float_types import BFLOAT16, FLOAT32, float_type
+from .float_types import FLOAT32, float_type
 from .narrowing import Narrowing
 from .statistics import RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import CANNOT_TELL, Failure, Verdict
@@ -23,10 +23,11 @@ KEPT_ELEMENTS = 2**22
 """Golden results up to this size are kept for the next backend; larger ones are computed again."""
 SAMPLE_TOKENS, SAMPLE_ELEMENTS = 32, 2**17
 """The closer tests look at this many tokens, or at more if those have fewer elements than this."""
-SCOUTED_DEGREES = 64
-"""With fewer degrees of freedom, one witness says too little about another kernel."""
-SCOUTED_SCALE = 4
-"""Nor does its common factor, which is one figure. A kernel's must be this many times its limit."""
+ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 16
+"""With fewer degrees of freedom, one witness says little about another kernel, and needs a margin."""
+SCALE_MARGIN = 4
+"""Its common factor is only one figure, and so always needs a margin."""
+_LOST = "this token has lost its result, which is no larger than its permitted error; scale the data up"
 _BY_TOKEN = ("token variance", "outlier")
 
 
@@ -96,35 +97,21 @@ class Bounded:
     ) -> Verdict:
         """Each test may cost a pass over the weights, so it runs only if the others found nothing."""
         sample = self._sample(tally.worst_token, output)
-        narrowing = (
-            Narrowing(sample, self.depth) if self.depth and self.arithmetic.storage != BFLOAT16 else None
-        )
-        if narrowing and narrowing.failure:
+        narrowing = Narrowing(sample, self.depth)
+        if narrowing.failure:
             failures = (*failures, narrowing.failure)
-        verdict = (
-            Verdict(failures)
-            if failures
-            else self._statistical_verdict(tally, output, sample if self.large else None)
-        )
+        verdict = Verdict(failures)
         if verdict.passed:
-            rows = np.arange(sample.tokens.start, sample.tokens.stop)
-            failure = (
-                self._doubt(census, output)
-                or (self.probe and self.probe(sample, rows))
-                or (narrowing and narrowing.doubt)
-            )
-            verdict = replace(verdict, failures=(failure,) if failure else ())
-        if not verdict.passed:
-            # A small call is judged again with the option, which tells for certain.
-            return (
-                verdict.cured_by(["tf32"]) if self.large and narrowing and narrowing.is_like_tf32 else verdict
-            )
-        detail = (
-            "this token has lost its result, which is no larger than its permitted error; scale the data up"
-        )
-        return replace(
-            verdict, swallowed=tuple(self._cannot_tell(each, output, detail) for each in census.lost()[:1])
-        )
+            verdict = self._statistical_verdict(tally, output, sample if self.large else None)
+        if verdict.passed:
+            probed = self.probe and self.probe(sample, np.arange(sample.tokens.start, sample.tokens.stop))
+            if failure := probed or self._doubt(census, output) or narrowing.doubt:
+                verdict = replace(verdict, failures=(failure,))
+        if verdict.passed:
+            lost = tuple(self._cannot_tell(token, output, _LOST) for token in census.lost()[:1])
+            return replace(verdict, swallowed=lost)
+        # A small call is judged again with the option, which tells for certain.
+        return verdict.cured_by(["tf32"]) if self.large and narrowing.is_like_tf32 else verdict
 
     def _sample(self, token: int, output: Array) -> Evidence:
         """The tokens near this one, in its block."""
@@ -136,9 +123,7 @@ class Bounded:
             golden = next(self._goldens(block, keep=True))[rows.start - block.start : rows.stop - block.start]
         else:
             golden = next(self._goldens(rows, keep=False))
-        return self._evidence(rows, golden, output)
 
-    def _evidence(self, rows: slice, golden: Estimate, output: Array) -> Evidence:
         def result_of(arithmetic: Arithmetic) -> Array:
             result = next(iter(self.model(arithmetic, rows)))
             return np.asarray(result.value + 0 * result.bound)
@@ -206,8 +191,8 @@ class Bounded:
             return Verdict()
         statistics = tally.statistics()
         if sample and any(each.is_exceeded for each in statistics.values()):
-            limits = self._scouted_limits(statistics, sample)
-            if limits and not (verdict := self._held_to(limits, statistics, output)).passed:
+            verdict = self._held_to(self._scouted_limits(statistics, sample), statistics, output)
+            if not verdict.passed:
                 return verdict
         limits = {rule: self._limit(rule, statistic) for rule, statistic in statistics.items()}
         return self._held_to(limits, statistics, output)
@@ -220,15 +205,13 @@ class Bounded:
             closest = max(closest, float(observed[at] / limit[at]))
             if observed[at] > limit[at]:
                 index = _token_index(at, output) if rule in _BY_TOKEN else ()
-                figures = {"got": float(observed[at]), "bound": float(limit[at])}
-                failures.append(
-                    Failure(self.rank, self.output, rule, RULES[rule].format(at), index, **figures)
-                )
+                detail, got, bound = RULES[rule].format(at), float(observed[at]), float(limit[at])
+                failures.append(Failure(self.rank, self.output, rule, detail, index, got=got, bound=bound))
         variance = float(statistics["variance"].observed)
         return Verdict(tuple(failures), variance_ratio=variance, statistic_over_limit=closest)
 
     def _scouted_limits(self, statistics: dict[str, Statistic], sample: Evidence) -> dict[str, Array]:
-        """From the three witnesses that take every rounding. None, if the data misleads the unbiased one."""
+        """From the three witnesses that take every rounding. They say nothing of the other tokens."""
         scouts: list[dict[str, Statistic]] = []
         for kernel in extreme_witnesses(self.arithmetic)[:3]:
             # In float32, and without tf32 or int8, the unbiased one has no error to speak of.
@@ -236,22 +219,21 @@ class Bounded:
             result = sample.golden.value if idle else sample.result_of(kernel)
             tally = Tally(self.count, sample.got.shape[1])
             tally.add(sample.tokens, sample.golden, kernel.output(result, float_type(self.dtype)))
-            if tally.degrees_of_freedom < SCOUTED_DEGREES:
-                return {}
             scouts.append(tally.statistics())
-            if any(each.is_exceeded for each in scouts[0].values()):
-                return {}
+        odd = tally.degrees_of_freedom < ORDINARY_DEGREES or any(
+            each.is_exceeded for each in scouts[0].values()
+        )
         elsewhere = np.full(self.count, np.inf)
         elsewhere[sample.tokens] = 0
-        return {
-            rule: np.maximum(
-                statistic.limit * (SCOUTED_SCALE if "scale" in rule else 1),
-                spread_among([scouts[0][rule].observed]),
+        limits = {}
+        for rule, statistic in statistics.items():
+            figures = [each[rule].observed for each in scouts]
+            plain = statistic.limit * (SCALE_MARGIN if "scale" in rule else 1)
+            limit = (np.maximum(plain, spread_among(figures[:1])) + bias_among(figures)) * (
+                ODD_DATA_MARGIN if odd else 1
             )
-            + bias_among([each[rule].observed for each in scouts])
-            + (elsewhere if rule in _BY_TOKEN else 0)
-            for rule, statistic in statistics.items()
-        }
+            limits[rule] = limit + elsewhere if rule in _BY_TOKEN else limit
+        return limits
 
     def _limit(self, rule: str, statistic: Statistic) -> Array:
         """Witnesses can only raise a limit, so they are called only when it is exceeded."""

@@ -41,6 +41,7 @@ class Narrowing:
             * np.count_nonzero(self._weight, axis=1)
         )
         suspected = (noise > least) & (noise < signal * 2.0**-8)
+        suspected &= bool(depth) and arithmetic.storage != BFLOAT16
         self._weight *= suspected[:, None]
         self._noise, self._signal = noise[suspected].sum(), signal[suspected].sum()
         self._size = self._share = self._doubt = 0.0

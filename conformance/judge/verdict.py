@@ -1,7 +1,7 @@
 """What the judge says about a call's outputs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 CANNOT_TELL = "cannot tell"
 """In place of a rule: the outputs look wrong, yet on this data no rule can show that they are."""
@@ -31,7 +31,7 @@ class Failure:
     expected: float | None = None
     got: float | None = None
     bound: float | None = None
-    cure: tuple[str, ...] = ()
+    cure: tuple[str, ...] = field(default=(), kw_only=True)
 
     def __str__(self) -> str:
         place = self.output + (f"[{', '.join(map(str, self.index))}]" if self.index else "")
