@@ -23,7 +23,7 @@ KEPT_ELEMENTS = 2**22
 """Golden results up to this size are kept for the next backend; larger ones are computed again."""
 SAMPLE_TOKENS, SAMPLE_ELEMENTS = 32, 2**17
 """The closer tests look at this many tokens, or at more if those have fewer elements than this."""
-ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 16
+ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 2
 """With fewer degrees of freedom, one witness says little about another kernel, and needs a margin."""
 SCALE_MARGIN = 4
 """Its common factor is only one figure, and so always needs a margin."""
