@@ -214,7 +214,9 @@ def losing(width, column):
 )
 def test_a_lost_column_fails_under_int8_activations(x, keywords, name, column):
     call = int8_call(x, **{"H": 7168, "I": 128, "E": 1, "k": 1, "T": 16} | keywords)
-    kernel = losing(7168 if name == "x" else 4096, column)(*call, Style("int8", int8_block=0 if name == "x" else 32), {})
+    kernel = losing(7168 if name == "x" else 4096, column)(
+        *call, Style("int8", int8_block=0 if name == "x" else 32), {}
+    )
     outputs = kernel.run_ranks()
     assert rules("QuantizedExperts", call, outputs) == {"lost column"}
     assert f"column {column} of {name}" in judge("QuantizedExperts", *call, outputs).failures[0].detail
@@ -248,3 +250,9 @@ def test_a_large_call_fails_on_three_witnesses_of_a_few_tokens(monkeypatch):
     monkeypatch.setattr(Witness, "accumulate", counting)
     assert "scale up" in rules("Experts", call, outputs, hidden=False)
     assert rows == [32 * 2] * 3 * 2
+
+
+def test_int8_activations_of_a_shard_that_no_token_reaches_give_zeros():
+    call = int8_call("normal", H=256)
+    call[0][0]["ids"][:] = -1
+    assert not rules("QuantizedExperts", call, run("QuantizedExperts", call))
