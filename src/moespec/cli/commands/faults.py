@@ -78,7 +78,7 @@ def command(
             )
             _print_findings(console, found, "" if unlimited else claim.name, explain=bool(fault))
             findings += found
-    for each in too_large:
+    for each in (each for each in too_large if any(possible([each], claim) for claim in selected)):
         console.print(f"Not run: {each.name} shows only with --tier large.", style="yellow")
 
     scores: list[Score] = []
