@@ -86,6 +86,11 @@ _LONG_FORMATS: Factor = {
 }
 # Both of a token's slots name one expert, so that nothing is rounded but their sum.
 _SUM_ROUNDING: Settings = {**SATURATED, "weights": "past_ties", "routing": "last", "k": 2}
+# The scales grow, or a kernel that keeps them in float16 could lose them.
+_EQUAL_TERMS: Factor = {
+    "H16384": {**HUGE["H16384"], "exponents": {"x": -8, "s1": 8}},
+    "I16384": {**HUGE["I16384"], "exponents": {"s2": 8}},
+}
 _CODES: Factor = {
     "odd_scales": {"matrix": "odd_scales"},
     "extreme_codes": {"matrix": "extreme", "tokens": "extreme", "H": past(1024), "I": 32, "L": 2},
@@ -164,7 +169,7 @@ GENERATORS = {
             Group(
                 "precision",
                 "equal_terms",
-                {"size": only(HUGE, "H16384", "I16384"), **USUAL, **_SMALL_BLOCKS},
+                {"size": _EQUAL_TERMS, **USUAL, **_SMALL_BLOCKS},
                 ("dtype", "activation_bits"),
                 3,
                 {"tokens": "extreme", "matrix": "positive"},
