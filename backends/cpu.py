@@ -3,9 +3,10 @@
 import math
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 import onnxruntime
 
@@ -14,10 +15,13 @@ from moespec.conformance import Attrs, Backend, Tensors, Unavailable, all_dtypes
 from moespec.distributed import register_group
 from moespec.runtime import instruction_set, library_operators
 
+Answer = TypeVar("Answer")
 
-def _claims() -> dict[str, list[str]]:
+
+def _asked(question: Callable[[], Answer]) -> Answer:
+    """The library may be missing, or unable to run here."""
     try:
-        return all_dtypes(library_operators(), OPSET_VERSION)
+        return question()
     except (MoespecError, OSError) as error:
         raise Unavailable(str(error)) from None
 
@@ -25,12 +29,12 @@ def _claims() -> dict[str, list[str]]:
 class CpuBackend(Backend):
     name = "cpu"
     opset = OPSET_VERSION
-    supports = _claims()
+    supports = all_dtypes(_asked(library_operators), OPSET_VERSION)
     refuses_invalid = True
     views = True
 
     def __init__(self) -> None:
-        self._instruction_set = instruction_set()
+        self._instruction_set = _asked(instruction_set)
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
         options = onnxruntime.SessionOptions()

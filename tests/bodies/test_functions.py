@@ -194,7 +194,7 @@ def test_too_old_an_opset_is_refused_with_the_remedy(rewrite):
 def test_a_later_version_of_our_domain_is_refused(rewrite):
     model = moespec.make_model("TopKRouter", {"logits": LOGITS}, {"k": 2})
     model.opset_import[1].version = 2
-    with pytest.raises(NoBodyError, match=r"version 2 of ai\.moespec"):
+    with pytest.raises(moespec.MoespecError, match=r"imports ai\.moespec 2; .* upgrade moespec"):
         rewrite(model)
 
 
