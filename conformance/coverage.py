@@ -89,7 +89,7 @@ def _add_operator(found: Coverage, space: Space, claims: Claims, passed: list[Ca
     if listed := [f"{subject} ({each})" for subject, each in words.items() if each]:
         found.sentences.append(f"{op.name} was tried with {', '.join(listed)}.")
     for name, model in MODELS.items():
-        if conditions := model.conditions(op.name):
+        if conditions := model.conditions(op):
             dtypes = [
                 each for each in claims.supports[op.name] if space.admits(f"{first} == {each!r}", *conditions)
             ]

@@ -23,7 +23,7 @@ def variables(op: Operator) -> Mapping[str, tuple[Any, ...]]:
     """What can differ between two calls, with its values where they can be listed. The dtype comes first."""
     found: dict[str, tuple[Any, ...]] = {}
     for name, tensor in op.inputs.items():
-        if len(tensor.dtypes) > 1:
+        if len(tensor.dtypes) > 1 or not found:
             found[_dtype_variable(op, name)] = tensor.dtypes
         if tensor.optional:
             found[f"present({name})"] = (False, True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from moespec.spec.registry import operator
+from moespec.spec.schema import Operator
 from .factors import float32s, round_up
 from .generator import Factor, Settings
 
@@ -16,7 +16,7 @@ class Model:
     router: Settings = field(default_factory=dict)
     experts: Settings = field(default_factory=dict)
 
-    def conditions(self, op: str) -> list[str] | None:
+    def conditions(self, op: Operator) -> list[str] | None:
         """Its calls of the operator, if it makes any, with any number of tokens and any shard."""
         router, experts = {"normalize": 1, **self.router}, self.experts
         layer = (
@@ -30,20 +30,20 @@ class Model:
             "Experts": layer,
             "QuantizedExperts": layer,
         }
-        if op not in uses:
+        if op.name not in uses:
             return None
-        sizes, given, free = uses[op]
+        sizes, given, free = uses[op.name]
         # The order of the rows of w1, like a format, is the choice of whoever loads the weights.
         free += ("gating", "bits", "block_size", "activation_bits")
-        attrs = operator(op).with_defaults(
+        attrs = op.with_defaults(
             {name: value[0] if isinstance(value, tuple) else value for name, value in given.items()}
         )
-        values = sizes | {name: attrs[name] for name in operator(op).attributes if name in attrs}
+        values = sizes | {name: attrs[name] for name in op.attributes if name in attrs}
         return [
             *(f"{name} == {value!r}" for name, value in values.items() if name not in free),
             *(
                 f"present({name}) == {bool(given.get(name))}"
-                for name, each in operator(op).inputs.items()
+                for name, each in op.inputs.items()
                 if each.optional
             ),
             *(["gating != 'none'"] if "gating" in attrs else []),
