@@ -11,6 +11,7 @@ from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
 from .cases import Case, suite
+from .cases.search import Space
 from .judge import checked_options
 from .limits import declared_limit
 
@@ -67,6 +68,19 @@ class Claims:
         limits = {op: self.limits[op] for op in kept if op in self.limits}
         return replace(self, supports={op: self.supports[op] for op in kept}, limits=limits)
 
+    def up_to(self, max_ranks: int | None, reason: str = "") -> "Claims":
+        """The claims that so many ranks can bear out, without the operators that need more."""
+        whole, narrow = (replace(self, max_ranks=each, max_ranks_reason=reason) for each in (None, max_ranks))
+        spread = [op for op, dtypes in self.supports.items() if max_ranks and dtypes and operator(op).groups]
+        lost = [op for op in spread if whole.space(op).admits() and not narrow.space(op).admits()]
+        return replace(narrow, supports={op: each for op, each in self.supports.items() if op not in lost})
+
+    def space(self, name: str) -> Space:
+        """The calls of a supported operator that are inside the claims."""
+        op = operator(name, self.opset)
+        ranks = [f"{' * '.join(op.groups.values())} <= {self.max_ranks}"] * bool(op.groups and self.max_ranks)
+        return Space(op, [*self._conditions(name), *ranks])
+
     def suite(self, tier: str, seed: int, ops: Sequence[str] | None, version: int) -> list[Case]:
         """The suite's cases, and after each group those of it that were moved inside the claims."""
         narrower = [
@@ -74,10 +88,10 @@ class Claims:
             for op, dtypes in self.supports.items()
             if dtypes and (self.limits.get(op) or set(dtypes) != set(operator(op, self.opset).dtypes))
         ]
-        within = {op: self.conditions(op) for op in narrower}
+        within = {op: self._conditions(op) for op in narrower}
         return suite(tier, seed, ops, version=version, opset=self.opset, within=within)
 
-    def conditions(self, op: str) -> list[str]:
+    def _conditions(self, op: str) -> list[str]:
         """The claim on a supported operator in the constraint language, with the dtypes first."""
         return [
             f"dtype({next(iter(operator(op).inputs))}) in {sorted(self.supports[op])}",

@@ -1,12 +1,12 @@
 """The coverage floor: what must really have passed before a run certifies a claim."""
 
+from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from moespec.spec.registry import operator
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Array, Attrs, Tensors
 from moespec.text import one_of
@@ -16,6 +16,8 @@ from .cases.facts import facts
 from .cases.models import MODELS
 from .cases.search import Space
 from .claims import Claims
+
+_TOO_LARGE = ". If the claims need tensors of over 2^30 elements, certify a shard or a model with --model"
 
 
 @dataclass(frozen=True)
@@ -32,51 +34,49 @@ def is_trivial(op: str, inputs: list[Tensors], attrs: Attrs, outputs: list[Tenso
     return not any(_has_result(given, got) for given, got in zip(inputs, outputs, strict=True))
 
 
-def coverage(claims: Claims, cases: Sequence[Case], shown: Set[str]) -> Coverage:
-    """``shown`` are the ids of the cases that passed, unwaived and with results that are not trivial."""
+def coverage(claims: Claims, cases: Sequence[Case], shown: Set[str], lost: Set[str]) -> Coverage:
+    """``shown`` are the ids that passed with results that are not trivial. ``lost`` are waived or failed."""
     found = Coverage()
-    for name, dtypes in claims.supports.items():
-        op = operator(name, claims.opset)
-        ranks = " * ".join(op.groups.values()) or "1"
-        launched = [f"{ranks} <= {claims.max_ranks}"] * (claims.max_ranks is not None)
-        if not dtypes:
-            continue
-        space = Space(op, [*claims.conditions(name), *launched])
-        if not space.admits() and Space(op, claims.conditions(name)).admits():
-            found.sentences.append(
-                f"{name} is not covered, as the claim ends at a world size of {claims.max_ranks}."
-            )
-            continue
-        passed = [case for case in cases if case.op == name and case.id in shown and not case.breaks]
-        _add_operator(found, space, claims, passed)
-    if not any(case.id in shown and not case.breaks for case in cases) and not found.gaps:
+    for name in (name for name, dtypes in claims.supports.items() if dtypes):
+        own = [case for case in cases if case.op == name and not case.breaks]
+        passed, failed = ([case for case in own if case.id in ids] for ids in (shown, lost))
+        _add_operator(found, claims.space(name), claims, passed, failed)
+    if not any(claims.supports.values()):
         found.gaps.append("No operator is claimed that could be run.")
     return found
 
 
-def _add_operator(found: Coverage, space: Space, claims: Claims, passed: list[Case]) -> None:
+def _add_operator(
+    found: Coverage, space: Space, claims: Claims, passed: list[Case], failed: list[Case]
+) -> None:
     op = space.op
     (first, _), *others = facts(op, claims.limits.get(op.name, ())).items()
-    calls = {case.id: case.calls() for case in passed}
-    points = {key: [point_of(call) for call in ranks] for key, ranks in calls.items()}
-    seen = {
-        (point[first], fact)
-        for ranks in points.values()
-        for point in ranks
-        for _, each in others
-        for fact in each
-        if may_hold(op, fact, point)
-    }
+    asked = [fact for _, each in others for fact in each]
+    calls = {case.id: case.calls() for case in (*passed, *failed)}
+
+    def count(cases: list[Case]) -> Counter[tuple[str, str]]:
+        points = ((case.dtype, [*map(point_of, calls[case.id])]) for case in cases if case.is_ordinary)
+        return Counter(
+            (dtype, fact)
+            for dtype, ranks in points
+            for fact in ("True", *asked)
+            if any(may_hold(op, fact, point) for point in ranks)
+        )
+
+    # One pass may be a case whose result is the same either way, so the passes must outnumber the rest.
+    seen = count(passed) - count(failed)
     for dtype in claims.supports[op.name]:
         only, subject = f"{first} == {dtype!r}", f"{op.name} in {dtype}"
         own = [case for case in passed if case.dtype == dtype]
         if not own:
-            why = "" if space.admits(only) else ", and the limits admit none that has one"
+            why = "" if any(case.dtype == dtype for case in failed) else _TOO_LARGE
+            why = why if space.admits(only) else ", and the claims admit none that has one"
             found.gaps.append(f"{subject}: no case with a result to show passed{why}.")
             continue
-        wanted = (fact for _, each in others for fact in each if (dtype, fact) not in seen)
-        if missing := [fact for fact in wanted if space.admits(only, fact)]:
-            found.gaps.append(f"{subject}: no case with a result to show passed with {one_of(missing)}.")
+        if not seen[dtype, "True"]:
+            found.gaps.append(f"{subject}: too few dense cases passed.")
+        elif missing := [fact for fact in asked if not seen[dtype, fact] and space.admits(only, fact)]:
+            found.gaps.append(f"{subject}: too few dense cases passed with {one_of(missing)}.")
         sizes = {
             name: [call.value(name) for case in own for call in calls[case.id]] for name in _shown_sizes(op)
         }

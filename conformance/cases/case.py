@@ -45,6 +45,11 @@ class Case:
         return self.kind == "exact"
 
     @property
+    def is_ordinary(self) -> bool:
+        """Whether its data is random and well scaled, so that each attribute and input matters."""
+        return self.kind in ("dense", "model")
+
+    @property
     def group(self) -> str:
         """The first word of the id's last part, which cases of one purpose share."""
         return self.id.rpartition("/")[2].partition("-")[0]

@@ -13,6 +13,7 @@ from .factors import (
     levels,
     only,
     past,
+    roomy,
     twins,
 )
 from .generator import Factor, Factors, Group, Settings
@@ -143,6 +144,7 @@ MANY_ROWS: Factor = {
     "rows32768": {"T": past(4096), "k": 8, "L": 8, "H": 8, "I": 8},
     "one_experts_rows32768": {"T": past(4096), "k": 8, "L": 2, "H": 8, "I": 8, "routing": "last"},
 }
+_ROOMY: Factor = {"T1024": {"T": past(1024), "L": 2, "k": 1}, "L16": {"T": 40, "L": past(16), "k": 2}}
 WHOLE_MODELS: Factors = {
     "model": {name: {**layer, **MODELS[name].experts} for name, layer in whole_layers().items()},
     **PLAIN,
@@ -184,6 +186,7 @@ def oversights(first: str, second: str, settings: Settings) -> list[Group]:
             plain=True,
             since=2,
         ),
+        roomy(_ROOMY, {**settings, "H": 32, "I": 32}),
         beyond_float16(settings, {"x": 24, first: -24}, {second: 24}),
         beyond_float16(biased, {second: 24, "b2": 24}, {first: 24, "b1": 24, second: -48}),
         Group(

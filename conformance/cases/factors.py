@@ -86,6 +86,11 @@ def batches(name: str, settings: Settings, factors: Factors | None = None) -> li
     ]
 
 
+def roomy(sizes: Factor, settings: Settings) -> Group:
+    """Many tokens, and many experts, even where the claims admit only the widths of a real model."""
+    return Group("dense", "roomy", {"size": sizes}, settings=settings, plain=True, since=2, roomy=True)
+
+
 def reach_limit(s: Settings, limit: float) -> None:
     """Ordinary tokens give values of order 1, so they grow until a larger clamp has something to cut."""
     if limit > 2 and s["tokens"] == s["matrix"] == "normal":

@@ -26,7 +26,7 @@ def facts(op: Operator, limits: Sequence[str]) -> dict[str, dict[str, str]]:
     for clause in (clause for limit in limits for clause in clauses(op, limit)):
         for term, equality, constant in comparisons(clause.tree):
             name, attribute = ast.unparse(term), op.attributes.get(ast.unparse(term))
-            unlisted = name in op.sizes or variables(op).get(name) == ()
+            unlisted = name in (*op.sizes, *op.groups.values()) or variables(op).get(name) == ()
             # A size or a capacity of 0 has no result to show.
             if equality and unlisted and constant.value not in (0, attribute and attribute.default):
                 found.setdefault(name, {})[f"{name} == {constant.value!r}"] = format(constant.value, "g")

@@ -37,6 +37,7 @@ class Group:
     ``tier`` is the first tier that holds the group. A ``plain`` group has no options but the dtype.
     ``since`` is the first suite version that holds it. Under any limits, a ``complete`` group keeps every
     pair of `facts` that they admit. ``fallbacks`` are other kinds and data, for a case that cannot be moved.
+    ``keeps`` names the sizes that must not move. A ``roomy`` group moves as far as the largest tensors allow.
     """
 
     kind: str
@@ -49,6 +50,8 @@ class Group:
     plain: bool = False
     since: int = 1
     complete: bool = False
+    keeps: Sequence[str] = ()
+    roomy: bool = False
     fallbacks: Sequence[tuple[str, Settings]] = ()
 
 

@@ -26,6 +26,8 @@ _TRIES = ((1 << 26, True), (1 << 26, False), (1 << 28, False), (1 << 30, False))
 _PRODUCTS = 150
 # With a tensor of more elements, a case has to show something that no other of its group does.
 _DEAR = 1 << 21
+# And with more than this, a fact or a scale of tokens that no other such case of its operator has.
+_HUGE = 1 << 26
 # In elements of the first input.
 _FEW_TOKENS = 1 << 12
 
@@ -53,6 +55,7 @@ class Mover:
         claimed = ([fact for fact in each if self.space.admits(fact)] for each in facts(op, limits).values())
         self.facts = [each for each in claimed if each]
         self._names: Counter[tuple[str, str, str]] = Counter()
+        self._huge: set[tuple[object, ...]] = set()
 
     def cases(self, group: Group, recipes: Sequence[Recipe]) -> Iterator[Case]:
         """What stands in for those of the group's cases that are outside."""
@@ -64,7 +67,7 @@ class Mover:
                 marks = self._marks(recipe, case)
                 novel = marks.with_dtype.difference(*(each.with_dtype for each in shown))
                 if novel or not (self._has_other_dtype(recipe) or _is_dear(case) or marks in shown):
-                    yield from self._with_data(recipe, case, shown)
+                    yield from self._with_data(group, recipe, case, shown)
         if group.complete and outside:
             turns = cycle(recipes)
             for pair in (pair for two in combinations(self.facts, 2) for pair in product(*two)):
@@ -72,7 +75,7 @@ class Mover:
                 if missing and self.space.admits(*pair):
                     recipe = next(turns)
                     if case := self._move(group, recipe, pair):
-                        yield from self._with_data(recipe, case, shown)
+                        yield from self._with_data(group, recipe, case, shown)
 
     def _has_other_dtype(self, recipe: Recipe) -> bool:
         return not recipe.case.keeps_to(self.limits[0])
@@ -92,6 +95,8 @@ class Mover:
             keep = [f"{next(iter(variables(self.op)))} == {recipe.case.dtype!r}"]
         # Spread widths would make the size bounds cut many tokens short.
         tries = _TRIES[_size(next(iter(recipe.case.calls()[0].inputs.values()))) > _FEW_TOKENS :]
+        tries = _TRIES[-1:] if group.roomy else tries
+        keep = [*keep, *(f"{size} == {recipe.case.calls()[0].value(size)}" for size in group.keeps)]
         name = "-".join(label for label in (group.name, *recipe.purposes, "moved") if label)
         for (kind, draft), (elements, spread) in product(drafts, tries):
             # Twins must keep one signature, so they move by the same draws.
@@ -160,8 +165,16 @@ class Mover:
     def _calls(self, settings: Settings) -> list[Call]:
         return self.generator.case(self.op, "", "", settings).calls()
 
-    def _with_data(self, recipe: Recipe, case: Case, shown: list[_Marks]) -> Iterator[Case]:
+    def _with_data(self, group: Group, recipe: Recipe, case: Case, shown: list[_Marks]) -> Iterator[Case]:
         """The case, with its values mended if need be, unless it is outside even then."""
+        if _elements(case) > _HUGE and group.tier != "large":
+            _, (tokens, *_) = next(iter(case.signatures()[0].values()))
+            purpose = recipe.purposes if group.roomy or group.keeps else None
+            traits = (*self._marks(recipe, case).facts, tokens.bit_length() // 2, purpose)
+            marks = {(group.tier, case.dtype, case.is_ordinary, trait) for trait in traits}
+            if marks <= self._huge:
+                return
+            self._huge |= marks
         inside = (each for each in self._mendings(case) if each.keeps_to(*self.limits))
         for found in islice(inside, 1):
             self._names[case.kind, case.dtype, case.id.rpartition("/")[2].rstrip(digits)] += 1

@@ -79,7 +79,7 @@ def locate(path: Path) -> Path:
 
 @contextlib.contextmanager
 def open_certificate(path: Path) -> Iterator[Certificate]:
-    path = locate(path)
+    named, path = path, locate(path)
     if path.is_dir():
         yield _Folder(path)
     elif not path.is_file():
@@ -90,7 +90,11 @@ def open_certificate(path: Path) -> Iterator[Certificate]:
                 file = opened.enter_context(_ModestReader(path.open("rb", buffering=0)))
                 archive = opened.enter_context(zipfile.ZipFile(file))
             file.limit = None
-            yield _File(path, archive)
+            certificate = _File(path, archive)
+            is_view = named.name == REPORT and named.is_file()
+            if is_view and file_digest(named) != hashlib.sha256(certificate.read(REPORT)).hexdigest():
+                raise FormatError(f"{named} is not the report of the certificate beside it, {path}")
+            yield certificate
 
 
 def file_digest(path: Path) -> str:

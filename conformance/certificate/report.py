@@ -68,7 +68,8 @@ class Report:
         if self.selection.model:
             found = _model_coverage(report, shown)
         else:
-            found = coverage(self.backend, cases, shown)
+            lost = {each.id for each in report.cases if each.status not in ("passed", "outside")}
+            found = coverage(self.backend, cases, shown, lost | self.overturned.keys())
         if self.backend.views:
             _add_views(found, [each for each in report.cases if each.id in shown], bool(self.selection.model))
         # Nobody expects a part of a run to reach the floor, and it never certifies.

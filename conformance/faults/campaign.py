@@ -17,7 +17,6 @@ from moespec.conformance.attempts import (
     steps_for,
 )
 from moespec.conformance.cases import Case, Track, digest
-from moespec.conformance.cases.search import Space
 from moespec.conformance.checks import assess
 from moespec.conformance.claims import Claims
 from moespec.conformance.problem import Problem
@@ -26,7 +25,6 @@ from moespec.conformance.stepwise import CorrectBackend
 from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, Style
 from moespec.spec.call import TensorInfo
 from moespec.spec.reference import reference
-from moespec.spec.registry import operator
 from moespec.spec.tensors import Tensors
 from .baseline import all_close, is_usual_test
 from .fault import Fault, FaultyBackend, PlantedCrash
@@ -55,9 +53,7 @@ def possible(faults: Sequence[Fault], claims: Claims) -> list[Fault]:
     """The faults that a kernel with these claims can have."""
     if claims.name == UNLIMITED:
         return list(faults)
-    spaces = {
-        op: Space(operator(op), claims.conditions(op)) for op, dtypes in claims.supports.items() if dtypes
-    }
+    spaces = {op: claims.space(op) for op, dtypes in claims.supports.items() if dtypes}
     return [each for each in faults if each.kernel.op in spaces and each.can_occur(spaces[each.kernel.op])]
 
 

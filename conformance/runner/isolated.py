@@ -183,8 +183,8 @@ class IsolatedBackend:
             raise MoespecError(f"'{self.spec}' computes all ranks in one process, so no ranks can join")
         launched_here = claims.launcher != IN_PROCESS and not self.meeting
         if launched_here and (missing := missing_launcher(claims.launcher)):
-            return replace(claims, max_ranks=1, max_ranks_reason=missing)
-        return replace(claims, max_ranks=max_ranks)
+            return claims.up_to(1, missing)
+        return claims.up_to(max_ranks)
 
     def _workers_for(self, processes: int) -> Workers:
         if processes > 1 and self.meeting:
@@ -220,7 +220,7 @@ class IsolatedBackend:
 
     def _introduce(self, guests: Workers) -> None:
         theirs = Claims.declared(guests.declared, "the claims of the ranks that joined")
-        if replace(theirs, device={}) != replace(self.claims, device={}, max_ranks=None):
+        if replace(theirs.up_to(self.claims.max_ranks), device={}) != replace(self.claims, device={}):
             guests.close()
             self._cannot_start[0] = (
                 f"the ranks that joined run '{theirs.name}', whose claims are not the same"

@@ -147,6 +147,23 @@ def test_each_value_that_a_limit_lists_gets_a_case():
     assert {values(case, "H", "k") for case in cases} == {(H, k) for H in (64, 2880, 7168) for k in (1, 6)}
 
 
+def test_real_widths_still_meet_many_tokens_many_experts_and_real_routing():
+    found = [
+        values(case, "R", "E")
+        for case in inside("RaggedMatMul", "K == 7168 and N == 4096", dtypes=("float16",))
+    ]
+    assert np.all(np.max(found, axis=0) > (4096, 16))
+    cases = inside("Experts", SWIGLU[0], "H == 7168 and I == 2048 and not present(b1)", dtypes=("float16",))
+    assert np.all(np.max([values(case, "T", "L") for case in cases], axis=0) > (1024, 16))
+    assert {values(case, "E", "k") for case in cases if "whole-deepseek" in case.id} == {(256, 8)}
+
+
+def test_claims_of_only_huge_layers_get_few_cases():
+    cases = inside("Experts", *SWIGLU, "H == 4096 and I == 14336 and L == 8 and k == 2", dtypes=("bfloat16",))
+    assert 5 < len(cases) < 25
+    assert {1, 4} <= {values(case, "T")[0].bit_length() for case in cases}
+
+
 def test_counts_grow_to_whole_tiles_and_an_empty_expert_stays_empty():
     cases = moved(
         inside("RaggedMatMul", "all(counts % 128 == 0) and E <= 12 and K * N < 9999", dtypes=("float16",))

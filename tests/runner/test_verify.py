@@ -51,6 +51,7 @@ def test_the_file_alone_is_the_certificate_and_pages_are_no_evidence(passing, tm
     page = (passing / "report.html").read_bytes()
     for name in ("report.html", "report.json", "junit.xml"):
         (passing / name).write_text("Conforms in everything")
+    assert "is not the report of the certificate" in moespec("verify", passing / "report.json").err
     by_folder = moespec("verify", passing)
     file = (passing / CERTIFICATE).rename(tmp_path / "any name")
     assert moespec("verify", file, "--html", tmp_path / "page.html") == by_folder

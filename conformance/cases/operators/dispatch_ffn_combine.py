@@ -317,7 +317,7 @@ GENERATORS = {
                 since=2,
                 fallbacks=OR_DENSE,
             ),
-            Group("model", "whole", {"model": whole_layers()}, since=2),
+            Group("model", "whole", {"model": whole_layers()}, since=2, keeps=("E", "k")),
         ],
         finish=_finish,
         signature=_signature,

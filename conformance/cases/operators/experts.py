@@ -128,7 +128,12 @@ GENERATORS = {
             ),
             Group("dense", "rows", {"size": MANY_ROWS, **USUAL, "dtype": only(FLOATS, "float32")}, since=2),
             Group(
-                "model", "whole", {**WHOLE_MODELS, "dtype": FLOATS}, settings={"T": range(33, 64)}, since=2
+                "model",
+                "whole",
+                {**WHOLE_MODELS, "dtype": FLOATS},
+                settings={"T": range(33, 64)},
+                since=2,
+                keeps=("E", "k"),
             ),
         ],
         finish=experts_data.finish,

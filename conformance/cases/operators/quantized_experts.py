@@ -206,7 +206,12 @@ GENERATORS = {
                 "dense", "long_formats", {"size": _LONG_FORMATS, **_WIDE_BLOCKS, **USUAL}, cross=(), since=2
             ),
             Group(
-                "model", "whole", {**WHOLE_MODELS, **_SMALL_BLOCKS}, settings={"T": range(33, 64)}, since=2
+                "model",
+                "whole",
+                {**WHOLE_MODELS, **_SMALL_BLOCKS},
+                settings={"T": range(33, 64)},
+                since=2,
+                keeps=("E", "k"),
             ),
         ],
         finish=experts_data.finish,

@@ -17,6 +17,7 @@ from moespec.conformance.cases.factors import (
     flag,
     only,
     past,
+    roomy,
     tuning_ranges,
     twins,
 )
@@ -161,6 +162,7 @@ GENERATORS = {
                 tier="large",
             ),
             Group("dense", "filled", {"size": only(_LONG, "K16384", "N8192", "E384"), "rows": OFF}, since=2),
+            roomy({"R4096": {"R": past(4096), "E": 2}, "E16": {"R": 80, "E": past(16)}}, {"K": 32, "N": 32}),
             *batches("R", {"K": (64, 128), "N": (64, 128)}),
             Group(
                 "exact",
@@ -175,6 +177,7 @@ GENERATORS = {
                 {"model": whole_layers()},
                 settings={"R": past(256), "K": 64, "N": 64},
                 since=2,
+                keeps=("E",),
             ),
         ],
         signature=_signature,
