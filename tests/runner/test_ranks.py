@@ -27,7 +27,7 @@ def problem(ep, tp):
 
 def test_rank_is_e_times_tp_plus_t():
     attrs = {"group_ep": "ep", "group_tp": "tp", "ep_world_size": 2, "tp_world_size": 4}
-    assert partitions(attrs, 8) == {
+    assert partitions("AlltoAllAllGatherBatchMatMul", attrs) == {
         "ep": ((0, 4), (1, 5), (2, 6), (3, 7)),
         "tp": ((0, 1, 2, 3), (4, 5, 6, 7)),
     }
