@@ -86,7 +86,8 @@ def _experts(inputs: Tensors, attrs: Attrs) -> Array:
     x = inputs["x"]
     token, slot, expert = _local_slots(inputs, attrs)
     logits = np.zeros((len(token), len(inputs["w1"])), x.dtype)
-    logits[np.arange(len(token)), expert] = 1
+    # The score must be 1 itself. Normalising another leaves it a last bit away.
+    logits[np.arange(len(token)), expert] = 200
     feeds = {"x": x[token], "logits": logits} | _layers(inputs, attrs)
     results = _run_node("MoE", feeds, {"k": 1, "normalize_routing_weights": 1} | _activation(attrs))
     return _summed(x, token, results * inputs["weights"][token, slot, None])
