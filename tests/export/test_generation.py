@@ -99,7 +99,7 @@ def test_a_character_is_streamed_whole(exported):
     ("name", "content", "match"),
     [
         ("moespec.json", None, "not a finished export"),
-        ("moespec.json", "{", "not valid JSON"),
+        ("moespec.json", "{", "not JSON at line 1"),
         ("moespec.json", {"version": 2}, "format version 2.*upgrade moespec"),
         ("moespec.json", {"version": "1"}, "damaged"),
         ("moespec.json", {"files": ["../elsewhere"]}, "damaged"),
