@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from moespec.spec.schema import Operator
-from moespec.spec.tensors import Array, Attrs, Tensors
+from moespec.spec.tensors import Array, Tensors
 from moespec.text import one_of
 from .cases import Case
 from .cases.conditions import may_hold, point_of
@@ -29,7 +29,7 @@ class Coverage:
     models: dict[str, list[str]] = field(default_factory=dict)
 
 
-def is_trivial(op: str, inputs: list[Tensors], attrs: Attrs, outputs: list[Tensors]) -> bool:
+def is_trivial(inputs: list[Tensors], outputs: list[Tensors]) -> bool:
     """Whether a kernel could give these results without computing: they are zeros, or a copy of an input."""
     return not any(_has_result(given, got) for given, got in zip(inputs, outputs, strict=True))
 

@@ -66,11 +66,13 @@ class Attribute:
         if "enum" in self.schema:
             return one_of([json.dumps(value) for value in self.schema["enum"]])
         noun = {"integer": "an integer", "number": "a finite float", "string": "a string"}[self.type]
+        return f"{noun} {' and '.join(self.bounds)}".strip()
+
+    @property
+    def bounds(self) -> list[str]:
+        """Each as a comparison without its left side."""
         signs = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<="}
-        bounds = " and ".join(
-            f"{sign} {self.schema[key]}" for key, sign in signs.items() if key in self.schema
-        )
-        return f"{noun} {bounds}".strip()
+        return [f"{sign} {self.schema[key]}" for key, sign in signs.items() if key in self.schema]
 
     def as_stored(self, value: Any) -> Any:
         """The value as ONNX would store it. One that ONNX could not is returned as it is."""

@@ -22,7 +22,6 @@ _STEPS = (60, 120, 240, 1000)
 _SIZES = (np.arange(1, 4200), np.arange(0, 1 << 17, 32)[1:, None] + (0, 1), np.arange(1 << 17, 1 << 23, 4096))
 # The places, in order of nearness, of the sizes that are tried when the nearest leads nowhere.
 _TRIED = (0, 1, 2, 3, 4, 6, 7, 11, 15, 23, 31, 63, 127, 255, 511, 1023, 4095)
-_BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<="}
 
 
 class _Undecided(Exception):
@@ -35,12 +34,7 @@ class Space:
     def __init__(self, op: Operator, conditions: Sequence[str]) -> None:
         self.op = op
         own = [str(each.expression) for each in op.constraints if each.check == "static"]
-        own += [
-            f"{name} {sign} {each.schema[key]}"
-            for name, each in op.attributes.items()
-            for key, sign in _BOUNDS.items()
-            if key in each.schema
-        ]
+        own += [f"{name} {bound}" for name, each in op.attributes.items() for bound in each.bounds]
         self.clauses = [clause for condition in (*conditions, *own) for clause in clauses(op, condition)]
         numbers = {int(each) for clause in self.clauses for each in clause.numbers if 0 < each <= 1 << 40}
         near = [(each << shift >> 3) + step for each in numbers for shift in range(7) for step in (-1, 0, 1)]

@@ -58,7 +58,7 @@ def with_evidence(case: Case, problem: Problem, checked: Checked) -> tuple[Resul
 
 def weighed(result: Result, problem: Problem, outputs: list[Tensors]) -> Result:
     """Say whether a pass counts towards the coverage floor."""
-    trivial = result.status == "passed" and is_trivial(problem.op, problem.inputs, problem.attrs, outputs)
+    trivial = result.status == "passed" and is_trivial(problem.inputs, outputs)
     return replace(result, trivial=bool(trivial))
 
 

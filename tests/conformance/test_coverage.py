@@ -112,4 +112,4 @@ def test_a_claim_of_nothing_is_below_the_floor():
     ],
 )
 def test_a_result_is_trivial_if_it_needs_no_computing(inputs, outputs, trivial):
-    assert is_trivial("Any", [inputs], {}, [outputs]) == trivial
+    assert is_trivial([inputs], [outputs]) == trivial
