@@ -95,6 +95,9 @@ class Call:
 
     def type(self, tensor: Tensor) -> str | None:
         """The dtype that the signature gives the tensor in this call."""
+        if tensor.dtype:
+            chosen: str | None = self.evaluate(tensor.dtype)
+            return chosen
         if len(tensor.dtypes) == 1:
             return tensor.dtypes[0]
         siblings = (self.dtype(each.name) for each in self.op.inputs.values() if each.type == tensor.type)

@@ -1,7 +1,7 @@
 """For each numbered constraint, calls that break it and no other, made from the schema's example."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,24 +27,28 @@ class Counterexample:
 
 
 def example(
-    op: str, dtype: str | None = None, opset: int = OPSET_VERSION, **changes: Mapping[str, Any]
+    op: str, dtype: str | None = None, opset: int = OPSET_VERSION, **changes: Any
 ) -> tuple[Tensors, dict[str, Any]]:
-    """The schema's small call with every optional input: floats are 1, and integers 0.
+    """The schema's small call, in which floats are 1 and integers 0.
 
-    ``dtype`` is the first input's. ``changes`` are ``sizes``, ``attrs``, ``types`` and ``last``, as in
-    a schema's counterexample.
+    ``dtype`` is the first input's. ``changes`` are ``sizes``, ``attrs``, ``types``, ``absent``, ``present``
+    and ``last``, as in a schema's counterexample.
     """
     schema = operator(op, opset)
-    attrs = {**schema.example["attrs"], **changes.get("attrs", {})}
-    sizes = {**schema.example["sizes"], **changes.get("sizes", {})}
-    types = _types(schema, dtype or schema.dtypes[0]) | dict(changes.get("types", {}))
+    attrs, sizes, chosen = (
+        {**schema.example.get(part, {}), **changes.get(part, {})} for part in ("attrs", "sizes", "types")
+    )
+    types = _types(schema, dtype or schema.dtypes[0]) | chosen
+    absent = {*schema.example.get("absent", ()), *changes.get("absent", ())} - {*changes.get("present", ())}
+    dtypes = {
+        name: types.get(each.type, each.type) for name, each in schema.inputs.items() if name not in absent
+    }
     # A rank of 0 selects the last layout of a tensor that may have several ranks.
-    call = Call(schema, dict.fromkeys(schema.inputs, TensorInfo(None, ())), attrs, sizes)
+    call = Call(schema, {name: TensorInfo(each, ()) for name, each in dtypes.items()}, attrs, sizes)
     inputs = {}
-    for name, tensor in schema.inputs.items():
-        shape = [int(dim or 0) for dim in call.shape(tensor) or ()]
-        element = dtype_of(types.get(tensor.type, tensor.type))
-        inputs[name] = np.full(shape, element.kind not in "iu", element)
+    for name, element in dtypes.items():
+        shape = [int(dim or 0) for dim in call.shape(schema.inputs[name]) or ()]
+        inputs[name] = np.full(shape, "int" not in element, dtype_of(element))
     for name, value in changes.get("last", {}).items():
         inputs[name].flat[-1] = value
     return inputs, attrs
@@ -70,7 +74,7 @@ def _types(op: Operator, dtype: str) -> dict[str, str]:
 
 
 def _candidates(op: Operator, constraint: Constraint, dtype: str | None) -> Iterator[_Variant]:
-    inputs, attrs = example(op.name, dtype, op.since_version)
+    inputs, attrs = example(op.name, dtype, op.since_version, **constraint.counterexample)
     subject = constraint.of
     match constraint.check:
         case "names":
@@ -82,7 +86,7 @@ def _candidates(op: Operator, constraint: Constraint, dtype: str | None) -> Iter
             for label, value in _wrong_values(op.attributes[subject]):
                 yield label, inputs, attrs | {subject: value}
         case "dtype":
-            names = [name for name, tensor in op.inputs.items() if tensor.type == subject]
+            names = [name for name in inputs if op.inputs[name].type == subject]
             allowed = op.inputs[names[0]].dtypes
             wrong = next(each for each in ("float64", "int64", "int32") if each not in allowed)
             if inputs[names[0]].dtype.kind in "iub":
@@ -98,12 +102,18 @@ def _candidates(op: Operator, constraint: Constraint, dtype: str | None) -> Iter
                 shorter = np.delete(array, -1, axis)
                 yield f"axis{axis}", inputs | {subject: shorter}, attrs
         case _:
-            yield "value", *example(op.name, dtype, op.since_version, **constraint.counterexample)
-            if constraint.check == "data":
-                for name in constraint.counterexample["last"]:
-                    limits = np.iinfo(inputs[name].dtype)
-                    for label, value in (("minus2", -2), ("lowest", limits.min), ("highest", limits.max)):
-                        yield label, *example(op.name, dtype, op.since_version, last={name: value})
+            yield "value", inputs, attrs
+            for name in constraint.counterexample["last"] if constraint.check == "data" else ():
+                for label, value in _extremes(inputs[name].dtype):
+                    changed = inputs[name].copy()
+                    changed.flat[-1] = value
+                    yield label, inputs | {name: changed}, attrs
+
+
+def _extremes(dtype: np.dtype[Any]) -> list[tuple[str, float]]:
+    if dtype.kind == "f":
+        return [("minus2", -2), ("nan", math.nan), ("infinite", math.inf)]
+    return [("minus2", -2), ("lowest", np.iinfo(dtype).min), ("highest", np.iinfo(dtype).max)]
 
 
 def _wrong_values(attribute: Attribute) -> Iterator[tuple[str, object]]:

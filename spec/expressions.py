@@ -52,8 +52,8 @@ def function_name(node: ast.AST) -> str | None:
     return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
 
 
-def parse(text: str, scope: Mapping[str, Kind]) -> Expression:
-    """Read a number-valued expression over the names in ``scope``, or raise ``ExpressionError``."""
+def parse(text: str, scope: Mapping[str, Kind], kind: Kind = "number") -> Expression:
+    """Read an expression of this kind over the names in ``scope``, or raise ``ExpressionError``."""
     if not isinstance(text, str):
         raise ExpressionError(f"an expression is a string, not {type(text).__name__}")
     if len(text) > MAX_LENGTH:
@@ -70,7 +70,7 @@ def parse(text: str, scope: Mapping[str, Kind]) -> Expression:
     if _depth(tree) > _MAX_DEPTH:
         checker.refuse("it is nested too deeply")
     tree = _FoldConstants().visit(tree)
-    checker.expect(tree, "number")
+    checker.expect(tree, kind)
     return Expression(text, tree)
 
 

@@ -28,7 +28,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An input or output. ``type`` is a type variable or a dtype; ``when`` says if an output exists."""
+    """An input or output. ``type`` is a type variable or a dtype.
+
+    ``when`` says if an output exists, and ``dtype`` which of ``dtypes`` it has, where no input tells.
+    """
 
     name: str
     type: str
@@ -36,6 +39,7 @@ class Tensor:
     layouts: tuple[Layout, ...]
     optional: bool
     when: Expression | None
+    dtype: Expression | None
     doc: str
 
 
@@ -91,6 +95,8 @@ class Constraint:
 
     ``of`` names the attribute, type or input that a structural check is about. ``expression`` is the
     condition of a static or data check, and the number of ranks for a check of ranks.
+    ``counterexample`` changes the operator's example so that it breaks the rule. For a structural check it
+    only brings in the input that the rule is about.
     """
 
     id: str

@@ -19,8 +19,8 @@ def read_operator(document: Mapping[str, Any]) -> Operator:
     scope |= {entry["name"]: "tensor" for entry in document["inputs"]}
     types = {name: tuple(dtypes) for name, dtypes in document["types"].items()}
 
-    def expression(text: str | None) -> Expression | None:
-        return None if text is None else parse(text, scope)
+    def expression(text: str | None, kind: Kind = "number") -> Expression | None:
+        return None if text is None else parse(text, scope, kind)
 
     def tensor(entry: Mapping[str, Any]) -> Tensor:
         layouts = tuple(
@@ -29,7 +29,8 @@ def read_operator(document: Mapping[str, Any]) -> Operator:
         )
         dtypes = types.get(entry["type"], (entry["type"],))
         optional, when = entry.get("optional", False), expression(entry.get("when"))
-        return Tensor(entry["name"], entry["type"], dtypes, layouts, optional, when, entry["doc"])
+        dtype = expression(entry.get("dtype"), "string")
+        return Tensor(entry["name"], entry["type"], dtypes, layouts, optional, when, dtype, entry["doc"])
 
     inputs = {entry["name"]: tensor(entry) for entry in document["inputs"]}
     constraints = tuple(
@@ -40,7 +41,7 @@ def read_operator(document: Mapping[str, Any]) -> Operator:
             of=entry.get("of", ""),
             expression=expression(entry.get("holds") or entry.get("count")),
             may_differ=tuple(entry.get("may_differ", ())),
-            counterexample=entry.get("counterexample", {}),
+            counterexample=entry.get("counterexample") or entry.get("example", {}),
         )
         for entry in document["constraints"]
     )

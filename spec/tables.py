@@ -85,7 +85,8 @@ def _tensor_row(tensor: Tensor) -> tuple[str, ...]:
     *conditional, last = tensor.layouts
     shape = "".join(f"`{layout}` if `{layout.when}`, else " for layout in conditional) + f"`{last}`"
     doc = tensor.doc + (f" Present if `{tensor.when}`." if tensor.when else "")
-    return f"`{tensor.name}{'?' * tensor.optional}`", tensor.type, shape, doc
+    dtype = tensor.type + (f": `{tensor.dtype}`" if tensor.dtype else "")
+    return f"`{tensor.name}{'?' * tensor.optional}`", dtype, shape, doc
 
 
 def _constraint_row(constraint: Constraint) -> tuple[str, ...]:

@@ -1,91 +1,130 @@
-"""The formats of quantised weights, from ``schemas/weight_formats.json``, and their codec.
+"""The formats of quantised weights, from ``schemas/weight_formats.json``: spec/quantization.md.
 
-weight = (value of the code - zero point) x block scale x tensor scale. Codes are stored in uint8 along a
-matrix's rows, the first in the lowest bits. No kernel uses this module, so each of them checks it.
+A *level* is a weight before its scales. No kernel uses this module, so each of them checks it.
 """
 
 import json
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from . import elements
 from .registry import SCHEMAS
-from .tensors import Array, Attrs
+from .tensors import Array, Attrs, Tensors
 
 _ROWS: list[dict[str, Any]] = json.loads((SCHEMAS / "weight_formats.json").read_bytes())
+FORMAT_ATTRS: dict[str, Attrs] = {row["name"]: row["attrs"] for row in _ROWS}
+"""The attributes that select each format. For int8 and int4, ``block_size`` may be added."""
 
 
 @dataclass(frozen=True)
 class WeightFormat:
     name: str
     element: str
-    """The type of a code, as NumPy or ml_dtypes names it. The same goes for ``scale``."""
+    """The type of a code, as NumPy or ml_dtypes names it."""
     block_rows: int
+    """0 for a whole matrix. The last blocks of a matrix may be smaller."""
     block_columns: int
-    """0 for a whole row. The last blocks of a matrix may be smaller."""
-    scale: str
-    zero_point: int | Literal["stored"]
-    """Either the same for all weights, or stored for each block."""
+    """0 for a whole row."""
+    scales: tuple[str, ...]
+    """The dtypes that the scales may have, the usual one first."""
+    stored_zeros: bool
+    """Whether a call may bring a zero point for each block."""
     tensor_scale: bool
 
     @property
     def bits(self) -> int:
-        return int((ml_dtypes.finfo if "float" in self.element else ml_dtypes.iinfo)(self.element).bits)
+        return elements.bits_of(self.element)
 
-    def stored_shapes(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def stored_shapes(
+        self, shape: tuple[int, ...], gating: str = "none"
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of the codes and of the scales of matrices [..., rows, columns]."""
         *leading, rows, columns = shape
-        blocks = -(-rows // self.block_rows), -(-columns // (self.block_columns or columns))
-        return (*leading, rows, columns * self.bits // 8), (*leading, *blocks)
+        parts = 1 if gating == "none" else 2
+        down = parts * -(-rows // parts // (self.block_rows or rows))
+        across = -(-columns // (self.block_columns or columns))
+        return (*leading, rows, columns * self.bits // 8), (*leading, down, across)
+
+    def scale_rows(self, rows: int, gating: str = "none") -> Array:
+        """For each row of a matrix, its row of the scales. Gate and up have blocks of their own."""
+        part, row = parts_of_rows(rows, gating)
+        block = row // (self.block_rows or rows)
+        return np.asarray(2 * block + part if gating == "interleaved" else part * (block[-1] + 1) + block)
 
     def encode(self, levels: Array) -> Array:
-        """The stored bytes of levels that the format holds. A level is a weight before its scales."""
-        if "float" in self.element:
-            codes = levels.astype(self.element).view(np.uint8)
-        else:
-            codes = levels.astype(np.int8, copy=False).view(np.uint8) + np.uint8(self._fixed_zero)
-        return codes if self.bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
+        return elements.encode(levels, self.element)
 
     def decode(self, packed: Array) -> Array:
-        """The float32 levels, from which a stored zero point has yet to be taken."""
-        return _levels_by_byte(self).take(packed, axis=0).reshape(*packed.shape[:-1], -1)
+        return elements.decode(packed, self.element)
 
-    def blocks(
-        self, packed: Array, scales: Array, zeros: Array | None = None, rows: slice = slice(None)
-    ) -> tuple[Array, Array]:
-        """Some rows of a matrix as float64 levels [rows, blocks, columns] and their scales [rows, blocks].
-
-        A smaller last block is filled up with codes of zero.
-        """
-        assert (zeros is not None) == (self.zero_point == "stored")
-        of_row = np.arange(len(packed))[rows] // self.block_rows
-        levels = self.decode(packed[rows]).astype(np.float64)
-        if missing := -levels.shape[1] % (self.block_columns or levels.shape[1]):
-            levels = np.pad(levels, ((0, 0), (0, missing)))
-        levels = levels.reshape(len(levels), scales.shape[1], -1)
-        return levels if zeros is None else levels - zeros[of_row, :, np.newaxis], scales[of_row]
-
-    def spread(self, per_block: Array, shape: tuple[int, ...]) -> Array:
+    def spread(self, per_block: Array, shape: tuple[int, ...], gating: str = "none") -> Array:
         """For each weight of a matrix, the value of its block."""
         rows, columns = shape
-        by_row = per_block[np.arange(rows) // self.block_rows]
+        by_row = per_block[self.scale_rows(rows, gating)]
         return by_row.repeat(self.block_columns or columns, axis=1)[:, :columns]
 
-    def dequantize(
-        self, packed: Array, scales: Array, zeros: Array | None = None, tensor_scale: float | None = None
-    ) -> Array:
-        """The float64 weights of one matrix."""
-        assert (tensor_scale is not None) == self.tensor_scale
-        levels, scales = self.blocks(packed, scales, zeros)
-        levels *= scales.astype(np.float64)[..., np.newaxis] * (1.0 if tensor_scale is None else tensor_scale)
-        return levels.reshape(len(packed), -1)[:, : packed.shape[1] * 8 // self.bits]
+
+@dataclass(frozen=True)
+class QuantizedMatrices:
+    """One matrix for each expert, as a call stores them. ``gating`` says how each joins gate and up."""
+
+    form: WeightFormat
+    codes: Array
+    scales: Array
+    zeros: Array | None = None
+    tensor_scales: Array | None = None
+    gating: str = "none"
+
+    @staticmethod
+    def of(inputs: Tensors, attrs: Attrs, layer: int | None = None) -> "QuantizedMatrices":
+        """Those of QuantizedRaggedMatMul, or with ``layer`` the first or second of QuantizedExperts."""
+        names = (
+            [f"{letter}{layer}" for letter in "wszt"]
+            if layer
+            else ["weights", "scales", "zeros", "tensor_scale"]
+        )
+        codes, scales, zeros, tensor_scales = names
+        return QuantizedMatrices(
+            weight_format(attrs),
+            inputs[codes],
+            inputs[scales],
+            inputs.get(zeros),
+            inputs.get(tensor_scales),
+            attrs["gating"] if layer == 1 else "none",
+        )
 
     @property
-    def _fixed_zero(self) -> int:
-        return 0 if self.zero_point == "stored" else self.zero_point
+    def columns(self) -> int:
+        return int(self.codes.shape[2]) * 8 // self.form.bits
+
+    def blocks(self, expert: int, rows: slice = slice(None)) -> tuple[Array, Array]:
+        """Some rows as float64 levels [rows, blocks, columns], and their float32 block scales [rows, blocks].
+
+        A smaller last block is filled up with zeros.
+        """
+        of_row = self.form.scale_rows(self.codes.shape[1], self.gating)[rows]
+        levels = self.form.decode(self.codes[expert, rows]).astype(np.float64)
+        levels = elements.in_blocks(levels, self.form.block_columns)
+        if self.zeros is not None:
+            levels += elements.middle(self.form.element) - self.zeros[expert, of_row, :, np.newaxis].astype(
+                np.float64
+            )
+        return levels, elements.scale_values(self.scales[expert, of_row])
+
+    def tensor_scale(self, expert: int, rows: slice = slice(None)) -> Array:
+        """That of each row, as float32 [rows, 1]. It is 1 in a format that has none."""
+        part = parts_of_rows(self.codes.shape[1], self.gating)[0][rows, np.newaxis]
+        if self.tensor_scales is None:
+            return np.ones(part.shape, np.float32)
+        return np.asarray(self.tensor_scales[expert].reshape(-1)[part])
+
+    def weights(self, expert: int) -> Array:
+        """In float64."""
+        levels, scales = self.blocks(expert)
+        levels *= (scales.astype(np.float64) * self.tensor_scale(expert))[..., np.newaxis]
+        return elements.in_rows(levels, self.columns)
 
 
 def weight_format(attrs: Attrs) -> WeightFormat:
@@ -93,14 +132,18 @@ def weight_format(attrs: Attrs) -> WeightFormat:
     for row in reversed(_ROWS):
         if all(attrs.get(name) == value for name, value in row["attrs"].items()):
             columns = row["block_columns"]
-            traits = row | {"block_columns": attrs.get(columns, 0) if isinstance(columns, str) else columns}
+            traits = row | {
+                "block_columns": attrs.get(columns, 0) if isinstance(columns, str) else columns,
+                "scales": tuple(row["scales"]),
+            }
             return WeightFormat(**{name: trait for name, trait in traits.items() if name != "attrs"})
     raise ValueError(f"no weight format has the attributes {attrs}")
 
 
-@cache
-def _levels_by_byte(form: WeightFormat) -> Array:
-    """[256, codes in a byte]"""
-    codes = np.arange(256, dtype=np.uint8)[:, np.newaxis] >> np.arange(0, 8, form.bits, dtype=np.uint8)
-    values: Array = (codes & np.uint8(2**form.bits - 1)).view(form.element).astype(np.float32)
-    return values - form._fixed_zero
+def parts_of_rows(rows: int, gating: str) -> tuple[Array, Array]:
+    """For each row of a first matrix: 1 if it belongs to up and 0 if not, and its row within that part."""
+    index = np.arange(rows)
+    if gating == "interleaved":
+        return index % 2, index // 2
+    part, row = np.divmod(index, rows if gating == "none" else rows // 2)
+    return part, row

@@ -39,9 +39,12 @@ def variables(op: Operator) -> Mapping[str, tuple[Any, ...]]:
 
 
 def point_of(call: Call) -> Point:
-    """An absent input has its first dtype and rank."""
+    """An absent input has its first dtype and rank, and a size that only it would have is 1."""
     values = {name: evaluate(_tree(call.op, name), call) for name in variables(call.op)}
-    return {name: variables(call.op)[name][0] if value is None else value for name, value in values.items()}
+    return {
+        name: next(iter(variables(call.op)[name]), 1) if value is None else value
+        for name, value in values.items()
+    }
 
 
 @dataclass(frozen=True, eq=False)

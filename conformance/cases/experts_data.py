@@ -59,7 +59,7 @@ def signature(s: Settings, rank: int) -> Signature:
         if "bits" in s:
             form = weight_format(s)
             codes, scales = form.stored_shapes((L, rows, columns))
-            inputs |= {"w" + layer: ("uint8", codes), "s" + layer: (form.scale, scales)}
+            inputs |= {"w" + layer: ("uint8", codes), "s" + layer: (form.scales[0], scales)}
         else:
             inputs["w" + layer] = (W, (L, rows, columns))
     return inputs | {name: (W, (L, rows)) for name, rows in (("b1", N), ("b2", H)) if s[name]}

@@ -90,7 +90,7 @@ class Layer:
             else:
                 form = weight_format(self.experts)
                 codes, scales = form.stored_shapes(shape)
-                inputs |= {"w" + number: ("uint8", codes), "s" + number: (form.scale, scales)}
+                inputs |= {"w" + number: ("uint8", codes), "s" + number: (form.scales[0], scales)}
         for number, (rows, _) in self.matrices.items() if self.expert_biases else ():
             inputs["b" + number] = (self.dtype, (len(self.local), rows))
         return inputs

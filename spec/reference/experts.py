@@ -6,60 +6,64 @@ from typing import Any
 import numpy as np
 
 from moespec.spec.tensors import Array, Tensors
-from .functions import activate
+from .functions import activate, sigmoid, soft_cap
 from .unspecified import TokenSums, overflows
 
 
-def experts(
+def experts(**call: Any) -> Tensors:
+    def matrix(layer: int, expert: int) -> Array:
+        return np.asarray(call[f"w{layer}"][expert], np.float64)
+
+    return {"out": expert_layer(matrix, lambda layer, expert, rows: rows, call["w1"].dtype, **call)}
+
+
+def expert_layer(
+    matrix: Callable[[int, int], Array],
+    operand: Callable[[int, int, Array], Array],
+    stored_type: np.dtype[Any],
+    *,
     x: Array,
     ids: Array,
     weights: Array,
     w1: Array,
-    w2: Array,
     b1: Array | None = None,
     b2: Array | None = None,
-    **attrs: Any,
-) -> Tensors:
-    def matrices(expert: int) -> tuple[Array, Array]:
-        return w1[expert].astype(np.float64), w2[expert].astype(np.float64)
-
-    return {"out": expert_layer(x, ids, weights, matrices, len(w1), w1.dtype, b1, b2, **attrs)}
-
-
-def expert_layer(
-    x: Array,
-    ids: Array,
-    weights: Array,
-    matrices: Callable[[int], tuple[Array, Array]],
-    local_experts: int,
-    weight_type: np.dtype[Any],
-    b1: Array | None,
-    b2: Array | None,
-    *,
+    expert_map: Array | None = None,
+    gamma: Array | None = None,
     weight_on_input: int,
     expert_start: int,
-    num_experts: int,  # Only bounds the ids.
-    **gate_attrs: Any,
+    norm_epsilon: float,
+    **attrs: Any,
 ) -> Array:
-    """The layer, for any way of storing weights: ``matrices`` gives one local expert's w1 and w2."""
+    """The layer, for any way of storing weights and of quantising activations.
+
+    For the first or second product of a local expert, ``matrix`` gives the weights, and ``operand`` what
+    the rows have become when they meet them.
+    """
     sums = TokenSums(len(x), x.shape[1], x.dtype)
-    local_ids = np.where(ids < 0, -1, ids - expert_start)
-    for expert in np.unique(local_ids[(local_ids >= 0) & (local_ids < local_experts)]):
-        w1, w2 = matrices(expert)
+    local_ids = np.where(ids < 0, -1, ids - expert_start if expert_map is None else expert_map[ids])
+    for expert in np.unique(local_ids[(local_ids >= 0) & (local_ids < len(w1))]):
         token, slot = np.nonzero(local_ids == expert)
         weight = weights[token, slot, np.newaxis].astype(np.float64)
         row = x[token].astype(np.float64)
 
         given = weight * row if weight_on_input else row
-        product1 = given @ w1.T
+        product1 = operand(1, expert, given) @ matrix(1, expert).T
         z = product1 if b1 is None else product1 + b1[expert].astype(np.float64)
-        activated, h = apply_gate(z, **gate_attrs)
-        product2 = h @ w2.T
+        activated, h = apply_gate(z, **attrs)
+        product2 = operand(2, expert, h) @ matrix(2, expert).T
         y = product2 if b2 is None else product2 + b2[expert].astype(np.float64)
-        term = y if weight_on_input else weight * y
+        normed = (
+            y
+            if gamma is None
+            else y / np.sqrt(np.mean(y * y, 1, keepdims=True) + norm_epsilon) * gamma[expert]
+        )
+        term = normed if weight_on_input else weight * normed
 
-        unspecified = overflows(weight_type, row, given, product1, z, activated, h, product2, y, term)
+        unspecified = overflows(stored_type, row, given, product1, z, activated, h, product2, y, normed, term)
         unspecified |= overflows(x.dtype, weight)
+        if gamma is not None:
+            unspecified |= overflows("float32", np.sum(y * y, 1, keepdims=True))
         # A token may name this expert in several slots.
         for each in np.unique(slot):
             sums.add(token[slot == each], term[slot == each], unspecified[slot == each])
@@ -75,6 +79,9 @@ def apply_gate(
     up_offset: float,
     limit: float,
     limit_after_activation: int,
+    gate_softcap: float,
+    up_softcap: float,
+    **others: Any,
 ) -> tuple[Array, Array]:
     """The activation's own result, and h."""
     if gating == "none":
@@ -82,9 +89,12 @@ def apply_gate(
         return h, h
     gate, up = np.split(z, 2, axis=-1) if gating == "concat" else (z[..., 0::2], z[..., 1::2])
     bound = limit or np.inf
-    if limit_after_activation:
+    if gate_softcap:
+        factor = activated = soft_cap(gate, gate_softcap) * sigmoid(alpha * gate)
+    elif limit_after_activation:
         activated = activate(activation, gate, alpha)
         factor = np.minimum(activated, bound)
     else:
         factor = activated = activate(activation, np.minimum(gate, bound), alpha)
-    return activated, factor * (np.clip(up, -bound, bound) + up_offset)
+    up = soft_cap(up, up_softcap) if up_softcap else np.clip(up, -bound, bound)
+    return activated, factor * (up + up_offset)

@@ -19,6 +19,14 @@ def softmax(logits: Array) -> Array:
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
+def sqrt_softplus(z: Array) -> Array:
+    return np.asarray(np.sqrt(np.logaddexp(z, 0)))
+
+
+def soft_cap(z: Array, cap: float) -> Array:
+    return np.asarray(cap * np.tanh(z / cap))
+
+
 def activate(name: str, z: Array, alpha: float = 1.0) -> Array:
     """``alpha`` belongs to silu alone."""
     match name:

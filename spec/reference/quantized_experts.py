@@ -2,29 +2,20 @@
 
 from typing import Any
 
-from moespec.spec.registry import operator
+from moespec.spec.activation_schemes import SCHEMES, calibrated_scale
 from moespec.spec.tensors import Array, Tensors
-from moespec.spec.weight_formats import weight_format
+from moespec.spec.weight_formats import QuantizedMatrices
 from .experts import expert_layer
 
 
-def quantized_experts(
-    x: Array,
-    ids: Array,
-    weights: Array,
-    w1: Array,
-    s1: Array,
-    w2: Array,
-    s2: Array,
-    b1: Array | None = None,
-    b2: Array | None = None,
-    **attrs: Any,
-) -> Tensors:
+def quantized_experts(**call: Any) -> Tensors:
     """`activation_bits` is a permission, which the golden does not use."""
-    form = weight_format(attrs)
+    scheme = SCHEMES.get(call["activation_scheme"])
 
-    def matrices(expert: int) -> tuple[Array, Array]:
-        return form.dequantize(w1[expert], s1[expert]), form.dequantize(w2[expert], s2[expert])
+    def matrix(layer: int, expert: int) -> Array:
+        return QuantizedMatrices.of(call, call, layer).weights(expert)
 
-    shared = {name: attrs[name] for name in operator("Experts").attributes}
-    return {"out": expert_layer(x, ids, weights, matrices, len(w1), x.dtype, b1, b2, **shared)}
+    def operand(layer: int, expert: int, rows: Array) -> Array:
+        return scheme.coarsened(rows, calibrated_scale(call.get(f"a{layer}"), expert)) if scheme else rows
+
+    return {"out": expert_layer(matrix, operand, call["x"].dtype, **call)}

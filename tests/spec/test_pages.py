@@ -5,7 +5,7 @@ import pytest
 import moespec
 from moespec.spec import tables
 from moespec.spec.registry import operators
-from support.pages import PAGES, ROOT, assert_matches_example, worked_example
+from support.pages import PAGES, ROOT, assert_matches_example, worked_examples
 
 NAMES = [op.name for op in operators()]
 MARKDOWN = sorted(
@@ -38,17 +38,18 @@ def test_page_is_whole(op):
 
 
 @pytest.mark.parametrize("op", NAMES)
-def test_reference_gives_the_worked_example(op):
-    inputs, attrs, outputs = worked_example(op)
-    for got, expected in zip(moespec.reference(op, inputs, attrs), outputs, strict=True):
-        assert_matches_example(got, expected)
+def test_reference_gives_the_worked_examples(op):
+    assert worked_examples(op)
+    for inputs, attrs, outputs in worked_examples(op):
+        for got, expected in zip(moespec.reference(op, inputs, attrs), outputs, strict=True):
+            assert_matches_example(got, expected)
 
 
-@pytest.mark.parametrize("op", [op for op in NAMES if len(worked_example(op)[0]) == 1])
-def test_kernel_gives_the_worked_example(op):
-    [inputs], attrs, [expected] = worked_example(op)
-    session = moespec.session(moespec.make_model(op, inputs, attrs))
-    assert_matches_example(moespec.run(session, inputs), expected)
+@pytest.mark.parametrize("op", [op.name for op in operators() if not op.is_distributed])
+def test_kernel_gives_the_worked_examples(op):
+    for [inputs], attrs, [expected] in worked_examples(op):
+        session = moespec.session(moespec.make_model(op, inputs, attrs))
+        assert_matches_example(moespec.run(session, inputs), expected)
 
 
 @pytest.mark.parametrize("page", MARKDOWN, ids=lambda page: str(page.relative_to(ROOT)))

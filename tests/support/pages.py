@@ -13,16 +13,25 @@ ROOT = Path(__file__).parents[2]
 PAGES = ROOT / "spec" / "operators"
 
 
+def worked_examples(op):
+    """Each one's inputs, attributes and expected outputs. Tensors come as a list with a dict a rank."""
+    section = (PAGES / f"{op}.md").read_text("utf-8").partition("## Example\n")[2]
+    return [_read(op, json.loads(text)) for text in re.findall(r"```json\n(.*?)```", section, re.DOTALL)]
+
+
 def worked_example(op):
-    """The inputs and expected outputs, each a list with a dict a rank, and the attributes."""
-    text = (PAGES / f"{op}.md").read_text("utf-8")
-    example = json.loads(re.search(r"## Example\n.*?```json\n(.*?)```", text, re.DOTALL)[1])
+    return worked_examples(op)[0]
+
+
+def _read(op, example):
     inputs, outputs = (
         example[part] if isinstance(example[part], list) else [example[part]]
         for part in ("inputs", "outputs")
     )
-    tensors = operator(op).inputs
-    inputs = [{n: np.array(v, dtype_of(tensors[n].dtypes[0])) for n, v in rank.items()} for rank in inputs]
+    dtypes = {name: tensor.dtypes[0] for name, tensor in operator(op).inputs.items()} | example.get(
+        "dtypes", {}
+    )
+    inputs = [{n: np.array(v, dtype_of(dtypes[n])) for n, v in rank.items()} for rank in inputs]
     return inputs, example["attrs"], outputs
 
 

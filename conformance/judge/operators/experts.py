@@ -13,7 +13,7 @@ from moespec.conformance.judge.matrices import Matrices
 from moespec.conformance.judge.verdict import Failure
 from moespec.conformance.judge.witnesses import ideal
 from moespec.spec.tensors import Array, Attrs
-from moespec.spec.weight_formats import WeightFormat, weight_format
+from moespec.spec.weight_formats import QuantizedMatrices, WeightFormat, weight_format
 from .slots import Slots, bias_rows, stored_matrices, unless_poisoned
 
 
@@ -27,7 +27,7 @@ def experts(call: JudgedCall, form: WeightFormat | None = None) -> list[Check]:
 
     def matrices(arithmetic: Arithmetic, number: int) -> Matrices:
         if form:
-            return _dequantized(arithmetic, form, inputs[f"w{number}"], inputs[f"s{number}"])
+            return _dequantized(arithmetic, QuantizedMatrices.of(inputs, attrs, number))
         return stored_matrices(arithmetic, inputs[f"w{number}"])
 
     def layer(arithmetic: Arithmetic, number: int, rows: Estimate, slots: Slots) -> Estimate:
@@ -138,8 +138,8 @@ def _slopes(exactly: Arithmetic, z: Array, attrs: Attrs) -> tuple[Array, Array]:
     return unit, (np.where(is_up, by_up, by_gate) - h) / step
 
 
-def _dequantized(arithmetic: Arithmetic, form: WeightFormat, packed: Array, scales: Array) -> Matrices:
+def _dequantized(arithmetic: Arithmetic, stored: QuantizedMatrices) -> Matrices:
     def slab(expert: int, results: slice) -> Estimate:
-        return arithmetic.dequantize(*form.blocks(packed[expert], scales[expert], rows=results))
+        return arithmetic.dequantize(*stored.blocks(expert, results))
 
-    return Matrices(packed.shape[1], slab)
+    return Matrices(stored.codes.shape[1], slab)

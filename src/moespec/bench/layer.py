@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moespec.spec.tensors import Array, dtype_of
-from moespec.spec.weight_formats import weight_format
+from moespec.spec.weight_formats import QuantizedMatrices, weight_format
 
 
 class Shape(NamedTuple):
@@ -82,7 +82,7 @@ class Projection:
             self.scales = np.abs(blocks).max(axis=2) / np.float32(2 ** (form.bits - 1) - 1)
             codec = weight_format({"bits": form.bits, "block_size": form.block})
             self.stored = codec.encode(np.rint(blocks / self.scales[..., np.newaxis]).reshape(drawn.shape))
-            self.exact = codec.dequantize(self.stored, self.scales)
+            self.exact = QuantizedMatrices(codec, self.stored[np.newaxis], self.scales[np.newaxis]).weights(0)
 
     def of_expert(self, rows: Array, expert: int) -> Array:
         return rows[expert : expert + self._width]
