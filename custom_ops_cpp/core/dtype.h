@@ -20,6 +20,7 @@ enum class DType : int {
   kFloat16 = 10,
   kFloat64 = 11,
   kBFloat16 = 16,
+  kFloat8E4M3 = 17,
 };
 
 // The name that NumPy gives the type.
@@ -31,6 +32,7 @@ constexpr size_t size_of(DType dtype) {
     case DType::kUInt8:
     case DType::kInt8:
     case DType::kBool:
+    case DType::kFloat8E4M3:
       return 1;
     case DType::kFloat16:
     case DType::kBFloat16:

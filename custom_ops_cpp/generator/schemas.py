@@ -9,7 +9,7 @@ from moespec.spec.schema import Attribute, Constraint, Layout, Operator, Tensor
 from .signatures import adapter
 from .translation import input_position, literal, string, translate, witnesses
 
-_DTYPES = {"bfloat16": "BFloat16", "uint8": "UInt8"}
+_DTYPES = {"bfloat16": "BFloat16", "uint8": "UInt8", "float8_e4m3fn": "Float8E4M3"}
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 _KEYWORDS = {"type", "default", "description", "enum", *_BOUNDS}
 
@@ -107,6 +107,7 @@ def _tensor(source: _Source, op: Operator, tensor: Tensor) -> str:
         string(tensor.name),
         string(tensor.type),
         source.table("DType", (f"DType::k{_DTYPES.get(dtype, dtype.title())}" for dtype in tensor.dtypes)),
+        source.expression(op, tensor.dtype),
         str(tensor.optional).lower(),
         source.expression(op, tensor.when),
         source.table("Layout", map(layout, tensor.layouts)),

@@ -21,6 +21,8 @@ Gating gating_named(const std::string& name) {
 template <class Call>
 void run_layer(const Call& call, const Weights& first, const Weights& second, Context& context) {
   const auto& attrs = call.attrs;
+  if (call.expert_map.present() || call.gamma.present() || attrs.gate_softcap > 0 || attrs.up_softcap > 0)
+    fail("expert_map, the soft caps and the norm have no kernel yet");
   const Activation activation{nonlinearity_named(attrs.activation), attrs.alpha, attrs.up_offset, attrs.limit,
                               attrs.limit_after_activation != 0};
   const FeedForward layer{first.with_bias(call.b1), second.with_bias(call.b2), gating_named(attrs.gating),
@@ -38,6 +40,9 @@ void compute(const Experts& call, Context& context) {
 }
 
 void compute(const QuantizedExperts& call, Context& context) {
+  if (call.attrs.weight_type != "int" || call.attrs.block_rows != 1 || call.z1.present() ||
+      call.s1.dtype != DType::kFloat32 || call.attrs.activation_scheme != "none")
+    fail("the formats and schemes of opset 2 have no kernel yet");
   const auto weights = [&](const Tensor& codes, const Tensor& scales) {
     return Weights::codes(codes, scales, call.attrs.bits, call.attrs.block_size,
                           call.attrs.activation_bits == 8);

@@ -8,6 +8,7 @@
 namespace moespec {
 
 void compute(const RaggedMatMul& call, Context& context) {
+  if (call.attrs.padded) fail("the padded layout has no kernel yet");
   const int64_t* counts = call.counts.data<int64_t>();
   const Weights weights = Weights::floats(call.weights, call.attrs.transB != 0).with_bias(call.bias);
   grouped_matmul(weights, counts, call.rows.dtype, call.rows.memory, call.out.dtype, call.out.memory,

@@ -182,6 +182,9 @@ class Router {
 
 void compute(const TopKRouter& call, Context& context) {
   constexpr int64_t kCostOfAnExpert = 16;
+  if (call.given_ids.present() || call.attrs.score == "sqrt_softplus" || call.attrs.bias_on_logits ||
+      call.attrs.epsilon > 0)
+    fail("the routers of opset 2 have no kernel yet");
   if (call.sizes.T == 0) return;
   const Router router(call, context);
   const int64_t tokens = call.sizes.T, batch = router.batch();

@@ -62,6 +62,7 @@ struct TensorSchema {
   const char* name;
   std::string_view type;  // A type variable, or a dtype.
   Table<DType> dtypes;
+  Expression dtype;  // Names one of them, for an output whose type no input has. Otherwise null.
   bool optional;
   Expression when;  // Whether an output exists. Null: always.
   Table<Layout> layouts;

@@ -67,6 +67,13 @@ Shape Scope::shape(const Layout& layout) const {
 
 DType Scope::type(const TensorSchema& tensor) const {
   if (tensor.dtypes.size() == 1) return tensor.dtypes[0];
+  if (tensor.dtype) {
+    const Value name = tensor.dtype(*this);
+    for (DType each : tensor.dtypes) {
+      if (name.text() == name_of(each)) return each;
+    }
+    return DType::kUndefined;
+  }
   for (size_t index = 0; index < inputs_.size(); ++index) {
     if (schema_.inputs[index].type == tensor.type && has_allowed_dtype(index)) return inputs_[index].dtype;
   }

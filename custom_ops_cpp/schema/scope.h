@@ -48,7 +48,7 @@ class Scope {
   const Layout* layout(const TensorSchema& tensor) const;
   // With -1 for an unknown extent.
   Shape shape(const Layout& layout) const;
-  // Undefined if no input of its type has an allowed dtype.
+  // Undefined if no input of its type has an allowed dtype, or if its expression is unknown.
   DType type(const TensorSchema& tensor) const;
   bool has_allowed_dtype(size_t input) const;
   bool exists(const TensorSchema& output) const { return !output.when || output.when(*this).is_true(); }

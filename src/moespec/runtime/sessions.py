@@ -11,10 +11,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from moespec.errors import ConstraintError, MoespecError
 from moespec.spec.registry import operators
-from moespec.spec.tensors import BFLOAT16, Array, Tensors
+from moespec.spec.tensors import Array, Tensors
 from .library import library_path
 from .sources import Source, checked_source
-from .values import BFLOAT16_TENSOR, dense, to_array, to_value
+from .values import dense, needs_values, to_array, to_value
 
 _LOG_ONLY_FATAL = 4
 _THREADS_ENTRY = "moespec.threads"
@@ -68,7 +68,7 @@ def _state_threads(options: onnxruntime.SessionOptions) -> None:
 
 
 def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Tensors:
-    """Every output by name. Unlike `session.run`, this takes and returns bfloat16 arrays too.
+    """Every output by name. Unlike `session.run`, this takes and returns bfloat16 and float8 too.
 
     Raises `ConstraintError` when one of our nodes refuses its inputs, and `MoespecError` when it fails for
     another reason, such as a lost rank.
@@ -76,14 +76,11 @@ def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Te
     arrays = {name: dense(array) for name, array in feeds.items()}
     outputs = session.get_outputs()
     names = [output.name for output in outputs]
-    has_bfloat16 = any(array.dtype == BFLOAT16 for array in arrays.values()) or any(
-        output.type == BFLOAT16_TENSOR for output in outputs
-    )
     # The exception carries the message; onnxruntime would print it as well.
     quiet = onnxruntime.RunOptions()
     quiet.log_severity_level = _LOG_ONLY_FATAL
     try:
-        if has_bfloat16:
+        if needs_values(arrays.values(), (output.type for output in outputs)):
             values = {name: to_value(array) for name, array in arrays.items()}
             results = [to_array(value) for value in session.run_with_ort_values(names, values, quiet)]
         else:
