@@ -16,10 +16,14 @@ from .problem import Problem
 
 # One token often has a path of its own, which needs no workspace. So half of the cases keep more.
 _FEW = (1, 4)
-# Inputs that refer to rows, made to fit the number of rows that is left.
-_REFITS: dict[str, Callable[[Array, int], Array]] = {
-    "counts": lambda counts, rows: np.diff(np.minimum(counts.cumsum(), rows), prepend=0),
-    "index": lambda index, rows: np.where(index < 0, index, index % max(rows, 1)),
+# Inputs that refer to rows, made to fit the shape of the rows that are left. Padded rows have three axes.
+_REFITS: dict[str, Callable[[Array, Shape], Array]] = {
+    "counts": lambda counts, rows: (
+        np.minimum(counts, rows[1])
+        if len(rows) == 3
+        else np.diff(np.minimum(counts.cumsum(), rows[0]), prepend=0)
+    ),
+    "index": lambda index, rows: np.where(index < 0, index, index % max(rows[0], 1)),
 }
 
 
@@ -68,11 +72,19 @@ def _shapes(tensors: Tensors) -> dict[str, Shape]:
 
 @cache
 def _token_axes(op: str) -> dict[str, int]:
-    """The axis of each input that grows with the tokens: T, which comes first, or the first input's rows."""
+    """The axis of each input that grows with the tokens: T, which comes first, or the first input's rows.
+
+    It is counted from the end, since the padded layout puts the experts in front.
+    """
     inputs = operator(op).inputs
     sizes = {name: [dim.symbol for dim in each.layouts[0].shape] for name, each in inputs.items()}
     rows = next(iter(sizes.values()))[-2:][0]
-    return {name: dims.index(size) for size in ("T", rows) for name, dims in sizes.items() if size in dims}
+    return {
+        name: dims.index(size) - len(dims)
+        for size in ("T", rows)
+        for name, dims in sizes.items()
+        if size in dims
+    }
 
 
 def _counts_below(tokens: int) -> set[int]:
@@ -88,9 +100,9 @@ def _cut(op: str, tensors: Tensors, count: int, tokens: int) -> Tensors:
     cut = dict(tensors)
     for name in axes.keys() & cut.keys():
         kept = -(-cut[name].shape[axes[name]] * count // tokens)
-        cut[name] = cut[name][(slice(None),) * axes[name] + (slice(kept),)]
+        cut[name] = cut[name][(slice(None),) * (cut[name].ndim + axes[name]) + (slice(kept),)]
     for name in _REFITS.keys() & cut.keys():
-        cut[name] = _REFITS[name](cut[name], len(cut["rows"]))
+        cut[name] = _REFITS[name](cut[name], cut["rows"].shape)
     return cut
 
 

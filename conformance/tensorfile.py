@@ -18,6 +18,7 @@ from moespec.spec.tensors import Array, Tensors, dtype_of
 _CODES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},

@@ -16,7 +16,7 @@ from moespec.spec.registry import operators
 from moespec.text import plain_text
 from .report import Report, tally
 
-_DTYPES = ("float32", "float16", "bfloat16", "float64")
+_DTYPES = ("float32", "float16", "bfloat16", "float64", "uint8")
 # Every failure is listed; this many, the shrunk ones first, are also explained.
 _MAX_EXPLAINED = 300
 _DECADES = range(-4, 3)

@@ -63,16 +63,24 @@ class _Search:
         return progress
 
     def drop_features(self) -> bool:
-        """Leave out optional inputs, and return attributes to their defaults."""
+        """Leave out optional inputs, and return attributes to their defaults.
+
+        Some can only go together: z1 with z2, and gamma with the attribute that asks for it.
+        """
         progress = False
-        for name, tensor in self.op.inputs.items():
-            if tensor.optional and name in self.ranks[0]:
-                without = [{key: array for key, array in rank.items() if key != name} for rank in self.ranks]
-                progress |= self._adopt(without, self.attrs)
+        optional = [name for name, tensor in self.op.inputs.items() if tensor.optional]
+        pairs = [[name, name[:-1] + "2"] for name in optional if name.endswith("1")]
+        groups = [*([name] for name in optional), *pairs]
+        for names in groups:
+            if names[0] in self.ranks[0]:
+                progress |= self._adopt(_without(self.ranks, names), self.attrs)
         for name, attribute in self.op.attributes.items():
             if not attribute.required and self.attrs[name] != attribute.default:
                 attrs = self.attrs | {name: attribute.default}
-                progress |= self._adopt(self._resized(attrs, {}, from_end=False), attrs)
+                resized = self._resized(attrs, {}, from_end=False)
+                candidates = (_without(resized, names) for names in ([], *groups))
+                if valid := next((each for each in candidates if self._made_valid(each, attrs)), None):
+                    progress |= self._adopt(valid, attrs)
         return progress
 
     def round_values(self) -> None:
@@ -137,6 +145,10 @@ class _Search:
                 for rank in ranks
             ]
         return None
+
+
+def _without(ranks: list[Tensors], names: Sequence[str]) -> list[Tensors]:
+    return [{name: array for name, array in rank.items() if name not in names} for rank in ranks]
 
 
 def _smaller(size: int, finest: bool) -> Iterator[int]:

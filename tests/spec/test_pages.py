@@ -34,7 +34,9 @@ def test_page_is_whole(op):
     sections = ["Signature", "Meaning", "Constraints", "Allowed rounding", "Example", "Other implementations"]
     assert re.findall(r"^## (.*)", text, re.MULTILINE) == sections
     assert all(f"`{constraint.id}`" in text for constraint in op.constraints)
-    assert all(f"\n| {where} |" in text for where in ("Paddle", "Ascend", "`com.microsoft`", "ONNX"))
+    places = re.findall(r"^\| (.*?) \|", text.partition("## Other implementations")[2], re.MULTILINE)
+    others = {"Paddle", "Ascend", "`com.microsoft`", "ONNX", "vLLM", "SGLang", "DeepGEMM", "ggml"}
+    assert others <= {name for each in places for name in each.split(", ")}
 
 
 @pytest.mark.parametrize("op", NAMES)
