@@ -57,10 +57,12 @@ class Kernel:
         return self.style.dot(rows, matrix, self.narrow)
 
     def linear(self, rows: Array, matrix: Array, bias: Array | None, site: str = "") -> Array:
-        result = self.dot(rows, matrix)
+        return self.biased(self.dot(rows, matrix), bias, site)
+
+    def biased(self, product: Array, bias: Array | None, site: str = "") -> Array:
         if bias is not None:
-            result = self.intermediate(result, "product") + self.load(bias)
-        return self.intermediate(result, site)
+            product = self.intermediate(product, "product") + self.load(bias)
+        return self.intermediate(product, site)
 
     def activate(self, z: Array, name: str, alpha: float = 1.0) -> Array:
         return self.style.activate(z, name, alpha)

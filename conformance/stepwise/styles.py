@@ -8,10 +8,11 @@ from typing import Any, Literal
 import numpy as np
 
 from moespec.spec.tensors import BFLOAT16, Array, round_to
+from .codes import CodeType
 
 ALL_ROUNDINGS = frozenset(
     {"x", "weight", "product", "z", "activation", "offset", "h", "y", "term", "partial sum"}
-    | {"scale", "dequantised", "c1", "c2", "rank"}
+    | {"scale", "dequantised", "c1", "c2", "rank", "operand", "cap", "norm", "gain"}
 )
 
 
@@ -29,7 +30,16 @@ class Style:
     int8_block: int | None = None
     """Where it may, it quantises activations in blocks of this size; 0 is the size of the weights' blocks."""
     cuts_scales: bool = False
+    mx_rule: Literal["up", "floor", "nearest"] = "up"
+    quotients: Literal["divide", "reciprocal"] = "divide"
+    code_ties: Literal["even", "away", "zero"] = "even"
+    peak_floor: float = 0.0
+    scales_after: bool = False
+    """Under a scheme it sums the products of levels, and applies the scales to each block's sum."""
+    weighs_codes: bool = False
+    """With a weight on the input, it quantises x first."""
     tf32: bool = False
+    fp8_accumulator: bool = False
     coarse_sigmoid: bool = False
     any_tie: bool = False
     any_order: bool = False
@@ -39,9 +49,8 @@ class Style:
     @property
     def options(self) -> tuple[str, ...]:
         """What a backend of this style has to declare."""
-        return tuple(
-            name for name in ("tf32", "coarse_sigmoid", "any_tie", "any_order") if getattr(self, name)
-        )
+        names = ("tf32", "fp8_accumulator", "coarse_sigmoid", "any_tie", "any_order")
+        return tuple(name for name in names if getattr(self, name))
 
     def read(self, array: Array) -> Array:
         return self._flushed(array.astype(self.working_type), array.dtype)
@@ -75,6 +84,26 @@ class Style:
                 product = _truncated_sum(product, part) if self.dot_order == "truncating" else product + part
         return self._flushed(product, product.dtype)
 
+    def fp8_dot(self, rows: Array, weights: Array) -> Array:
+        """The same for E4M3 levels. Hopper's tensor cores align the running sum and 32 products to the
+        largest of them, and cut each to 14 bits. After 128 products the sum moves to float32.
+        """
+        if not self.fp8_accumulator:
+            return np.asarray(rows @ weights.T)
+        total, running = np.zeros((2, len(rows), len(weights)), np.float32)
+        for start in range(0, rows.shape[1], 32):
+            terms = rows.T[start : start + 32, :, np.newaxis] * weights.T[start : start + 32, np.newaxis]
+            terms = np.concatenate([running[np.newaxis], terms], dtype=np.float32)
+            step = np.ldexp(np.float32(1), np.frexp(np.abs(terms).max(axis=0))[1] - 14)
+            running = np.trunc(terms / step).sum(axis=0) * step
+            running = (running.view(np.int32) & np.int32(-(2**10))).view(np.float32)
+            if start % 128 == 96:
+                total, running = total + running, np.zeros_like(running)
+        return np.asarray(total + running, rows.dtype)
+
+    def nearest_levels(self, quotients: Array, kind: CodeType) -> Array:
+        return kind.nearest(quotients, self.code_ties)
+
     def total(self, terms: Iterable[Array], dtype: np.dtype[Any]) -> Array:
         """The sum of one or more terms, not yet stored."""
         pending = list(terms)[:: -1 if self.slot_order == "backward" else 1]
@@ -90,6 +119,15 @@ class Style:
     def sigmoid(self, z: Array, *, coarse: bool = False) -> Array:
         result: Array = 0.5 + 0.5 * np.tanh(z / 2) if coarse else 1 / (1 + self.exp(-z))
         return result
+
+    def tanh(self, z: Array) -> Array:
+        result: Array = np.tanh(z) if self.functions == "libm" else 1 - 2 / (1 + self.exp(2 * z))
+        return result
+
+    def softplus(self, z: Array) -> Array:
+        if self.functions == "libm":
+            return np.where(z > 20, z, np.log1p(self.exp(z)))
+        return np.asarray(np.maximum(z, 0) + np.log1p(self.exp(-np.abs(z))))
 
     def best(self, keys: Array, count: int) -> Array:
         """The indices of each row's largest keys: by default best first, with ties to the lower index."""

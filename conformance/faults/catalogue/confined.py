@@ -14,7 +14,8 @@ from moespec.conformance.faults.defects import (
 from moespec.conformance.faults.fault import Change, Fault, Step, after, around, assuming, instead
 from moespec.conformance.stepwise import Kernel
 from moespec.conformance.stepwise.kernels.distributed import FusedLayer
-from moespec.conformance.stepwise.kernels.experts import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.experts import ExpertChoice, Experts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.quantized import QuantizedExperts
 from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.tensors import Array
 

@@ -11,7 +11,8 @@ from moespec.conformance.faults.defects import (
     unshifted_softmax,
 )
 from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead
-from moespec.conformance.stepwise.kernels.experts import ExpertChoice, Experts, QuantizedExperts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.experts import ExpertChoice, Experts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.quantized import QuantizedExperts
 from moespec.spec.tensors import Array
 
 

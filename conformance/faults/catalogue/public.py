@@ -12,7 +12,8 @@ from moespec.conformance.faults.defects import (
 from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead, output
 from moespec.conformance.stepwise.kernels.dispatch import Combine, Dispatch
 from moespec.conformance.stepwise.kernels.distributed import FusedLayer
-from moespec.conformance.stepwise.kernels.experts import Experts, QuantizedExperts
+from moespec.conformance.stepwise.kernels.experts import Experts
+from moespec.conformance.stepwise.kernels.quantized import QuantizedExperts
 from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.tensors import Array
 

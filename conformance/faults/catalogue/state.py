@@ -13,7 +13,8 @@ from moespec.conformance.memory import dense_strides, memory_of
 from moespec.conformance.stepwise import KERNELS, Kernel
 from moespec.conformance.stepwise.kernels.dispatch import Combine, Dispatch, PartialDispatch, RandomRouting
 from moespec.conformance.stepwise.kernels.distributed import FusedLayer
-from moespec.conformance.stepwise.kernels.experts import Experts, QuantizedExperts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.experts import Experts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.quantized import QuantizedExperts
 from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.constraints import sizes
 from moespec.spec.registry import operator

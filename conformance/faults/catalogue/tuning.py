@@ -6,7 +6,8 @@ import numpy as np
 
 from moespec.conformance.faults.defects import replaced
 from moespec.conformance.faults.fault import Fault, Step, after, around, assuming, instead
-from moespec.conformance.stepwise.kernels.experts import Experts, QuantizedExperts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.experts import Experts, RaggedMatMul
+from moespec.conformance.stepwise.kernels.quantized import QuantizedExperts
 from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.tensors import Array
 

@@ -6,25 +6,49 @@ import numpy as np
 
 from moespec.conformance.stepwise.base import Kernel
 from moespec.spec.tensors import Array, Tensors
-from moespec.spec.weight_formats import weight_format
 
 
 class RaggedMatMul(Kernel):
     op, options = "RaggedMatMul", ("tf32",)
 
     def run(self) -> Tensors:
-        rows, counts = self.inputs["rows"], self.inputs["counts"]
-        out = self.buffer((len(rows), self.inputs["weights"].shape[1 if self.attrs["transB"] else 2]))
+        """The padded layout is taken as one list of rows, with gaps."""
+        counts, leading = self.inputs["counts"], self.inputs["rows"].shape[:-1]
+        out = self.buffer((len(self.flat("rows")), self.width))
         for expert, start in self.runs(counts):
             run = slice(start, start + counts[expert])
-            out[run] = self.linear(self.load(rows[run]), self.matrix(expert), self.bias(expert))
-        out[counts.sum() :] = self.style.garbage
-        return {"out": self.store(out)}
+            out[run] = self.biased(self.multiply(run, expert), self.bias(expert))
+        out[self.unowned(counts)] = self.style.garbage
+        return {"out": self.store(out).reshape(*leading, out.shape[1])}
+
+    @property
+    def width(self) -> int:
+        return int(self.inputs["weights"].shape[1 if self.attrs["transB"] else 2])
+
+    def flat(self, name: str) -> Array:
+        """An input that has a row for each of ``rows``."""
+        return self.inputs[name].reshape(-1, self.inputs[name].shape[-1])
 
     def runs(self, counts: Array) -> list[tuple[int, int]]:
         """Each expert that has rows, with the first of them."""
-        starts = counts.cumsum() - counts
+        starts = self.starts(counts)
         return [(int(expert), starts[expert]) for expert in np.flatnonzero(counts)]
+
+    def starts(self, counts: Array) -> Array:
+        if self.attrs["padded"]:
+            return np.arange(len(counts)) * int(self.inputs["rows"].shape[1])
+        return np.asarray(counts.cumsum() - counts)
+
+    def unowned(self, counts: Array) -> Array:
+        if self.attrs["padded"]:
+            return np.ravel(np.arange(self.inputs["rows"].shape[1]) >= counts[:, np.newaxis])
+        return np.asarray(np.arange(len(self.flat("rows"))) >= counts.sum())
+
+    def rows(self, run: slice) -> Array:
+        return self.load(self.flat("rows")[run])
+
+    def multiply(self, run: slice, expert: int) -> Array:
+        return self.dot(self.rows(run), self.matrix(expert))
 
     def matrix(self, expert: int) -> Array:
         matrix = self.load(self.inputs["weights"][expert])
@@ -52,7 +76,12 @@ class Experts(Kernel):
         return {"out": self.store(self.total(terms))}
 
     def local_ids(self, ids: Array) -> Array:
+        if "expert_map" in self.inputs:
+            return self.mapped(ids, self.inputs["expert_map"])
         return np.where(ids < 0, -1, ids - self.attrs["expert_start"])
+
+    def mapped(self, ids: Array, expert_map: Array) -> Array:
+        return np.where(ids < 0, -1, expert_map[ids])
 
     def slots(self, local: Array, expert: int) -> tuple[Array, ...]:
         return np.nonzero(local == expert)
@@ -63,12 +92,29 @@ class Experts(Kernel):
         return self.weigh(self.expert(x, expert), weight)
 
     def expert(self, x: Array, expert: int) -> Array:
-        z = self.linear(self.operand(x), self.matrix("1", expert), self.bias("1", expert), "z")
-        h = self.intermediate(self.hidden(z), "h")
-        return self.linear(self.operand(h), self.matrix("2", expert), self.bias("2", expert), "y")
+        return self.from_first_product(self.multiply(x, "1", expert), expert)
 
-    def operand(self, rows: Array) -> Array:
-        return rows
+    def from_first_product(self, product: Array, expert: int) -> Array:
+        h = self.intermediate(self.hidden(self.biased(product, self.bias("1", expert), "z")), "h")
+        y = self.biased(self.multiply(h, "2", expert), self.bias("2", expert), "y")
+        return self.norm(y, expert) if "gamma" in self.inputs else y
+
+    def multiply(self, rows: Array, layer: str, expert: int) -> Array:
+        return self.dot(rows, self.matrix(layer, expert))
+
+    def norm(self, y: Array, expert: int) -> Array:
+        root = self.root(self.mean_square(y))
+        normed = self.intermediate(y / root if self.style.quotients == "divide" else y * (1 / root), "norm")
+        return self.intermediate(normed * self.gain(expert), "gain")
+
+    def mean_square(self, y: Array) -> Array:
+        return np.asarray((y * y).sum(axis=1, keepdims=True) / y.shape[1])
+
+    def root(self, mean_square: Array) -> Array:
+        return np.asarray(np.sqrt(mean_square + self.attrs["norm_epsilon"]))
+
+    def gain(self, expert: int) -> Array:
+        return self.load(self.inputs["gamma"][expert])
 
     def matrix(self, layer: str, expert: int) -> Array:
         return self.load(self.inputs["w" + layer][expert])
@@ -87,47 +133,30 @@ class Experts(Kernel):
         return np.split(z, 2, axis=1) if self.attrs["gating"] == "concat" else [z[:, ::2], z[:, 1::2]]
 
     def gate_factor(self, gate: Array, limit: Array) -> Array:
+        if self.attrs["gate_softcap"]:
+            capped = self.cap(gate, self.attrs["gate_softcap"])
+            return self.intermediate(capped * self.gate_sigmoid(gate), "activation")
         if self.attrs["limit_after_activation"]:
             return np.asarray(np.minimum(self.activation(gate), limit))
         return self.activation(np.minimum(gate, limit))
 
     def up_factor(self, up: Array, limit: Array) -> Array:
-        up = np.clip(up, -limit, limit)
+        up = (
+            self.cap(up, self.attrs["up_softcap"]) if self.attrs["up_softcap"] else np.clip(up, -limit, limit)
+        )
         return self.intermediate(up + self.attrs["up_offset"], "offset") if self.attrs["up_offset"] else up
+
+    def cap(self, values: Array, cap: float) -> Array:
+        return self.intermediate(cap * self.style.tanh(values / cap), "cap")
+
+    def gate_sigmoid(self, gate: Array) -> Array:
+        """Beside a soft cap."""
+        return self.style.sigmoid(self.attrs["alpha"] * gate, coarse=self.style.functions == "approximate")
 
     def activation(self, z: Array) -> Array:
         return self.intermediate(
             self.activate(z, self.attrs["activation"], self.attrs["alpha"]), "activation"
         )
-
-
-class QuantizedExperts(Experts):
-    op = "QuantizedExperts"
-
-    @property
-    def narrow(self) -> np.dtype[Any]:
-        return self.dtype
-
-    def matrix(self, layer: str, expert: int) -> Array:
-        levels = self.levels(self.inputs["w" + layer][expert]).astype(self.style.working_type)
-        scales = weight_format(self.attrs).spread(self.scales(layer, expert), levels.shape)
-        return self.intermediate(levels * scales, "dequantised")
-
-    def levels(self, packed: Array) -> Array:
-        return weight_format(self.attrs).decode(packed)
-
-    def scales(self, layer: str, expert: int) -> Array:
-        return self.intermediate(self.load(self.inputs["s" + layer][expert]), "scale")
-
-    def operand(self, rows: Array) -> Array:
-        if self.style.int8_block is None or not self.attrs["activation_bits"]:
-            return rows
-        codes, steps = self.quantize(rows.reshape(len(rows), -1, self.activation_block(rows.shape[1])))
-        return np.reshape(codes * steps, rows.shape)
-
-    def activation_block(self, width: int) -> int:
-        widest, wanted = self.attrs["block_size"] or width, self.style.int8_block
-        return int(wanted if wanted and widest % wanted == 0 else widest)
 
 
 class ExpertChoice(Kernel):

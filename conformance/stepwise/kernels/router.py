@@ -12,15 +12,29 @@ class Router(Kernel):
     def run(self) -> Tensors:
         self.logits = self.load(self.inputs["logits"])
         self.scores = self.score(self.logits)
-        self.selection = self.add_bias(self.scores)
-        ids = self.choose(self.exclude(self.selection, self.in_kept_groups(self.selection)))
+        self.selection = self.add_bias(self.logits if self.attrs["bias_on_logits"] else self.scores)
+        if "given_ids" in self.inputs:
+            ids = self.given_ids()
+        else:
+            ids = self.choose(self.exclude(self.selection, self.in_kept_groups(self.selection)))
         weights = self.weights(ids)
         if self.attrs["normalize"]:
             weights = self.normalize(weights)
         return {"ids": ids.astype(np.int32), "weights": self.scale(weights)}
 
     def score(self, logits: Array) -> Array:
+        if self.attrs["score"] == "sqrt_softplus":
+            return self.root(self.softplus(logits))
         return self.softmax(logits) if self.attrs["score"] == "softmax" else self.sigmoid(logits)
+
+    def softplus(self, logits: Array) -> Array:
+        return self.style.softplus(logits)
+
+    def root(self, values: Array) -> Array:
+        return np.asarray(np.sqrt(values))
+
+    def given_ids(self) -> Array:
+        return self.inputs["given_ids"]
 
     def sigmoid(self, logits: Array) -> Array:
         return self.style.sigmoid(logits, coarse=self.style.coarse_sigmoid)
@@ -48,13 +62,15 @@ class Router(Kernel):
         return self.best(selection, self.attrs["k"])
 
     def weights(self, ids: Array) -> Array:
-        return np.take_along_axis(self.scores, ids, axis=1)
+        return np.where(ids < 0, 0, np.take_along_axis(self.scores, ids, axis=1))
 
     def normalize(self, weights: Array) -> Array:
-        total = weights.sum(axis=1, keepdims=True)
-        return np.asarray(
-            weights / (np.maximum(total, 1e-12) if self.style.functions == "libm" else total + 1e-20)
-        )
+        return np.asarray(weights / self.divisor(weights.sum(axis=1, keepdims=True)))
+
+    def divisor(self, total: Array) -> Array:
+        if self.attrs["epsilon"]:
+            return np.asarray(total + self.attrs["epsilon"])
+        return np.maximum(total, 1e-12) if self.style.functions == "libm" else total + 1e-20
 
     def scale(self, weights: Array) -> Array:
         return self.style.store(weights * self.attrs["scale"], np.dtype("float32"))
