@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 comma := ,
 INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
 # The install is editable, so only what goes into the library calls for a new one.
-BUILD_INPUTS := pyproject.toml spec/schema_reader.py spec/expressions.py schemas/suites.json \
+BUILD_INPUTS := pyproject.toml spec/schema_reader.py spec/expressions.py $(wildcard schemas/*.json) \
 	$(shell find custom_ops_cpp schemas/operators -name __pycache__ -prune -o -type f -print)
 CPP_FILES = $(shell git ls-files '*.cc' '*.h')
 

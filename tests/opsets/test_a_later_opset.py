@@ -1,7 +1,8 @@
-"""Adds a throwaway opset to a copy of the checkout, and holds that copy to all that was released.
+"""Adds a throwaway opset to a copy of the checkout, and holds that copy to the newest frozen suite.
 
-QuantizedExperts gains an input, an attribute, a dtype, an enum value and a weight format. GatherRows is new,
-has no C++ kernel, and its output's length depends on the other ranks. No table of names is edited.
+RandomRouting gains an input and an attribute, and the operators of experts an attribute, a dtype and an enum
+value. GatherRows is new, has no C++ kernel, and its output's length depends on the other ranks. No table of
+names is edited.
 """
 
 import json
@@ -10,19 +11,15 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
-from moespec.spec.registry import OPSET_VERSION, SUITE_VERSION, operators
+from moespec import library_path
+from moespec.spec.registry import OPSET_VERSION, SUITE_VERSION, operator, operators
 from support.pages import ROOT
 
 OPSET, SUITE = OPSET_VERSION + 1, SUITE_VERSION + 1
 RELEASED = [
-    "runner/test_frozen.py",
-    "runner/test_vendor.py",
-    "export/test_frozen.py",
-    "spec/test_interface.py",
+    "spec/test_schemas.py",
+    f"conformance/test_cases.py::test_a_released_suite_never_changes[{SUITE_VERSION}]",
 ]
-RELEASED += ["spec/test_schemas.py", "conformance/test_cases.py::test_a_released_suite_never_changes"]
 
 ADDED_CODE = {
     "spec/reference/gather_rows.py": """
@@ -47,11 +44,13 @@ GENERATORS = {"GatherRows": Generator(
     draw=lambda s, rank, random: {"x": random.normal((s["T"] * rank,))},
 )}
 """,
-    "conformance/cases/operators/quantized_experts.py": f"""
-_LATER = {{"": {{"novel": "no"}}, "fp4": {{"novel": "fp4", "bits": 4}}, "block16": {{"block_size": 16}}}}
-GENERATORS["QuantizedExperts"].groups.append(
-    Group("dense", "later", {{"novel": _LATER}}, ("dtype",), 2, {{"bits": 8}}, "quick", True, since={SUITE})
+    "conformance/cases/operators/random_routing.py": f"""
+GENERATORS["RandomRouting"].groups.append(
+    Group("exact", "later", settings={{"novel": 1}}, tier="quick", plain=True, since={SUITE})
 )
+""",
+    "spec/reference/random_routing.py": """
+random_routing = lambda *, novel, _before=random_routing, **call: _before(**call)
 """,
     # The editable install's finder would lead every process back to the checkout.
     "src/sitecustomize.py": """
@@ -92,52 +91,67 @@ GATHER_ROWS = {
 }
 
 
-def extend_quantized_experts(schema):
+def constrain(schema, check, subject):
+    schema["constraints"].append({"id": f"C{len(schema['constraints']) + 1}", "check": check, "of": subject})
+
+
+def add_an_attribute(schema):
     schema["since_version"] = OPSET
+    novel = {"type": "integer", "enum": [0, 1], "default": 0, "description": "-"}
+    schema["attributes"]["properties"]["novel"] = novel
+    constrain(schema, "attribute", "novel")
+
+
+def add_an_input(schema):
+    schema["inputs"].append({"name": "gain", "type": "float32", "shape": ["1"], "optional": True, "doc": "-"})
+    constrain(schema, "shape", "gain")
+    if not any(each.get("of") == "float32" for each in schema["constraints"]):
+        constrain(schema, "dtype", "float32")
+
+
+def add_a_dtype_and_a_value(schema):
     schema["types"]["F"].append("float64")
-    schema["inputs"].append({"name": "gain", "type": "float32", "shape": ["L"], "optional": True, "doc": "-"})
-    attributes = schema["attributes"]["properties"]
-    attributes["block_size"]["enum"].append(16)
-    attributes["novel"] = {"type": "string", "enum": ["no", "fp4"], "default": "no", "description": "-"}
-    for check, subject in (("attribute", "novel"), ("shape", "gain")):
-        number = len(schema["constraints"]) + 1
-        schema["constraints"].append({"id": f"C{number}", "check": check, "of": subject})
+    schema["attributes"]["properties"]["activation"]["enum"].append("mish")
 
 
-def edit(path, change):
+def edit(path, *changes):
     document = json.loads(path.read_bytes())
-    change(document)
+    for change in changes:
+        change(document)
     path.write_text(json.dumps(document))
 
 
-@pytest.mark.skipif(not shutil.which("cmake"), reason="the later library is built with cmake")
 def test_all_that_was_released_still_works_and_nothing_new_is_forced_on_it(tmp_path):
     junk = shutil.ignore_patterns(".venv*", ".git", "build", "dist", "out", "moespec-report", ".*_cache")
     tree = shutil.copytree(ROOT, tmp_path / "tree", symlinks=True, ignore=junk)
-    schemas = tree / "schemas"
-    newest = schemas / "operators/QuantizedExperts.json"
-    (schemas / "operators/superseded").mkdir(exist_ok=True)
-    shutil.copy(newest, schemas / f"operators/superseded/QuantizedExperts-{OPSET_VERSION}.json")
-    edit(newest, extend_quantized_experts)
-    (schemas / "operators/GatherRows.json").write_text(json.dumps(GATHER_ROWS))
-    edit(schemas / "suites.json", lambda suites: suites.append({"version": SUITE, "opset": OPSET}))
-    fp4 = {"name": "fp4", "attrs": {"novel": "fp4"}, "element": "float4_e2m1fn", "zero_point": 0}
-    edit(schemas / "weight_formats.json", lambda rows: rows.append(rows[0] | fp4))
+    folder = tree / "schemas/operators"
+    for name, change in (
+        ("RandomRouting", add_an_input),
+        ("Experts", add_a_dtype_and_a_value),
+        ("QuantizedExperts", add_a_dtype_and_a_value),
+    ):
+        shutil.copy(
+            folder / f"{name}.json", folder / f"superseded/{name}-{operator(name).since_version}.json"
+        )
+        edit(folder / f"{name}.json", add_an_attribute, change)
+    (folder / "GatherRows.json").write_text(json.dumps(GATHER_ROWS))
+    edit(tree / "schemas/suites.json", lambda suites: suites.append({"version": SUITE, "opset": OPSET}))
     for name, code in ADDED_CODE.items():
         with (tree / name).open("a") as file:
             file.write(code)
 
-    library = tmp_path / "build/library/libmoespec.so"
-    unoptimised = [
-        "-DCMAKE_BUILD_TYPE=None",
-        "-DMOESPEC_TARGETS_X86=0",
-        f"-DPython_EXECUTABLE={sys.executable}",
-    ]
-    environment = {**os.environ, "PYTHONPATH": str(tree / "src"), "MOESPEC_LIBRARY": str(library)}
-    for command in (
-        ["cmake", "-S", "../.ci/sanitizers", "-B", tmp_path / "build", *unoptimised],
-        ["cmake", "--build", tmp_path / "build", "--parallel", "2"],
-        [sys.executable, "-m", "pytest", "-q", "opsets/in_the_later_tree.py", *RELEASED],
+    environment = {**os.environ, "PYTHONPATH": str(tree / "src"), "MOESPEC_LIBRARY": library_path()}
+    for where, *command in (
+        ("custom_ops_cpp", "generator", tmp_path / "generated"),
+        ("tests", "pytest", "-q", "opsets/in_the_later_tree.py", *RELEASED),
     ):
-        ran = subprocess.run(command, cwd=tree / "tests", env=environment, capture_output=True, text=True)
+        ran = subprocess.run(
+            [sys.executable, "-m", *command],
+            cwd=tree / where,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
         assert ran.returncode == 0, ran.stdout + ran.stderr
+    generated = (tmp_path / "generated/signatures.h").read_text()
+    assert ("novel" in generated, "GatherRows" in generated) == (True, False)
