@@ -3,6 +3,8 @@ add_library(moespec_microkernels OBJECT isa.cc portable.cc)
 
 # A product is fused with a sum where the source says so and nowhere else, so no compiler changes the bits.
 target_compile_options(moespec_microkernels PRIVATE -ffp-contract=off)
+# Lets a square root be one vector instruction.
+target_compile_options(moespec_microkernels PRIVATE -fno-math-errno)
 # The loops that matter are unrolled in the source. -O3 would unroll the rest, for twice the build time.
 target_compile_options(moespec_microkernels PRIVATE -O2 -ftree-vectorize)
 

@@ -70,6 +70,7 @@ struct Activation {
   float up_offset;
   float limit;  // 0: no clamps
   bool limit_after_activation;
+  float gate_softcap = 0.0f, up_softcap = 0.0f;  // 0: no cap. Only for a gated silu without a limit.
 };
 
 struct RowKernels {
@@ -93,6 +94,9 @@ struct RoutingKernels {
   // `to` may be `from`.
   void (*exponentials)(const float* from, float* to, int64_t count);
   void (*sigmoids)(const float* from, float* to, int64_t count);
+  void (*softplus_roots)(const float* from, float* to, int64_t count);
+  // The largest value, or NaN if there is one. `row` is read up to the next multiple of kSelectionPadding.
+  float (*largest)(const float* row, int64_t count);
   // Writes the indices of each row's k <= kMostSelected largest keys, best first. Ties go to the lower index,
   // and NaN ranks last. `keys` is read up to the next multiple of kSelectionPadding rows and columns.
   void (*select)(const float* keys, int64_t stride, int64_t rows, int64_t count, int64_t k, int32_t* chosen);

@@ -21,14 +21,15 @@ Gating gating_named(const std::string& name) {
 template <class Call>
 void run_layer(const Call& call, const Weights& first, const Weights& second, Context& context) {
   const auto& attrs = call.attrs;
-  if (call.expert_map.present() || call.gamma.present() || attrs.gate_softcap > 0 || attrs.up_softcap > 0)
-    fail("expert_map, the soft caps and the norm have no kernel yet");
-  const Activation activation{nonlinearity_named(attrs.activation), attrs.alpha, attrs.up_offset, attrs.limit,
-                              attrs.limit_after_activation != 0};
-  const FeedForward layer{first.with_bias(call.b1), second.with_bias(call.b2), gating_named(attrs.gating),
-                          activation, attrs.weight_on_input != 0};
+  const Activation activation{
+      nonlinearity_named(attrs.activation), attrs.alpha,        attrs.up_offset, attrs.limit,
+      attrs.limit_after_activation != 0,    attrs.gate_softcap, attrs.up_softcap};
+  FeedForward layer{first.with_bias(call.b1), second.with_bias(call.b2), gating_named(attrs.gating),
+                    activation, attrs.weight_on_input != 0};
+  layer.gamma = call.gamma.template data<float>();
+  layer.norm_epsilon = attrs.norm_epsilon;
   const Routing routing{call.sizes.k, call.ids.template data<int32_t>(), call.weights.template data<float>(),
-                        attrs.expert_start};
+                        attrs.expert_start, call.expert_map.template data<int32_t>()};
   run_feed_forward(layer, {call.sizes.T, call.x.dtype, call.x.memory}, routing, call.out.dtype,
                    call.out.memory, context);
 }

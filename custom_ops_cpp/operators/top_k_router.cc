@@ -40,7 +40,15 @@ class Router {
         k_(call.attrs.k),
         is_softmax_(call.attrs.score == "softmax"),
         sums_top_two_(call.attrs.group_score == "top2_sum"),
-        ranks_by_logit_(!call.bias.present() && !sums_top_two_),
+        ranks_by_logit_(call.attrs.bias_on_logits || (!call.bias.present() && !sums_top_two_)),
+        // The denominator cancels in the normalisation, unless an epsilon stands beside it.
+        needs_denominator_(is_softmax_ && (!call.attrs.normalize || call.attrs.epsilon > 0)),
+        bias_is_finite_(std::all_of(call.bias.data<float>(),
+                                    call.bias.data<float>() + (call.bias.present() ? experts_ : 0),
+                                    [](float value) { return std::isfinite(value); })),
+        score_(is_softmax_                     ? kernels_.routing.exponentials
+               : call.attrs.score == "sigmoid" ? kernels_.routing.sigmoids
+                                               : kernels_.routing.softplus_roots),
         batch_(selects_in_batches(experts_, k_) ? kBatch : 1),
         stride_((experts_ + kSelectionPadding - 1) / kSelectionPadding * kSelectionPadding),
         floats_(context.scratch<float>(workers(context), 3, batch_, stride_)),
@@ -54,33 +62,39 @@ class Router {
                           {floats + batch_ * stride_, stride_},
                           {floats + 2 * batch_ * stride_, stride_},
                           orders_ + worker * (batch_ + 1) * stride_};
-    // Scores rise with logits, so without a bias only the chosen experts need theirs.
-    const bool needs_all_scores = !ranks_by_logit_ || (is_softmax_ && !call_.attrs.normalize);
     const DType dtype = call_.logits.dtype;
-    float peaks[kBatch] = {};
+    float peaks[kBatch];
     double totals[kBatch];
     for (int64_t row = 0; row < tokens; ++row) {
-      widen_row(dtype, element_at(call_.logits.memory, dtype, (first + row) * experts_), space.logits[row],
-                experts_);
-      totals[row] = 1;
-      if (needs_all_scores) score_all(space.logits[row], space.scores[row], peaks[row], totals[row]);
+      float* logits = space.logits[row];
+      widen_row(dtype, element_at(call_.logits.memory, dtype, (first + row) * experts_), logits, experts_);
+      peaks[row] = kernels_.routing.largest(logits, experts_);
+      // Scores rise with logits, so often only the chosen experts need theirs.
+      totals[row] =
+          needs_denominator_ || !ranks_by_logit_ ? score_all(logits, peaks[row], space.scores[row]) : 1;
     }
-    const Keys keys = ranks_by_logit_ ? space.logits : space.scores;
-    if (call_.attrs.top_groups < call_.attrs.num_groups) strike_out_groups(keys, tokens, space);
 
     int32_t* ids = call_.ids.data<int32_t>() + first * k_;
-    float* weights = call_.weights.data<float>() + first * k_;
-    select(keys, tokens, experts_, k_, ids, space);
-    for (int64_t row = 0; row < tokens; ++row) {
-      const float* logits = space.logits[row];
-      if (is_softmax_ && !needs_all_scores) peaks[row] = logits[ids[row * k_]];
-      for (int64_t slot = row * k_; slot < (row + 1) * k_; ++slot)
-        weights[slot] = logits[ids[slot]] - peaks[row];
+    if (call_.given_ids.present()) {
+      std::copy_n(call_.given_ids.data<int32_t>() + first * k_, tokens * k_, ids);
+    } else {
+      const Keys keys = selection_scores(tokens, totals, space);
+      if (call_.attrs.top_groups < call_.attrs.num_groups) strike_out_groups(keys, tokens, space);
+      select(keys, tokens, experts_, k_, ids, space);
     }
-    (is_softmax_ ? kernels_.routing.exponentials : kernels_.routing.sigmoids)(weights, weights, tokens * k_);
+
+    float* weights = call_.weights.data<float>() + first * k_;
+    for (int64_t row = 0; row < tokens; ++row) {
+      const float shift = is_softmax_ ? peaks[row] : 0.0f;
+      for (int64_t slot = row * k_; slot < (row + 1) * k_; ++slot)
+        weights[slot] = ids[slot] < 0 ? -kInfinity : space.logits[row][ids[slot]] - shift;
+    }
+    score_(weights, weights, tokens * k_);
     for (int64_t row = 0; row < tokens; ++row, weights += k_) {
-      const double divisor = call_.attrs.normalize ? sum(weights, k_) : totals[row];
-      const double factor = divisor > 0 ? call_.attrs.scale / divisor : 0;
+      const double divisor =
+          call_.attrs.normalize ? sum(weights, k_) + call_.attrs.epsilon * totals[row] : totals[row];
+      const bool is_specified = bias_is_finite_ && std::isfinite(peaks[row]);
+      const double factor = !is_specified ? std::nan("") : divisor > 0 ? call_.attrs.scale / divisor : 0;
       for (int64_t slot = 0; slot < k_; ++slot) weights[slot] = static_cast<float>(weights[slot] * factor);
     }
   }
@@ -90,38 +104,30 @@ class Router {
     return std::min<int64_t>(context.thread_count(), (call_.sizes.T + batch_ - 1) / batch_);
   }
 
-  // Folds a row in several chains, which do not wait for each other.
-  template <class T, class Fold>
-  static T fold_row(const float* row, int64_t count, T start, const Fold& fold) {
-    constexpr int64_t kChains = 8;
-    T chains[kChains] = {start, start, start, start, start, start, start, start};
-    int64_t index = 0;
-    for (; index + kChains <= count; index += kChains) {
-      for (int64_t chain = 0; chain < kChains; ++chain)
-        chains[chain] = fold(chains[chain], T{row[index + chain]});
-    }
-    for (; index < count; ++index) start = fold(start, T{row[index]});
-    return std::accumulate(chains, chains + kChains, start, fold);
-  }
-
   static double sum(const float* row, int64_t count) {
-    return fold_row(row, count, 0.0, [](double a, double b) { return a + b; });
+    return sum_of(row, count, [](double value) { return value; });
   }
 
-  // Writes the selection scores. A softmax also gives its largest logit and its denominator.
-  void score_all(const float* logits, float* scores, float& peak, double& total) const {
-    if (is_softmax_) {
-      const float largest =
-          fold_row(logits, experts_, -kInfinity, [](float a, float b) { return a > b ? a : b; });
-      for (int64_t expert = 0; expert < experts_; ++expert) scores[expert] = logits[expert] - largest;
-      kernels_.routing.exponentials(scores, scores, experts_);
-      peak = largest;
-      total = sum(scores, experts_);
-    } else {
-      kernels_.routing.sigmoids(logits, scores, experts_);
+  // Writes a row's scores, and returns the denominator that they still lack.
+  double score_all(const float* logits, float peak, float* scores) const {
+    if (!is_softmax_) {
+      score_(logits, scores, experts_);
+      return 1;
     }
-    if (ranks_by_logit_) return;
-    kernels_.rows.scale_and_shift(scores, static_cast<float>(1 / total), call_.bias.data<float>(), experts_);
+    for (int64_t expert = 0; expert < experts_; ++expert) scores[expert] = logits[expert] - peak;
+    score_(scores, scores, experts_);
+    return sum(scores, experts_);
+  }
+
+  // What the experts are ranked by.
+  Keys selection_scores(int64_t tokens, const double* totals, const Workspace& space) const {
+    if (ranks_by_logit_ && !call_.bias.present()) return space.logits;
+    for (int64_t row = 0; row < tokens; ++row) {
+      if (ranks_by_logit_) std::copy_n(space.logits[row], experts_, space.scores[row]);
+      const float factor = ranks_by_logit_ ? 1.0f : static_cast<float>(1 / totals[row]);
+      kernels_.rows.scale_and_shift(space.scores[row], factor, call_.bias.data<float>(), experts_);
+    }
+    return space.scores;
   }
 
   // Gives the experts of the groups that are not chosen NaN, which ranks last.
@@ -172,7 +178,8 @@ class Router {
   const TopKRouter& call_;
   const Microkernels& kernels_;
   const int64_t experts_, k_;
-  const bool is_softmax_, sums_top_two_, ranks_by_logit_;
+  const bool is_softmax_, sums_top_two_, ranks_by_logit_, needs_denominator_, bias_is_finite_;
+  void (*const score_)(const float* from, float* to, int64_t count);
   const int64_t batch_, stride_;
   float* const floats_;
   int32_t* const orders_;
@@ -182,9 +189,6 @@ class Router {
 
 void compute(const TopKRouter& call, Context& context) {
   constexpr int64_t kCostOfAnExpert = 16;
-  if (call.given_ids.present() || call.attrs.score == "sqrt_softplus" || call.attrs.bias_on_logits ||
-      call.attrs.epsilon > 0)
-    fail("the routers of opset 2 have no kernel yet");
   if (call.sizes.T == 0) return;
   const Router router(call, context);
   const int64_t tokens = call.sizes.T, batch = router.batch();

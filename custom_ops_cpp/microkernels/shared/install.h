@@ -101,7 +101,7 @@ inline void install_float_kernels(Microkernels& table) {
   install_row_kernels<BFloat16Values>(table.rows, kBFloat16Format);
   table.rows.scale_and_shift = scale_and_shift;
   table.rows.activate = activate;
-  table.routing = {exponentials, sigmoids, select};
+  table.routing = {exponentials, sigmoids, softplus_roots, largest, select};
 }
 
 template <class ForBytes, class ForNibbles>

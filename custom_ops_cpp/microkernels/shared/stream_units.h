@@ -36,13 +36,6 @@ struct Streams {
   int64_t fetch_step;  // How far the prefetching advances for each line that is read.
 };
 
-MOESPEC_INLINE Ints lane_numbers() {
-  Ints lanes;
-  MOESPEC_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  return lanes;
-}
-
 // From a place in a prepared row.
 template <class D, class Unit>
 MOESPEC_INLINE int64_t unit_at(int64_t at) {

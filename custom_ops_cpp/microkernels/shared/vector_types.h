@@ -62,6 +62,18 @@ MOESPEC_INLINE Floats splat(float value) { return value - Floats{}; }
 MOESPEC_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 MOESPEC_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+MOESPEC_INLINE Floats magnitude_of(Floats values) { return as<Floats>(as<Ints>(values) & INT32_MAX); }
+MOESPEC_INLINE Floats with_sign_of(Floats signs, Floats magnitudes) {
+  return as<Floats>((as<Ints>(signs) & INT32_MIN) | as<Ints>(magnitudes));
+}
+
+MOESPEC_INLINE Ints lane_numbers() {
+  Ints lanes;
+  MOESPEC_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -6,10 +6,12 @@
 // - Contract: a task is some columns of the output. It makes the second product of every group in turn, and
 //   adds it to the tokens.
 //
-// So no two threads ever add to one element, and no expert's output is stored.
+// So no two threads ever add to one element, and no expert's output is stored. Only a norm needs whole
+// outputs, so there the second step stores the wave's, and two short ones normalise and add them.
 #include "operators/engine/feed_forward.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "operators/engine/prepared_rows.h"
 #include "operators/engine/schedule.h"
@@ -19,6 +21,7 @@ namespace {
 
 struct Slot {
   int64_t token;  // within the chunk
+  int32_t expert;
   float weight;
 };
 
@@ -39,7 +42,16 @@ int64_t tokens_per_chunk(const FeedForward& layer, int64_t tokens, int64_t slots
 
 int64_t bytes_per_wave_row(const FeedForward& layer) {
   return PreparedRows::row_bytes(layer.second) + layer.second.depth() * int64_t{sizeof(float)} +
-         (layer.weight_on_input ? PreparedRows::row_bytes(layer.first) : 0);
+         (layer.weight_on_input ? PreparedRows::row_bytes(layer.first) : 0) +
+         (layer.gamma ? layer.second.width * int64_t{sizeof(float)} : 0);
+}
+
+void normalise(float* y, const float* gamma, int64_t count, float epsilon) {
+  const double squares = sum_of(y, count, [](double value) { return value * value; });
+  // An infinity would otherwise turn the rest of the row into zeros.
+  const auto factor =
+      static_cast<float>(std::isfinite(squares) ? 1 / std::sqrt(squares / count + epsilon) : std::nan(""));
+  for (int64_t i = 0; i < count; ++i) y[i] = y[i] * factor * gamma[i];
 }
 
 class Run {
@@ -68,6 +80,7 @@ class Run {
         columns_left_(context.scratch<int64_t>(wave_.capacity())),
         h_(layer.second, wave_.capacity(), context),
         h_rows_(h_.list(wave_.capacity(), context)),
+        y_(layer.gamma ? context.scratch<float>(wave_.capacity(), hidden_) : nullptr),
         sums_(out_type == DType::kFloat32 ? nullptr : context.scratch<float>(chunk_capacity_, hidden_)),
         results_(context) {}
 
@@ -81,6 +94,7 @@ class Run {
         if (layer_.weight_on_input) prepare_weighted_slots();
         expand();
         contract();
+        if (y_) add_normalised_outputs();
       }
       if (out_type_ != DType::kFloat32) write_output();
     }
@@ -94,9 +108,8 @@ class Run {
     for (int64_t token = 0; token < chunk_tokens_; ++token) {
       for (const int64_t end = index + routing_.slots; index < end; ++index) {
         const int64_t id = routing_.ids[index];
-        if (id >= routing_.first_expert && id - routing_.first_expert < layer_.first.experts) {
-          visit(token, index, id - routing_.first_expert);
-        }
+        const int64_t expert = routing_.map && id >= 0 ? routing_.map[id] : id - routing_.first_expert;
+        if (expert >= 0 && expert < layer_.first.experts) visit(token, index, expert);
       }
     }
   }
@@ -109,7 +122,8 @@ class Run {
       next_slot_[expert] = start;
     for_each_local_slot([&](int64_t token, int64_t index, int64_t expert) {
       const int64_t place = next_slot_[expert]++;
-      slots_[place] = {token, routing_.weights ? routing_.weights[index] : 1.0f};
+      slots_[place] = {token, static_cast<int32_t>(expert),
+                       routing_.weights ? routing_.weights[index] : 1.0f};
       if (!layer_.weight_on_input) x_rows_[place] = x_.row(token);
     });
   }
@@ -237,7 +251,9 @@ class Run {
   }
 
   void contract_columns(const Task& task, int64_t first_token, int64_t end_token, float* results) const {
-    const auto finish = [&](const Product& product, const Part& part) { add_to_tokens(product, part); };
+    const auto finish = [&](const Product& product, const Part& part) {
+      y_ ? keep_outputs(product, part) : add_to_tokens(product, part);
+    };
     Pipeline<Part, decltype(finish)> pipeline(kernels_.products[layer_.second.scheme], finish);
     const auto before = [](const Slot& slot, int64_t token) { return slot.token < token; };
     for (int64_t index = 0; index < wave_.group_count(); ++index) {
@@ -271,10 +287,41 @@ class Run {
       const Slot& slot = part.slots[r];
       float* y = product.out + r * product.out_stride;
       if (bias) kernels_.rows.scale_and_shift(y, 1.0f, bias, product.columns);
-      kernels_.rows.accumulate[kFloat32Format](y, layer_.weight_on_input ? 1.0f : slot.weight,
-                                               sums_ + slot.token * hidden_ + product.column,
-                                               product.columns);
+      kernels_.rows.accumulate[kFloat32Format](
+          y, weight_after(slot), sums_ + slot.token * hidden_ + product.column, product.columns);
     }
+  }
+
+  float weight_after(const Slot& slot) const { return layer_.weight_on_input ? 1.0f : slot.weight; }
+
+  void keep_outputs(const Product& product, const Part& part) const {
+    float buffer[ResultBuffers::kMostColumns];
+    const float* bias = layer_.second.read_bias(part.expert, product.column, product.columns, buffer);
+    float* y = y_ + (part.slots - slots_ - wave_.first_row()) * hidden_ + product.column;
+    for (int64_t r = 0; r < product.row_count; ++r, y += hidden_) {
+      std::copy_n(product.out + r * product.out_stride, product.columns, y);
+      if (bias) kernels_.rows.scale_and_shift(y, 1.0f, bias, product.columns);
+    }
+  }
+
+  void add_normalised_outputs() {
+    const Slot* slots = slots_ + wave_.first_row();
+    for_row_ranges(wave_.rows(), hidden_, context_, [&](int64_t first, int64_t end, int) {
+      for (int64_t row = first; row < end; ++row)
+        normalise(y_ + row * hidden_, layer_.gamma + slots[row].expert * hidden_, hidden_,
+                  layer_.norm_epsilon);
+    });
+    // Threads share out the columns, so each element is still summed in the order of the experts.
+    constexpr int64_t kColumns = 256;
+    for_row_ranges((hidden_ + kColumns - 1) / kColumns, wave_.rows() * kColumns, context_,
+                   [&](int64_t first, int64_t end, int) {
+                     const int64_t column = first * kColumns,
+                                   columns = std::min(end * kColumns, hidden_) - column;
+                     for (int64_t row = 0; row < wave_.rows(); ++row) {
+                       accumulate_row(DType::kFloat32, y_ + row * hidden_ + column, weight_after(slots[row]),
+                                      sums_ + slots[row].token * hidden_ + column, columns);
+                     }
+                   });
   }
 
   const FeedForward& layer_;
@@ -299,7 +346,8 @@ class Run {
   int64_t* const columns_left_;  // one a group
   const PreparedRows h_;
   const uint8_t* const* const h_rows_;
-  float* sums_;  // [chunk tokens, H]: the output itself if that is float32
+  float* const y_;  // [wave rows, H], with a norm
+  float* sums_;     // [chunk tokens, H]: the output itself if that is float32
   const ResultBuffers results_;
 };
 

@@ -16,7 +16,9 @@ struct FeedForward {
   Gating gating;
   Activation activation;
   bool weight_on_input = false;
-  bool residual = false;  // Adds x to the result.
+  bool residual = false;         // Adds x to the result.
+  const float* gamma = nullptr;  // [experts, H]: the gain of an RMS norm after each expert, if there is one.
+  float norm_epsilon = 0.0f;
 };
 
 struct Tokens {
@@ -27,10 +29,11 @@ struct Tokens {
 };
 
 struct Routing {
-  int64_t slots;             // k
-  const int32_t* ids;        // [count, k]. An id that is not a local expert's adds nothing.
-  const float* weights;      // [count, k], or null for ones.
-  int64_t first_expert = 0;  // The id of local expert 0. Not negative.
+  int64_t slots;                 // k
+  const int32_t* ids;            // [count, k]. An id that is not a local expert's adds nothing.
+  const float* weights;          // [count, k], or null for ones.
+  int64_t first_expert = 0;      // The id of local expert 0. Not negative.
+  const int32_t* map = nullptr;  // If given, each id's local expert or -1, and it covers every id.
 };
 
 // Writes `out` [count, H], of any float type. A token's terms are summed in the order of their experts, so

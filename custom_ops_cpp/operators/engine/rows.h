@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "core/dtype.h"
 #include "microkernels/isa.h"
@@ -34,6 +35,19 @@ inline void narrow_row(DType dtype, const float* from, void* to, int64_t count) 
 // sums += weight * row
 inline void accumulate_row(DType dtype, const void* row, float weight, float* sums, int64_t count) {
   microkernels().rows.accumulate[format_of(dtype)](row, weight, sums, count);
+}
+
+// The sum of term(value) in float64, in several chains, which do not wait for each other.
+template <class Term>
+double sum_of(const float* row, int64_t count, const Term& term) {
+  constexpr int64_t kChains = 8;
+  double chains[kChains] = {}, rest = 0;
+  int64_t index = 0;
+  for (; index + kChains <= count; index += kChains) {
+    for (int64_t chain = 0; chain < kChains; ++chain) chains[chain] += term(row[index + chain]);
+  }
+  for (; index < count; ++index) rest += term(row[index]);
+  return std::accumulate(chains, chains + kChains, rest);
 }
 
 // In place. `alpha` is for silu, which is g sigmoid(alpha g).
