@@ -24,13 +24,16 @@ class TorchBackend(TorchDeviceBackend):
     def __init__(self, device: str | None = None) -> None:
         super().__init__(device or os.environ.get("MOESPEC_TORCH_DEVICE") or "cpu")
         if self.device.type == "mps":
-            # Apple's GPUs have no float64 and no collectives.
+            # Apple's GPUs have no float64, no float8 and no collectives.
             self.supports = {
                 op: [dtype for dtype in dtypes if dtype != "float64"]
                 for op, dtypes in self.supports.items()
                 if "AlltoAll" not in op
             }
             self.limits = {"DispatchFFNCombine": ["world_size == 1"]}
+            if self.opset > 1:
+                quantized = [op for op in self.supports if op.startswith("Quantized")]
+                self.limits |= {op: ["block_size != 16 and activation_scheme != 'nvfp4'"] for op in quantized}
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
         return plain.run(op, tensors, attrs, self.groups)

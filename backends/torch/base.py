@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from moespec.conformance import Attrs, Backend, Tensors, Unavailable, memory_of
+from moespec.conformance import Attrs, Backend, Tensors, Unavailable, all_dtypes, memory_of
 
 if TYPE_CHECKING:
     import torch
@@ -33,11 +33,19 @@ class TorchDeviceBackend(Backend, ABC):
     launcher = "torch"
 
     def __init_subclass__(cls) -> None:
-        """The claim of views is about one piece of code. A subclass that replaces that must make its own."""
+        """Views and the opset are claimed of one piece of code. A subclass with other code claims anew."""
         super().__init_subclass__()
-        claimant = next(base for base in cls.__mro__ if "views" in vars(base))
-        if any(getattr(claimant, name, None) is not getattr(cls, name) for name in ("run", "compute")):
+        if cls._has_other_code_than_claimant_of("views"):
             cls.views = False
+        if cls.opset != 1 and cls._has_other_code_than_claimant_of("opset"):
+            later = all_dtypes(opset=cls.opset).keys() - all_dtypes().keys()
+            cls.supports = {op: dtypes for op, dtypes in cls.supports.items() if op not in later}
+            cls.opset = 1
+
+    @classmethod
+    def _has_other_code_than_claimant_of(cls, claim: str) -> bool:
+        claimant = next(base for base in cls.__mro__ if claim in vars(base))
+        return any(getattr(claimant, name, None) is not getattr(cls, name) for name in ("run", "compute"))
 
     def __init__(self, device: str, extra: str = "torch") -> None:
         """`device` is a torch device such as "cuda" or "xpu:1". Without an index, LOCAL_RANK gives it."""

@@ -58,7 +58,7 @@ def test_a_missing_library_gives_the_install_command(missing, adapter, extra):
         f"print(len({adapter}.supports)); {adapter}()"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout == "12\n"
+    assert done.stdout == "13\n"
     assert f"Unavailable: {missing} cannot be imported" in done.stderr
     assert f"pip install 'moespec[{extra}]'" in done.stderr
 

@@ -3,26 +3,24 @@
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import onnxruntime
 import torch
 from onnx import helper
 
 from moespec.errors import MoespecError
-from moespec.kernels.tensors import TorchTensors, to_numpy
+from moespec.kernels.tensors import TorchTensors, dtype_name, to_numpy, torch_view
 from moespec.runtime import library_operators, run, session
 from moespec.spec.inference import infer
 from moespec.spec.onnx.model import element_type, make_node, model_of
 from moespec.spec.schema import Operator
-from moespec.spec.tensors import BFLOAT16, Array, Attrs
-from .shapes import dtype_name
+from moespec.spec.tensors import Attrs
 
 
 def run_on_cpu(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     types = tuple((name, dtype_name(tensor), tensor.dim()) for name, tensor in tensors.items())
     kernel = _session(op, types, tuple(attrs.items()), torch.get_num_threads())
     outputs = run(kernel, {name: to_numpy(tensor) for name, tensor in tensors.items()})
-    return {name: _view(array) for name, array in outputs.items()}
+    return {name: torch_view(array) for name, array in outputs.items()}
 
 
 @lru_cache(maxsize=32)
@@ -50,9 +48,3 @@ def _session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_cpu_mem_arena = False
     return session(model_of(graph), options, threads=threads)
-
-
-def _view(array: Array) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)

@@ -8,7 +8,8 @@ import warnings
 from importlib.util import find_spec
 from typing import Any
 
-from moespec.spec.call import TensorInfo
+from moespec.spec.call import Call, TensorInfo
+from moespec.spec.inference import output_types
 from moespec.spec.onnx.model import dtype_name, element_type
 from moespec.spec.opsets import attrs_in, lowest_opset
 from moespec.spec.schema import Operator
@@ -27,10 +28,10 @@ def register_translation(op: Operator, overload: Any) -> None:
 
     def translate(*args: Any, **kwargs: Any) -> Any:
         inputs, attrs = bind(op, args, kwargs)
-        types = {op.inputs[name].type: value.dtype for name, value in inputs.items()}
-        dtypes = [types.get(output.type) or element_type(output.type) for output in op.outputs.values()]
+        known = {name: _info(value) for name, value in inputs.items()}
+        dtypes = [element_type(str(dtype)) for dtype, _ in output_types(Call(op, known, attrs)).values()]
         operands = [inputs.get(name) for name in op.inputs]
-        opset = lowest_opset(op.name, {name: _info(value) for name, value in inputs.items()}, attrs)
+        opset = lowest_opset(op.name, known, attrs)
         stated = attrs_in(opset, op.name, attrs)
         outputs = _call_symbolic_op(op.name, op.domain, operands, stated, dtypes, opset, None)
         return outputs if len(outputs) > 1 else outputs[0]

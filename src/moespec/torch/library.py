@@ -7,13 +7,13 @@ import torch
 
 from moespec.errors import MoespecError
 from moespec.kernels import triton
-from moespec.kernels.tensors import TorchTensors
+from moespec.kernels.tensors import TorchTensors, dtype_name
 from moespec.spec.call import TensorInfo
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Attrs
 from .cpu import run_on_cpu
-from .shapes import check_static, dtype_name, empty_outputs
+from .shapes import check_static, empty_outputs
 from .signature import bind, torch_name, torch_schema
 
 
@@ -40,8 +40,7 @@ def define(op: Operator) -> Any:
 def run_on_cuda(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     # The Triton kernels trust their shapes, and would read out of bounds.
     check_static(op, tensors, attrs)
-    known = {name: TensorInfo(dtype_name(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()}
-    if op.name not in triton.OPERATORS or lowest_opset(op.name, known, attrs) > triton.OPSET:
+    if not _has_cuda_kernel(op, tensors, attrs):
         raise MoespecError(f"there is no CUDA kernel for this call of {op.name}")
     try:
         return triton.run(op.name, tensors, attrs)
@@ -49,3 +48,10 @@ def run_on_cuda(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTenso
         raise MoespecError(
             f"{op.name} on CUDA needs Triton ({error}): pip install 'moespec[cuda]'"
         ) from error
+
+
+def _has_cuda_kernel(op: Operator, tensors: TorchTensors, attrs: Attrs) -> bool:
+    if op.name not in triton.OPERATORS or op.since_version <= triton.OPSET:
+        return op.name in triton.OPERATORS
+    known = {name: TensorInfo(dtype_name(tensor), tuple(tensor.shape)) for name, tensor in tensors.items()}
+    return lowest_opset(op.name, known, attrs) <= triton.OPSET

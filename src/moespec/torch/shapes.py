@@ -5,15 +5,11 @@ from typing import Any
 import torch
 
 from moespec.errors import MoespecError
-from moespec.kernels.tensors import TorchTensors
+from moespec.kernels.tensors import TorchTensors, dtype_name, torch_dtype
 from moespec.spec.call import Call
 from moespec.spec.inference import TensorType, infer
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Attrs
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def check_static(op: Operator, tensors: TorchTensors, attrs: Attrs) -> dict[str, TensorType]:
@@ -55,7 +51,7 @@ def empty_outputs(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTen
             if size is None and dim.text not in from_data:
                 from_data[dim.text] = _size_from_data(op, name)
             shape.append(from_data[dim.text] if size is None else size)
-        outputs[name] = first.new_empty(shape, dtype=getattr(torch, str(types[name][0])))
+        outputs[name] = first.new_empty(shape, dtype=torch_dtype(str(types[name][0])))
     return outputs
 
 

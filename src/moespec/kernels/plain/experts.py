@@ -11,52 +11,113 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moespec.kernels.tensors import TorchTensors
+from moespec.kernels.formats import SCHEMES
+from moespec.kernels.tensors import TorchTensors, torch_dtype
 from moespec.spec.tensors import Attrs
+from .codes import coarsen, decode_matrix, decode_rows, nan_unless_finite
 from .routing import best
 
-# (layer 1 or 2, local expert) -> that matrix in float32.
-_Matrices: TypeAlias = Callable[[int, int], Tensor]
+# (layer 1 or 2, local expert, float32 rows) -> their product with that matrix.
+_Product: TypeAlias = Callable[[int, int, Tensor], Tensor]
+_Run: TypeAlias = slice | tuple[int, slice]
 
 
 def ragged_mat_mul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     rows = tensors["rows"]
     weights = tensors["weights"].mT if attrs["transB"] else tensors["weights"]
-    out = rows.new_zeros(len(rows), weights.shape[2])
-    start = 0
-    for expert, count in enumerate(tensors["counts"].tolist()):
-        if count:
-            product = rows[start : start + count].float() @ weights[expert].float()
-            out[start : start + count] = _add_bias(product, tensors.get("bias"), expert)
-            start += count
+    out = rows.new_zeros(*rows.shape[:-1], weights.shape[2])
+    for expert, own in _runs(tensors["counts"], attrs["padded"]):
+        out[own] = _add_bias(rows[own].float() @ weights[expert].float(), tensors.get("bias"), expert)
     return {"out": out}
 
 
+def quantized_ragged_mat_mul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
+    rows, scheme = tensors["rows"], SCHEMES.get(attrs["activation_scheme"])
+    are_codes = rows.dtype == torch.uint8
+    dtype = torch_dtype(attrs["out_type"]) if are_codes else rows.dtype
+    out = rows.new_zeros(*rows.shape[:-1], tensors["weights"].shape[1], dtype=dtype)
+    for expert, own in _runs(tensors["counts"], attrs["padded"]):
+        calibrated = _experts_scale(tensors.get("input_scale"), expert)
+        if scheme and are_codes:
+            values = decode_rows(rows[own], _part(tensors.get("row_scales"), own), scheme, calibrated)
+        else:
+            values = coarsen(rows[own].float(), scheme, calibrated) if scheme else rows[own].float()
+        zeros = _part(tensors.get("zeros"), expert)
+        matrix = decode_matrix(tensors["weights"][expert], tensors["scales"][expert], zeros, attrs)
+        matrix *= _experts_scale(tensors.get("tensor_scale"), expert)
+        out[own] = _add_bias(values @ matrix.T, tensors.get("bias"), expert)
+    return {"out": out}
+
+
+def _runs(counts: Tensor, padded: int) -> Iterator[tuple[int, _Run]]:
+    """Each expert that has rows, and the index that selects them."""
+    start = 0
+    for expert, count in enumerate(counts.tolist()):
+        if count:
+            yield expert, (expert, slice(count)) if padded else slice(start, start + count)
+            start += count
+
+
+def _part(tensor: Tensor | None, index: int | _Run) -> Tensor | None:
+    return None if tensor is None else tensor[index]
+
+
+def _experts_scale(scales: Tensor | None, expert: int) -> Tensor | float:
+    """The expert's own or the one that all share, and 1 if there is none."""
+    return 1.0 if scales is None else scales[expert % len(scales)]
+
+
 def experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    return _experts(tensors, attrs, lambda layer, expert: tensors[f"w{layer}"][expert].float())
+    return _experts(tensors, attrs, lambda layer, expert, rows: rows @ tensors[f"w{layer}"][expert].float().T)
 
 
 def quantized_experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    def dequantize(layer: int, expert: int) -> Tensor:
+    scheme = SCHEMES.get(attrs["activation_scheme"])
+
+    def product(layer: int, expert: int, rows: Tensor) -> Tensor:
         codes, scales = tensors[f"w{layer}"][expert], tensors[f"s{layer}"][expert]
-        if attrs["bits"] == 4:
-            codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
-        blocks = torch.unflatten(codes.float() - 2 ** (attrs["bits"] - 1), 1, (scales.shape[1], -1))
-        return (blocks * scales[:, :, None]).flatten(1)
+        zeros, tensor_scales = (_part(tensors.get(f"{name}{layer}"), expert) for name in "zt")
+        if scheme:
+            rows = coarsen(rows, scheme, _experts_scale(tensors.get(f"a{layer}"), expert))
+        gating = attrs["gating"] if layer == 1 else "none"
+        out = rows.new_empty(len(rows), len(codes))
+        # Gate and up are two matrices, each with its own blocks and tensor scale.
+        for number, (own, blocks) in enumerate(
+            zip(_joined(len(codes), gating), _joined(len(scales), gating), strict=True)
+        ):
+            matrix = decode_matrix(codes[own], scales[blocks], _part(zeros, blocks), attrs)
+            if tensor_scales is not None:
+                matrix *= tensor_scales.flatten()[number]
+            out[:, own] = rows @ matrix.T
+        return out
 
-    return _experts(tensors, attrs, dequantize)
+    return _experts(tensors, attrs, product)
 
 
-def _experts(tensors: TorchTensors, attrs: Attrs, matrix: _Matrices) -> TorchTensors:
-    x = tensors["x"]
-    terms = x.new_zeros(*tensors["ids"].shape, x.shape[1], dtype=torch.float32)
-    for expert, chose in _by_expert(tensors["ids"] - attrs["expert_start"], len(tensors["w1"])):
+def _joined(size: int, gating: str) -> list[slice]:
+    """Where gate and up, or the only matrix, lie along an axis."""
+    return {
+        "none": [slice(None)],
+        "concat": [slice(size // 2), slice(size // 2, None)],
+        "interleaved": [slice(0, None, 2), slice(1, None, 2)],
+    }[gating]
+
+
+def _experts(tensors: TorchTensors, attrs: Attrs, product: _Product) -> TorchTensors:
+    x, ids = tensors["x"], tensors["ids"]
+    if "expert_map" in tensors:
+        ids = torch.where(ids < 0, -1, tensors["expert_map"][ids.long()])
+    terms = x.new_zeros(*ids.shape, x.shape[1], dtype=torch.float32)
+    for expert, chose in _by_expert(ids - attrs["expert_start"], len(tensors["w1"])):
         token, slot = chose.nonzero(as_tuple=True)
         rows, weight = x[token].float(), tensors["weights"][token, slot, None]
         if attrs["weight_on_input"]:
             rows = rows * weight
-        h = _gate(_add_bias(rows @ matrix(1, expert).T, tensors.get("b1"), expert), attrs)
-        y = _add_bias(h @ matrix(2, expert).T, tensors.get("b2"), expert)
+        h = _gate(_add_bias(product(1, expert, rows), tensors.get("b1"), expert), attrs)
+        y = _add_bias(product(2, expert, h), tensors.get("b2"), expert)
+        if "gamma" in tensors:
+            mean_square = nan_unless_finite(y.square().mean(dim=1, keepdim=True))
+            y = y / (mean_square + attrs["norm_epsilon"]).sqrt() * tensors["gamma"][expert]
         terms[token, slot] = y if attrs["weight_on_input"] else y * weight
     return {"out": terms.sum(dim=1).to(x.dtype)}
 
@@ -76,16 +137,21 @@ def _gate(z: Tensor, attrs: Attrs) -> Tensor:
     def activate(values: Tensor) -> Tensor:
         return _activate(values, attrs["activation"], attrs["alpha"])
 
+    def cap(values: Tensor, height: float) -> Tensor:
+        return height * torch.tanh(values / height) if height else values
+
+    z = nan_unless_finite(z)
     if attrs["gating"] == "none":
         return activate(z)
-    gate, up = z.chunk(2, dim=1) if attrs["gating"] == "concat" else (z[:, 0::2], z[:, 1::2])
+    gate, up = (z[:, own] for own in _joined(z.shape[1], attrs["gating"]))
     limit = attrs["limit"] or torch.inf
-    gate = (
-        activate(gate).clamp(max=limit)
-        if attrs["limit_after_activation"]
-        else activate(gate.clamp(max=limit))
-    )
-    return gate * (up.clamp(-limit, limit) + float(attrs["up_offset"]))
+    if attrs["gate_softcap"]:
+        gate = cap(gate, attrs["gate_softcap"]) * torch.sigmoid(attrs["alpha"] * gate)
+    elif attrs["limit_after_activation"]:
+        gate = activate(gate).clamp(max=limit)
+    else:
+        gate = activate(gate.clamp(max=limit))
+    return gate * (cap(up, attrs["up_softcap"]).clamp(-limit, limit) + float(attrs["up_offset"]))
 
 
 def _activate(z: Tensor, activation: str, alpha: float = 1.0) -> Tensor:

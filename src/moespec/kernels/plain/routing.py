@@ -1,5 +1,7 @@
 """The operators that choose experts and move rows, in plain torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,22 +14,41 @@ def best(scores: Tensor, count: int) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
+def _sqrt_softplus(logits: Tensor) -> Tensor:
+    softplus = logits.clamp(min=0) + torch.log1p(torch.exp(-logits.abs()))
+    # Far below zero the softplus is exp, which underflows long before its root does.
+    return torch.where(logits < -20, torch.exp(logits / 2), softplus.sqrt())
+
+
+# Equal logits must tie exactly, but on the CPU torch's sigmoid and softplus round the last few differently.
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=1),
+    "sigmoid": lambda logits: 1 / (1 + torch.exp(-logits)),
+    "sqrt_softplus": _sqrt_softplus,
+}
+
+
 def top_k_router(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     logits = tensors["logits"].float()
-    # Equal logits must tie exactly, but on the CPU torch.sigmoid rounds the last few elements differently.
-    scores = logits.softmax(dim=1) if attrs["score"] == "softmax" else 1 / (1 + torch.exp(-logits))
-    selection = scores + tensors["bias"] if "bias" in tensors else scores
+    scores = _SCORES[attrs["score"]](logits)
+    selection, finite = scores, logits.amax(dim=1, keepdim=True).isfinite()
+    if "bias" in tensors:
+        selection = (logits if attrs["bias_on_logits"] else scores) + tensors["bias"]
+        finite &= tensors["bias"].isfinite().all()
+    ids = tensors["given_ids"].long() if "given_ids" in tensors else _choose(selection, attrs)
 
+    weights = torch.where(ids < 0, 0, scores.gather(1, ids.clamp(min=0)))
+    if attrs["normalize"]:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + attrs["epsilon"]).clamp(min=1e-30)
+    return {"ids": ids.to(torch.int32), "weights": torch.where(finite, weights * attrs["scale"], torch.nan)}
+
+
+def _choose(selection: Tensor, attrs: Attrs) -> Tensor:
     groups = torch.unflatten(selection, 1, (attrs["num_groups"], -1))
     group_scores = groups.topk(2 if attrs["group_score"] == "top2_sum" else 1).values.sum(dim=2)
     allowed = torch.zeros_like(group_scores, dtype=torch.bool)
     allowed.scatter_(1, best(group_scores, attrs["top_groups"]), True)
-    ids = best(groups.masked_fill(~allowed[:, :, None], -torch.inf).flatten(1), attrs["k"])
-
-    weights = scores.gather(1, ids)
-    if attrs["normalize"]:
-        weights = weights / weights.sum(dim=1, keepdim=True).clamp(min=1e-30)
-    return {"ids": ids.to(torch.int32), "weights": weights * attrs["scale"]}
+    return best(groups.masked_fill(~allowed[:, :, None], -torch.inf).flatten(1), attrs["k"])
 
 
 def random_routing(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:

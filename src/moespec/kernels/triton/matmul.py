@@ -8,32 +8,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .activations import ACTIVATIONS, activate
-from .sort import sort_slots
+from moespec.kernels.formats import codes_per_byte
+from . import tiles
+from .activations import ACTIVATIONS, activate, clamped_gate, soft_cap
+from .groups import GROUP_SIZES, Groups, locate, slots_of
+from .numbers import calibrated_scale, levels, loadable, nan_unless_finite, scale_values
+from .operands import Rows
 from .tiles import cdiv, matmul_tile
-
-
-class Groups(NamedTuple):
-    """Which expert multiplies which slot: by `starts`, or if that is None, by `ids - first`."""
-
-    slots: int
-    rows_per_expert: float
-    """An estimate, for choosing the tile."""
-    starts: Tensor | None
-    order: Tensor | None = None
-    """Sorted row -> slot. None if the slots are sorted already."""
-    ids: Tensor | None = None
-    first: int = 0
 
 
 class Weights(NamedTuple):
     matrices: Tensor
-    """[experts, outputs, inputs]: contiguous or, unless gates are interleaved, a transposed view."""
+    """[experts, outputs, inputs]: contiguous or, if they hold no codes or interleaved gates, transposed."""
     bias: Tensor | None = None
     scales: Tensor | None = None
-    """[experts, outputs, blocks] if `bits` is set, and [experts, outputs] for a product of int8 by int8."""
-    bits: int = 0
-    """4 or 8 if the matrices hold QuantizedExperts' codes."""
+    """As a weight format has them, or [experts, outputs] for a product of int8 by int8."""
+    zeros: Tensor | None = None
+    tensor_scales: Tensor | None = None
+    element: str = ""
+    """The type of the codes, if the matrices are in a weight format."""
+    block_rows: int = 1
+    block_size: int = 0
 
 
 class Activation(NamedTuple):
@@ -45,69 +40,68 @@ class Activation(NamedTuple):
     up_offset: float = 0.0
     limit: float = 0.0
     limit_after_activation: int = 0
-
-
-def group_slots(ids: Tensor, held: int, first: int = 0, experts: int = 0) -> Groups:
-    """Group the slots of experts [first, first + held), out of `experts` in all."""
-    slots = ids.numel()
-    if len(ids) == 1 or 4 * slots <= held:
-        # Few slots share an expert, so sorting would cost a launch and save almost no reading of weights.
-        return Groups(slots, 1, None, ids=ids, first=first)
-    by_expert = sort_slots(ids, held, first)
-    return Groups(slots, slots / (experts or first + held), by_expert.starts, by_expert.order)
+    gate_softcap: float = 0.0
+    up_softcap: float = 0.0
 
 
 @triton.jit
-def _find_expert(starts: tl.tensor, experts: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """Expert e owns the row tiles from starts[e] // ROWS + e on, which always leaves it enough of them.
-
-    That number rises with e, so a search finds a tile's expert; up to 128 experts take one step.
-    """
-    expert = 0
-    candidates = experts
-    while candidates > 1:
-        step = tl.cdiv(candidates, 128)
-        offset = tl.arange(0, 128) * step
-        start = tl.load(starts + expert + offset, mask=offset < candidates, other=0)
-        reached = (offset < candidates) & (start // ROWS + expert + offset <= tile)
-        skipped = tl.max(tl.where(reached, offset, 0), axis=0)
-        expert += skipped
-        candidates = tl.minimum(step, candidates - skipped)
-    return expert
+def _joined(row: tl.tensor, is_up: tl.tensor, rows: tl.tensor, interleaved: tl.tensor) -> tl.tensor:
+    """Where a row of gate or of up lies, when each has `rows` of them."""
+    return tl.where(interleaved != 0, 2 * row + is_up, row + is_up * rows)
 
 
 @triton.jit
-def _dequantize(codes: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    if BITS == 4:
-        codes = tl.interleave(codes & 15, codes >> 4)
-    # Under the exponent of 2^23 a code's bits are its value, which spares the slow conversion unit.
-    shifted = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-    return (shifted - (8388616.0 if BITS == 4 else 8388736.0)) * scale[:, None]
+def _decoded(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    index: tl.tensor,
+    exists: tl.tensor,
+    ELEMENT: tl.constexpr,
+) -> tl.tensor:
+    """A tile of weights in float32. `index` finds the scale of each block in each of its rows."""
+    values = levels(codes, ELEMENT)
+    SHAPE: tl.constexpr = (values.shape[0], values.shape[1])
+    values = tl.reshape(values, (SHAPE[0], index.shape[1], SHAPE[1] // index.shape[1]))
+    if zeros is not None:
+        zero = tl.load(zeros + index, mask=exists, other=0).to(tl.float32)
+        values -= (zero - (8.0 if ELEMENT == "int4" else 128.0))[:, :, None]
+    values *= scale_values(tl.load(scales + index, mask=exists, other=0))[:, :, None]
+    return tl.reshape(values, SHAPE)
 
 
 @triton.jit(
     do_not_specialize=[
-        *("row_tiles", "experts", "first", "slots_per_row", "depth", "width", "scale_block"),
+        *GROUP_SIZES,
+        *("row_tiles", "slots_per_row", "depth", "width", "block_rows", "calibrated_count"),
         *("has_bias", "has_slot_scales", "interleaved", "activation"),
     ]
 )
 def _grouped_matmul(
     rows: tl.tensor,
+    row_scales: tl.tensor,
+    calibrated: tl.tensor,
     matrices: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    tensor_scales: tl.tensor,
+    bias: tl.tensor,
+    slot_scales: tl.tensor,
+    validity: tl.tensor,
     out: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
     ids: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    slot_scales: tl.tensor,
-    row_tiles: tl.tensor,
+    slots: tl.tensor,
     experts: tl.tensor,
     first: tl.tensor,
+    capacity: tl.tensor,
+    row_tiles: tl.tensor,
     slots_per_row: tl.tensor,
     depth: tl.tensor,
     width: tl.tensor,
-    scale_block: tl.tensor,
+    block_rows: tl.tensor,
+    calibrated_count: tl.tensor,
     has_bias: tl.tensor,
     has_slot_scales: tl.tensor,
     interleaved: tl.tensor,
@@ -116,9 +110,16 @@ def _grouped_matmul(
     up_offset: tl.tensor,
     limit_before: tl.tensor,
     limit_after: tl.tensor,
+    gate_softcap: tl.tensor,
+    up_softcap: tl.tensor,
     ACTIVATED: tl.constexpr,
     GATED: tl.constexpr,
-    BITS: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    SHARED_SCALE: tl.constexpr,
     DEPTH_CONTIGUOUS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -126,12 +127,13 @@ def _grouped_matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """BLOCK columns of the weights share a scale, and ROW_BLOCK of the rows. 0 is all of them."""
     # These change no value. They show the compiler that it may load and store 16 bytes at a time.
-    CODES_PER_BYTE: tl.constexpr = 2 if BITS == 4 else 1
-    stored_depth = depth // (CODES_PER_BYTE * ALIGNMENT) * ALIGNMENT
-    depth = stored_depth * CODES_PER_BYTE
+    stored_depth = depth // (PER_BYTE * ALIGNMENT) * ALIGNMENT
+    depth = stored_depth * PER_BYTE
     width = width // ALIGNMENT * ALIGNMENT
-    outputs = 2 * width if GATED else width
+    PARTS: tl.constexpr = 2 if GATED else 1
+    outputs = PARTS * width
 
     # Programs sweep the columns in bands of 8 row tiles, so that both operands are reused from the L2 cache.
     band_size = 8 * tl.cdiv(outputs, COLUMNS)
@@ -139,44 +141,34 @@ def _grouped_matmul(
     band_height = tl.minimum(8, row_tiles - 8 * band)
     row_tile, column_tile = 8 * band + place % band_height, place // band_height
 
-    if starts is None:
-        expert = tl.load(ids + row_tile) - first
-        begin = row_tile.to(tl.int64)
-        end = tl.where((expert >= 0) & (expert < experts), begin + 1, begin)
-    else:
-        expert = _find_expert(starts, experts, row_tile, ROWS)
-        start, end = tl.load(starts + expert), tl.load(starts + expert + 1)
-        begin = start + (row_tile - expert - start // ROWS) * ROWS
+    expert, begin, end = locate(row_tile, starts, ids, slots, experts, first, capacity, ROWS)
     if begin >= end:
         return
-
-    slot = begin + tl.arange(0, ROWS)
-    live = slot < end
+    slot, live = slots_of(begin, end, order, ROWS)
     row = slot
-    if order is not None:
-        slot = tl.load(order + slot, mask=live, other=0)
     if order is not None or starts is None:
-        row = slot.to(tl.int32) // slots_per_row
+        row = (slot.to(tl.int32) // slots_per_row).to(tl.int64)
 
     # A gated tile has gates on its left and their ups on its right, so that one product serves both.
-    WRITTEN: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
-    column = column_tile * WRITTEN + tl.arange(0, COLUMNS) % WRITTEN
-    inside = column < width
+    WRITTEN: tl.constexpr = COLUMNS // PARTS
+    unit = column_tile * WRITTEN + tl.arange(0, COLUMNS) % WRITTEN
+    is_up = tl.arange(0, COLUMNS) // WRITTEN
+    inside = unit < width
+    column = unit
     if GATED:
-        is_up = tl.arange(0, COLUMNS) // WRITTEN
-        if DEPTH_CONTIGUOUS:
-            column = tl.where(interleaved != 0, 2 * column + is_up, column + is_up * width)
-        else:
-            column += is_up * width
+        column = _joined(unit, is_up, width, interleaved) if DEPTH_CONTIGUOUS else unit + is_up * width
     first_channel = expert.to(tl.int64) * outputs
     channel = first_channel + column
 
+    FP8: tl.constexpr = rows.dtype.element_ty.is_fp8()
+    INTEGER: tl.constexpr = rows.dtype.element_ty == tl.int8
+    DECODED: tl.constexpr = ELEMENT != "" and not FP8
     step = tl.arange(0, DEPTH)
-    left = rows + row.to(tl.int64)[:, None] * depth + step[None, :]
-    if BITS:
-        byte = tl.arange(0, DEPTH // CODES_PER_BYTE)
+    left = rows + row[:, None] * depth + step[None, :]
+    if DECODED:
+        byte = tl.arange(0, DEPTH // PER_BYTE)
         right = matrices + channel[:, None] * stored_depth + byte[None, :]
-        right_step = DEPTH // CODES_PER_BYTE
+        right_step = DEPTH // PER_BYTE
     elif DEPTH_CONTIGUOUS:
         right = matrices + channel[None, :] * depth + step[:, None]
         right_step = DEPTH
@@ -184,45 +176,88 @@ def _grouped_matmul(
         right = matrices + first_channel * depth + step.to(tl.int64)[:, None] * outputs + column[None, :]
         right_step = DEPTH * outputs.to(tl.int64)
 
-    INTEGER: tl.constexpr = rows.dtype.element_ty == tl.int8
-    total = tl.zeros((ROWS, COLUMNS), tl.int32 if INTEGER else tl.float32)
-    for block in range(tl.cdiv(depth, DEPTH)):
-        remaining = depth - block * DEPTH
-        a = tl.load(left, mask=live[:, None] & (step[None, :] < remaining), other=0)
-        if BITS:
-            present = inside[:, None] & (byte[None, :] < stored_depth - block * right_step)
-            codes = tl.load(right, mask=present, other=0x88 if BITS == 4 else 0x80)
-            scale_index = channel * (depth // scale_block) + block * DEPTH // scale_block
-            scale = tl.load(scales + scale_index, mask=inside, other=0)
-            b = tl.trans(_dequantize(codes, scale, BITS).to(a.dtype))
+    if ELEMENT != "":
+        blocks_down, blocks_across = tl.cdiv(width, block_rows), tl.cdiv(depth, BLOCK) if BLOCK else 1
+        first_scale_row = expert.to(tl.int64) * PARTS * blocks_down
+        if SHARED_SCALE:
+            block_row = column_tile * WRITTEN // block_rows
+            gate_index = (first_scale_row + _joined(block_row, 0, blocks_down, interleaved)) * blocks_across
+            up_index = (first_scale_row + _joined(block_row, 1, blocks_down, interleaved)) * blocks_across
         else:
-            b = tl.load(right, mask=inside[None, :] & (step[:, None] < remaining), other=0)
-        total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+            scale_row = first_scale_row + _joined(unit // block_rows, is_up, blocks_down, interleaved)
+            scale_index = scale_row * blocks_across
+    if calibrated is not None:
+        static_scale = calibrated_scale(calibrated, calibrated_count, expert)
+
+    total = tl.zeros((ROWS, COLUMNS), tl.int32 if INTEGER else tl.float32)
+    for done in range(0, depth, DEPTH):
+        remaining = depth - done
+        block = done // BLOCK if BLOCK else 0
+        a = tl.load(left, mask=live[:, None] & (step[None, :] < remaining), other=0.0)
+        if DECODED:
+            present = inside[:, None] & (byte[None, :] < stored_depth - done // PER_BYTE)
+            MIDDLE: tl.constexpr = 0x88 if ELEMENT == "int4" else 0x80 if ELEMENT == "int8" else 0.0
+            blocks = block + tl.arange(0, DEPTH // BLOCK if BLOCK and BLOCK < DEPTH else 1)[None, :]
+            exists = inside[:, None] & (blocks < blocks_across)
+            codes = tl.load(right, mask=present, other=MIDDLE)
+            b = _decoded(codes, scales, zeros, scale_index[:, None] + blocks, exists, ELEMENT)
+            if zeros is not None and not BLOCK:
+                # Past the end of the row, a code less its zero point might overflow float16.
+                b = tl.where(step[None, :] < remaining, b, 0.0)
+            b = tl.trans(b.to(a.dtype))
+        else:
+            b = tl.load(right, mask=inside[None, :] & (step[:, None] < remaining), other=0.0)
+
+        if FP8:
+            if calibrated is not None:
+                row_scale = static_scale
+            else:
+                index = row * tl.cdiv(depth, ROW_BLOCK) + done // ROW_BLOCK if ROW_BLOCK else row
+                row_scale = scale_values(tl.load(row_scales + index, mask=live, other=0))[:, None]
+            if SHARED_SCALE:
+                scale = row_scale * scale_values(tl.load(scales + gate_index + block))
+                if GATED:
+                    up_scale = row_scale * scale_values(tl.load(scales + up_index + block))
+                    scale = tl.where(is_up[None, :] != 0, up_scale, scale)
+            else:
+                stored = tl.load(scales + scale_index + block, mask=inside, other=0)
+                scale = row_scale * scale_values(stored)[None, :]
+            # FP8 tensor cores add in about 14 bits, so each step starts from zero and `total` stays off them.
+            total += tl.dot(a, b) * scale
+        else:
+            total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
         left += DEPTH
         right += right_step
 
     z = total.to(tl.float32)
     if INTEGER:
         z *= tl.load(scales + channel, mask=inside, other=0)[None, :]
+    if tensor_scales is not None:
+        z *= tl.load(tensor_scales + expert * PARTS + is_up)[None, :]
     if slot_scales is not None:
         z *= tl.load(slot_scales + slot, mask=live & (has_slot_scales != 0), other=1)[:, None]
+    if validity is not None:
+        z *= tl.load(validity)
     if not INTEGER:
         z += tl.load(bias + channel, mask=inside & (has_bias != 0), other=0).to(tl.float32)[None, :]
+    if ACTIVATED:
+        z = nan_unless_finite(z)
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(z, (ROWS, 2, WRITTEN)), (0, 2, 1)))
-        limit = tl.minimum(limit_before, limit_after)
-        gate = tl.minimum(activate(tl.minimum(gate, limit_before), activation, alpha), limit_after)
-        z = gate * (tl.minimum(tl.maximum(up, -limit), limit) + up_offset)
+        if CAPPED:
+            z = soft_cap(gate, gate_softcap) / (1 + tl.exp(-alpha * gate))
+            z *= soft_cap(up, up_softcap) + up_offset
+        else:
+            z = clamped_gate(gate, up, activation, alpha, up_offset, limit_before, limit_after)
     elif ACTIVATED:
         z = activate(z, activation, alpha)
 
     target = column_tile * WRITTEN + tl.arange(0, WRITTEN)
-    address = out + slot.to(tl.int64)[:, None] * width + target[None, :]
-    tl.store(address, z, mask=live[:, None] & (target[None, :] < width))
+    tl.store(out + slot[:, None] * width + target[None, :], z, mask=live[:, None] & (target[None, :] < width))
 
 
 def grouped_matmul(
-    rows: Tensor,
+    rows: Rows,
     groups: Groups,
     weights: Weights,
     then: Activation | None = None,
@@ -236,42 +271,51 @@ def grouped_matmul(
 
     Slots of no expert are left unwritten. `scaled=False` ignores `slot_scales` without another compilation.
     """
-    matrices, bias, scales, bits = weights
-    (experts, outputs, _), depth = matrices.shape, rows.shape[1]
+    values, matrices, element = rows.values, weights.matrices, weights.element
+    outputs, depth = matrices.shape[1], values.shape[1]
     gated = then is not None and then.gating != "none"
     width = outputs // 2 if gated else outputs
-    out = rows.new_empty(groups.slots, width, dtype=dtype)
+    out = values.new_empty(groups.slots, width, dtype=dtype)
     if not groups.slots:
         return out
 
-    aligned = depth % (32 if bits == 4 else 16) == 0 and width % 16 == 0
-    tile = matmul_tile(groups.rows_per_expert, depth, rows, aligned=aligned, packed=bits > 0)
-    scale_block = depth // scales.shape[2] if bits and scales is not None else depth
-    # One step of the loop must not straddle two scales.
-    tile_depth = min(tile.depth, scale_block) if scale_block < depth else tile.depth
-    row_tiles = groups.slots if groups.starts is None else groups.slots // tile.rows + experts
-    tf32 = rows.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    fp8, per_byte = values.dtype == torch.float8_e4m3fn, codes_per_byte(element)
+    if element == "e4m3" and tiles.is_hopper(matrices.device):
+        matrices = matrices.view(torch.float8_e4m3fn)
+    aligned = depth % (16 * per_byte) == 0 and width % 16 == 0
     activation = then or Activation("relu", "none")
+    capped = bool(activation.gate_softcap or activation.up_softcap)
+    tile = matmul_tile(
+        groups.rows_per_expert, depth, values, aligned=aligned, crowded=bool(element) or capped
+    )
+    if fp8:
+        # A step's sum is scaled as a whole, so it must not straddle two blocks.
+        tile = tile._replace(depth=min(size for size in (tile.depth, weights.block_size, rows.block) if size))
+    row_tiles = groups.row_tiles(tile.rows)
+    tf32 = values.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     limit = activation.limit or math.inf
 
     _grouped_matmul[(row_tiles * cdiv(outputs, tile.columns),)](
-        rows=rows,
+        rows=values,
+        row_scales=rows.scales,
+        calibrated=rows.calibrated,
         matrices=matrices,
-        out=out,
-        starts=groups.starts,
-        order=groups.order,
-        ids=groups.ids,
-        scales=scales,
-        bias=rows if bias is None else bias,
+        scales=loadable(weights.scales),
+        zeros=weights.zeros,
+        tensor_scales=weights.tensor_scales,
+        # Without a bias every load of it is masked, and any pointer of its type spares a compilation.
+        bias=out if weights.bias is None else weights.bias,
         slot_scales=slot_scales,
+        validity=groups.validity,
+        out=out,
+        **groups.arguments(),
         row_tiles=row_tiles,
-        experts=experts,
-        first=groups.first,
         slots_per_row=slots_per_row,
         depth=depth,
         width=width,
-        scale_block=scale_block,
-        has_bias=int(bias is not None),
+        block_rows=weights.block_rows or width,
+        calibrated_count=0 if rows.calibrated is None else len(rows.calibrated),
+        has_bias=int(weights.bias is not None),
         has_slot_scales=int(scaled),
         interleaved=int(activation.gating == "interleaved"),
         activation=ACTIVATIONS.index(activation.activation),
@@ -279,15 +323,23 @@ def grouped_matmul(
         up_offset=float(activation.up_offset),
         limit_before=math.inf if activation.limit_after_activation else float(limit),
         limit_after=float(limit) if activation.limit_after_activation else math.inf,
+        gate_softcap=float(activation.gate_softcap),
+        up_softcap=float(activation.up_softcap),
         ACTIVATED=then is not None,
         GATED=gated,
-        BITS=bits,
+        CAPPED=capped,
+        ELEMENT=element,
+        PER_BYTE=per_byte,
+        BLOCK=weights.block_size,
+        ROW_BLOCK=rows.block,
+        # No FP8 tile has more than 128 columns, so all of its gates lie in one block, and all of its ups.
+        SHARED_SCALE=fp8 and weights.block_rows != 1,
         DEPTH_CONTIGUOUS=matrices.is_contiguous(),
         ALIGNMENT=16 if aligned else 1,
         PRECISION="tf32" if tf32 else "ieee",
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        DEPTH=tile_depth,
+        DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -8,9 +8,12 @@ from torch import Tensor
 from moespec.errors import MoespecError
 from moespec.spec.tensors import Attrs
 from . import MOST_ROUTED_EXPERTS
+from .numbers import INFINITY
 from .tiles import cdiv
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+_SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+_SOFTMAX, _SIGMOID = (tl.constexpr(code) for code in range(2))
 
 
 @triton.jit
@@ -46,60 +49,108 @@ def _best_groups(
     return exists & ~free
 
 
+@triton.jit
+def _scores(logits: tl.tensor, row: tl.tensor, peak: tl.tensor, score: tl.tensor) -> tl.tensor:
+    """The scores of some of the logits of each `row`, whose largest is `peak`."""
+    if score == _SOFTMAX:
+        scores = tl.div_rn(tl.exp(logits - peak), tl.sum(tl.exp(row - peak), axis=1, keep_dims=True))
+    elif score == _SIGMOID:
+        scores = tl.div_rn(1.0, 1 + tl.exp(-logits))
+    else:
+        # This is log(1 + power), with the rounding of that sum divided out again.
+        power = tl.exp(-tl.abs(logits))
+        rounded = 1 + power
+        tail = tl.where(rounded == 1, power, tl.log(rounded) * tl.div_rn(power, rounded - 1))
+        # Far below zero the softplus is exp, which underflows long before its root does.
+        scores = tl.where(logits < -20, tl.exp(0.5 * logits), tl.sqrt_rn(tl.maximum(logits, 0.0) + tail))
+    return scores
+
+
 @triton.jit(
-    do_not_specialize=["tokens", "experts", "k", "softmax", "normalize", "groups", "top_groups", "top2_sum"]
+    do_not_specialize=[
+        *(
+            "tokens",
+            "experts",
+            "k",
+            "score",
+            "normalize",
+            "groups",
+            "top_groups",
+            "top2_sum",
+            "bias_on_logits",
+        )
+    ]
 )
 def _top_k_router(
     logits: tl.tensor,
     bias: tl.tensor,
+    given_ids: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     tokens: tl.tensor,
     experts: tl.tensor,
     k: tl.tensor,
-    softmax: tl.tensor,
+    score: tl.tensor,
     normalize: tl.tensor,
+    epsilon: tl.tensor,
     scale: tl.tensor,
     groups: tl.tensor,
     top_groups: tl.tensor,
     top2_sum: tl.tensor,
+    bias_on_logits: tl.tensor,
     TOKENS: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     expert = tl.broadcast_to(tl.arange(0, EXPERTS)[None, :], (TOKENS, EXPERTS))
     exists = (token < tokens) & (expert < experts)
-    values = tl.load(logits + token * experts + expert, mask=exists, other=0).to(tl.float32)
-    values = tl.where(exists, values, float("-inf"))
-    if softmax != 0:
-        powers = tl.exp(values - tl.max(values, axis=1, keep_dims=True))
-        scores = tl.div_rn(powers, tl.sum(powers, axis=1, keep_dims=True))
-    else:
-        scores = tl.div_rn(1.0, 1 + tl.exp(-values))
-
-    selection = scores
+    values = tl.load(logits + token * experts + expert, mask=exists, other=-INFINITY).to(tl.float32)
+    bad = values != values
     if bias is not None:
-        selection += tl.load(bias + expert, mask=exists, other=0)
-    # Finite values, and sums of two of them, are totally ordered, so even a row of NaN gets k distinct ids.
-    selection = tl.where(selection > -_LARGEST, tl.minimum(selection, _LARGEST), -_LARGEST)
-    free = exists
-    if top_groups < groups:
-        free = _best_groups(selection, exists, expert, experts // groups, groups, top_groups, top2_sum)
+        offset = tl.load(bias + expert, mask=exists, other=0)
+        bad |= ~(tl.abs(offset) < INFINITY)
+    if given_ids is not None:
+        # There are no more slots than experts, so each lane takes one.
+        slot = tl.where(exists & (expert < k), expert, -1)
+        expert = tl.load(given_ids + token * k + slot, mask=slot >= 0, other=-1)
+        bad |= (expert < -1) | (expert >= experts)
+    peak = tl.max(tl.where(bad, INFINITY, values), axis=1, keep_dims=True)
 
-    slot = tl.full((TOKENS, EXPERTS), -1, tl.int32)
-    for place in range(k):
-        _, winner = _best(selection, free, expert)
-        slot = tl.where(expert == winner, place, slot)
-        free &= expert != winner
+    if given_ids is not None:
+        named = (expert >= 0) & (expert < experts)
+        picked = tl.load(logits + token * experts + expert, mask=named, other=-INFINITY).to(tl.float32)
+        scores = _scores(picked, values, peak, score)
+    else:
+        scores = _scores(values, values, peak, score)
+        selection = scores
+        if bias is not None:
+            selection = tl.where(bias_on_logits != 0, values, scores) + offset
+        # Finite values, and sums of two, are totally ordered, so even a row of NaN gets k distinct ids.
+        selection = tl.where(selection > -_LARGEST, tl.minimum(selection, _LARGEST), -_LARGEST)
+        free = exists
+        if top_groups < groups:
+            free = _best_groups(selection, exists, expert, experts // groups, groups, top_groups, top2_sum)
+        slot = tl.full((TOKENS, EXPERTS), -1, tl.int32)
+        for place in range(k):
+            _, winner = _best(selection, free, expert)
+            slot = tl.where(expert == winner, place, slot)
+            free &= expert != winner
+
     chosen = slot >= 0
     if normalize != 0:
         total = tl.sum(tl.where(chosen, scores, 0.0), axis=1, keep_dims=True)
-        scores = tl.div_rn(scores, tl.maximum(total, 1e-30))
+        scores = tl.div_rn(scores, tl.maximum(total + epsilon, 1e-30))
     tl.store(ids + token * k + slot, expert, mask=chosen)
-    tl.store(weights + token * k + slot, scores * scale, mask=chosen)
+    tl.store(
+        weights + token * k + slot,
+        tl.where(tl.abs(peak) < INFINITY, scores * scale, float("nan")),
+        mask=chosen,
+    )
 
 
-def top_k_router(logits: Tensor, bias: Tensor | None, attrs: Attrs) -> tuple[Tensor, Tensor]:
+def top_k_router(
+    logits: Tensor, bias: Tensor | None, given_ids: Tensor | None, attrs: Attrs
+) -> tuple[Tensor, Tensor]:
     (tokens, experts), k = logits.shape, attrs["k"]
     if experts > MOST_ROUTED_EXPERTS:
         raise MoespecError(f"the CUDA router takes at most {MOST_ROUTED_EXPERTS} experts, not {experts}")
@@ -108,13 +159,15 @@ def top_k_router(logits: Tensor, bias: Tensor | None, attrs: Attrs) -> tuple[Ten
     padded = next(size for size in (64, 256, 1024, 4096, MOST_ROUTED_EXPERTS) if size >= experts)
     token_block = max(1, 1024 // padded)
     _top_k_router[(cdiv(tokens, token_block),)](
-        *(logits, bias, ids, weights, tokens, experts, k),
-        softmax=int(attrs["score"] == "softmax"),
+        *(logits, bias, given_ids, ids, weights, tokens, experts, k),
+        score=_SCORES.index(attrs["score"]),
         normalize=int(attrs["normalize"]),
+        epsilon=float(attrs["epsilon"]),
         scale=float(attrs["scale"]),
         groups=attrs["num_groups"],
         top_groups=attrs["top_groups"],
         top2_sum=int(attrs["group_score"] == "top2_sum"),
+        bias_on_logits=int(attrs["bias_on_logits"]),
         TOKENS=token_block,
         EXPERTS=padded,
         num_warps=4 if padded <= 1024 else 16,

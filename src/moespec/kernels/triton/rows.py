@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .numbers import INFINITY
 from .tiles import cdiv, row_tile
 
 
@@ -50,7 +51,7 @@ def scatter_rows(x: Tensor, index: Tensor, out: Tensor) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["tokens", "k", "low", "high", "by_slot", "weighted"])
+@triton.jit(do_not_specialize=["tokens", "k", "low", "high", "known", "by_slot", "weighted"])
 def _combine(
     rows: tl.tensor,
     weights: tl.tensor,
@@ -62,11 +63,13 @@ def _combine(
     width: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    known: tl.tensor,
     by_slot: tl.tensor,
     weighted: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Keys from `low` to `high` have a row. One that is neither -1 nor below `known` makes its token NaN."""
     token, column = _tile(width, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     # Eight slots at a time, so that their loads are in flight together.
@@ -76,11 +79,12 @@ def _combine(
         present = (token < tokens)[:, None] & (place < k)
         key = tl.load(keys + slot, mask=present, other=-1)
         weight = tl.where(weighted != 0, tl.load(weights + slot, mask=present, other=0), 1.0)
-        live = (key >= low) & (key < high) & (weight != 0)
+        live = (key >= low) & (key < high) & ((by_slot != 0) | (weight != 0))
+        weight = tl.where((key < -1) | (key >= known), float("nan"), tl.where(live, weight, 0.0))
         row = tl.where(by_slot != 0, slot, key.to(tl.int64))
         address = rows + row[:, :, None] * width + column[None, None, :]
         values = tl.load(address, mask=live[:, :, None] & (column < width)[None, None, :], other=0)
-        total += tl.sum(values.to(tl.float32) * tl.where(live, weight, 0.0)[:, :, None], axis=1)
+        total += tl.sum(values.to(tl.float32) * weight[:, :, None], axis=1)
 
     offset = token[:, None] * width + column[None, :]
     inside = (token < tokens)[:, None] & (column < width)[None, :]
@@ -94,30 +98,39 @@ def combine_rows(rows: Tensor, weights: Tensor, index: Tensor, residual: Tensor 
     (tokens, k), width = index.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     _combine[_grid(tokens, width)](
-        rows, weights, index, residual, out, tokens, k, width, 0, len(rows), 0, 1, **row_tile(width)
+        rows,
+        weights,
+        index,
+        residual,
+        out,
+        tokens,
+        k,
+        width,
+        0,
+        len(rows),
+        len(rows),
+        0,
+        1,
+        **row_tile(width),
     )
     return out
 
 
 def combine_slots(
-    rows: Tensor, weights: Tensor, ids: Tensor, held: range, dtype: torch.dtype, *, weighted: bool
+    rows: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    held: range,
+    experts: int,
+    dtype: torch.dtype,
+    *,
+    weighted: bool,
 ) -> Tensor:
-    """The same for one row a slot, of which only those of the experts `held` were written."""
+    """The same for one row a slot, which was written only if the slot's expert is among those `held`."""
     (tokens, k), width = ids.shape, rows.shape[1]
     out = rows.new_empty(tokens, width, dtype=dtype)
     _combine[_grid(tokens, width)](
-        rows,
-        weights,
-        ids,
-        None,
-        out,
-        tokens,
-        k,
-        width,
-        held.start,
-        held.stop,
-        1,
-        int(weighted),
+        *(rows, weights, ids, None, out, tokens, k, width, held.start, held.stop, experts, 1, int(weighted)),
         **row_tile(width),
     )
     return out
@@ -139,7 +152,7 @@ def _quantize_rows(
         column = first + tl.arange(0, COLUMNS)[None, :]
         inside = (row < count)[:, None] & (column < width)
         values = tl.load(rows + row[:, None] * width + column, mask=inside, other=0).to(tl.float32)
-        peaks = tl.maximum(peaks, tl.abs(values))
+        peaks = tl.maximum(peaks, tl.where(values == values, tl.abs(values), INFINITY))
     # The operator / is approximate on a GPU, and would miss the scale of a row that peaks at 127.
     scale = tl.div_rn(tl.max(peaks, axis=1), 127.0)
     tl.store(scales + row, scale, mask=row < count)

@@ -79,24 +79,3 @@ def sort_slots(ids: Tensor, experts: int, first: int = 0) -> Sorted:
         num_warps=8,
     )
     return result
-
-
-@triton.jit(do_not_specialize=["experts", "rows"])
-def _starts(
-    counts: tl.tensor, starts: tl.tensor, experts: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    total = tl.zeros((1,), tl.int64)
-    for block in range(0, experts + 1, BLOCK):
-        expert = block + tl.arange(0, BLOCK)
-        count = tl.load(counts + expert, mask=expert < experts, other=0)
-        count = tl.minimum(tl.maximum(count, 0), rows)
-        start = total + tl.cumsum(count, axis=0) - count
-        tl.store(starts + expert, tl.minimum(start, rows), mask=expert <= experts)
-        total += tl.sum(count, axis=0)
-
-
-def starts_of(counts: Tensor, rows: int) -> Tensor:
-    """`Sorted.starts` for rows that are grouped already."""
-    starts = counts.new_empty(len(counts) + 1)
-    _starts[(1,)](counts, starts, len(counts), rows, BLOCK=1024)
-    return starts

@@ -20,9 +20,14 @@ def cdiv(size: int, block: int) -> int:
 
 
 def matmul_tile(
-    rows_per_expert: float, depth: int, operand: torch.Tensor, *, aligned: bool, packed: bool
+    rows_per_expert: float, depth: int, operand: torch.Tensor, *, aligned: bool, crowded: bool
 ) -> Tile:
-    """All but the largest fit the 99 KiB of shared memory that every GPU since sm_80 gives a program."""
+    """All but the largest fit the 99 KiB of shared memory that every GPU since sm_80 gives a program.
+
+    A `crowded` product needs registers for more than its sums: to decode weights, or for soft caps.
+    """
+    if operand.dtype == torch.float8_e4m3fn:
+        return _fp8_tile(rows_per_expert, aligned=aligned)
     if not aligned:
         # Loads go element by element and cannot be pipelined, so a larger tile would only spill registers.
         return Tile(32, 64, 32, 4, 2)
@@ -34,12 +39,30 @@ def matmul_tile(
         return Tile(64, 64, 32, 4, 3)
     if rows_per_expert <= 64:
         return Tile(64, 128, 128 // size, 4, 4)
-    if size == 1 or packed or not is_hopper(operand.device):
+    if size == 1 or crowded or not is_hopper(operand.device):
         return Tile(128, 128, 128 // size, 8, 3)
     if depth >= 1024:
         # One program fills a multiprocessor and nothing hides its start and end, so its loop must be long.
         return Tile(128, 256, 64, 8, 4)
     return Tile(128, 128, 64, 4, 3)
+
+
+def _fp8_tile(rows_per_expert: float, *, aligned: bool) -> Tile:
+    """Hopper's FP8 instruction takes 64 rows at least. A step's sum and the total both need registers."""
+    if not aligned:
+        return Tile(64, 32, 32, 4, 2)
+    if rows_per_expert <= 64:
+        return Tile(64, 64 if rows_per_expert <= 12 else 128, 128, 4, 4)
+    return Tile(128, 128, 128, 8, 3)
+
+
+def whole_row_tile(width: int) -> dict[str, int]:
+    """For kernels in which a program walks the whole of its rows. A scheme's block divides the columns."""
+    return (
+        {"ROWS": 8, "COLUMNS": 512, "num_warps": 8}
+        if width > 128
+        else {"ROWS": 32, "COLUMNS": 128, "num_warps": 8}
+    )
 
 
 def row_tile(width: int) -> dict[str, int]:

@@ -5,10 +5,11 @@ from torch import Tensor
 
 from moespec.kernels import exchange
 from moespec.kernels.tensors import TorchTensors
-from moespec.kernels.triton.matmul import Activation, Weights, group_slots, grouped_matmul
+from moespec.kernels.triton.groups import equal_groups, group_slots
+from moespec.kernels.triton.matmul import Activation, Weights, grouped_matmul
+from moespec.kernels.triton.operands import Rows
 from moespec.kernels.triton.rows import combine_rows, quantize_rows
 from moespec.spec.tensors import Attrs
-from .experts import equal_groups
 from .routing import index_and_counts
 
 
@@ -22,15 +23,17 @@ def _int8_ffn(codes: Tensor, scales: Tensor, ids: Tensor, tensors: TorchTensors,
     )
     groups = group_slots(ids, len(up.matrices))
     swiglu = Activation("silu", "concat", limit=attrs["swiglu_limit"])
-    h = grouped_matmul(codes, groups, up, swiglu, slot_scales=scales, dtype=torch.float32)
+    h = grouped_matmul(Rows(codes), groups, up, swiglu, slot_scales=scales, dtype=torch.float32)
     codes, scales = quantize_rows(h)
-    return grouped_matmul(codes, groups, down, slot_scales=scales, dtype=tensors["x"].dtype)
+    return grouped_matmul(Rows(codes), groups, down, slot_scales=scales, dtype=tensors["x"].dtype)
 
 
 def _bmm(x: Tensor, weight: Tensor) -> Tensor:
     experts, rows, _ = x.shape
     groups = equal_groups(experts, rows, x.device)
-    product = grouped_matmul(x.flatten(0, 1).contiguous(), groups, Weights(weight.mT), dtype=torch.float32)
+    product = grouped_matmul(
+        Rows(x.flatten(0, 1).contiguous()), groups, Weights(weight.mT), dtype=torch.float32
+    )
     return product.view(experts, rows, -1)
 
 

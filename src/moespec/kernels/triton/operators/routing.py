@@ -10,7 +10,9 @@ from moespec.spec.tensors import Attrs
 
 
 def top_k_router(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    ids, weights = router.top_k_router(tensors["logits"], tensors.get("bias"), attrs)
+    ids, weights = router.top_k_router(
+        tensors["logits"], tensors.get("bias"), tensors.get("given_ids"), attrs
+    )
     return {"ids": ids, "weights": weights}
 
 
