@@ -41,11 +41,12 @@ def suite(
     wanted = None if ops is None else [registry.operator(name).name for name in ops]
     cases: list[Case] = []
     for op in registry.operators(min(opset, SUITE_OPSETS[version])):
-        if (wanted is None or op.name in wanted) and op.name in _generators():
+        if wanted is None or op.name in wanted:
             generator, limits = _generators()[op.name], (within or {}).get(op.name)
             mover = Mover(generator, op, limits, seed) if limits and version >= 2 else None
             for group in generator.groups:
-                if group.since <= version and TIERS.index(group.tier) <= TIERS.index(tier):
+                is_known = group.since <= version and group.opset <= opset
+                if is_known and TIERS.index(group.tier) <= TIERS.index(tier):
                     recipes = list(generator.recipes(op, group, seed))
                     cases += [recipe.case for recipe in recipes]
                     cases += mover.cases(group, recipes) if mover else []

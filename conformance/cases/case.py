@@ -9,8 +9,9 @@ import numpy as np
 
 from moespec.spec.call import Call, TensorInfo, call_with_arrays
 from moespec.spec.constraints import check_expression
-from moespec.spec.registry import operator
+from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
+from .conditions import data_read_by
 from .random import Shape
 
 TIERS = ("quick", "full", "large")
@@ -25,7 +26,7 @@ class Case:
 
     ``signatures()`` gives each rank's ``{name: (dtype, shape)}`` without drawing anything. ``dtype`` is that
     of the first input, ``attrs`` may leave defaults out, ``recipe`` is JSON, and ``breaks`` is the constraint
-    that a negative case breaks.
+    that a negative case breaks. It is read by the schemas of ``opset``, the one that it was listed for.
     """
 
     id: str
@@ -38,6 +39,7 @@ class Case:
     breaks: str | None
     signatures: Callable[[], list[Signature]] = field(repr=False, compare=False)
     inputs: Callable[[], list[Tensors]] = field(repr=False, compare=False)
+    opset: int = field(default=OPSET_VERSION, repr=False, compare=False, kw_only=True)
 
     @property
     def exact(self) -> bool:
@@ -57,7 +59,7 @@ class Case:
     def calls(self) -> list[Call]:
         """Each rank's call, without its data."""
         ranks = ({name: TensorInfo(*spec) for name, spec in rank.items()} for rank in self.signatures())
-        return [Call(operator(self.op), inputs, self.attrs) for inputs in ranks]
+        return [Call(operator(self.op, self.opset), inputs, self.attrs) for inputs in ranks]
 
     def keeps_to(self, *limits: str) -> bool:
         return self.broken_limit(*limits) is None
@@ -66,9 +68,9 @@ class Case:
         """The first. One that the case gives no value, such as a limit on an absent input, is not broken."""
         calls, drawn = self.calls() if limits else [], False
         for limit in limits:
-            expression = check_expression(limit, self.op)
-            if not drawn and any(call.evaluate(expression) is None for call in calls):
-                # It may be a limit on the data, which is drawn only now.
+            expression = check_expression(limit, self.op, self.opset)
+            on_data = data_read_by(calls[0].op, limit) & calls[0].inputs.keys()
+            if on_data and not drawn and any(call.evaluate(expression) is None for call in calls):
                 calls, drawn = (
                     [call_with_arrays(calls[0].op, rank, self.attrs) for rank in self.inputs()],
                     True,

@@ -11,7 +11,7 @@ import numpy as np
 from moespec.spec.call import Call
 from moespec.spec.evaluation import evaluate
 from moespec.spec.expressions import function_name, parse
-from moespec.spec.schema import Operator
+from moespec.spec.schema import Layout, Operator
 from moespec.spec.tensors import Array
 
 # A call without its data. The keys are the `variables`, as the language writes them: "H", "present(b1)".
@@ -27,8 +27,8 @@ def variables(op: Operator) -> Mapping[str, tuple[Any, ...]]:
             found[_dtype_variable(op, name)] = tensor.dtypes
         if tensor.optional:
             found[f"present({name})"] = (False, True)
-        if len(ranks := sorted({len(layout.shape) for layout in tensor.layouts})) > 1:
-            found[f"rank({name})"] = tuple(ranks)
+        if any(f"rank({name})" in str(layout.when) for layout in tensor.layouts):
+            found[f"rank({name})"] = tuple(sorted({len(layout.shape) for layout in tensor.layouts}))
     found |= {
         name: tuple(each.schema.get("enum", ()))
         for name, each in op.attributes.items()
@@ -38,13 +38,57 @@ def variables(op: Operator) -> Mapping[str, tuple[Any, ...]]:
     return found | {name: () for name, size in op.sizes.items() if size.value is None and name in dims}
 
 
+@cache
+def optional_sizes(op: Operator) -> Mapping[str, tuple[str, ...]]:
+    """The sizes that only optional inputs have, and those inputs. Without them, such a size is None."""
+    owners = {
+        size: tuple(
+            name
+            for name, tensor in op.inputs.items()
+            if any(dim.symbol == size for layout in tensor.layouts for dim in layout.shape)
+        )
+        for size in variables(op)
+        if size in op.sizes
+    }
+    return {size: each for size, each in owners.items() if all(op.inputs[name].optional for name in each)}
+
+
+@cache
+def implied(op: Operator) -> frozenset[str]:
+    """The variables `present(...)` that a constraint ties to others, as `present(a) == (n > 0)` does."""
+    found: set[str] = set()
+    for constraint in op.constraints:
+        match constraint.expression and constraint.expression.tree:
+            case ast.Compare(left, ops, others) if all(isinstance(each, ast.Eq) for each in ops):
+                terms = [ast.unparse(term) for term in (left, *others)]
+                presences = [term for term in terms if term.startswith("present(")]
+                found.update(presences[presences == terms :])
+    return frozenset(found)
+
+
 def point_of(call: Call) -> Point:
-    """An absent input has its first dtype and rank, and a size that only it would have is 1."""
+    """An absent input has its first dtype and rank."""
     values = {name: evaluate(_tree(call.op, name), call) for name in variables(call.op)}
     return {
-        name: next(iter(variables(call.op)[name]), 1) if value is None else value
+        name: next(iter(variables(call.op)[name]), None) if value is None else value
         for name, value in values.items()
     }
+
+
+@lru_cache(maxsize=4096)
+def data_read_by(op: Operator, condition: str) -> frozenset[str]:
+    """The inputs whose values it reads."""
+    calls = (node for node in ast.walk(parse(condition, op.scope).tree) if isinstance(node, ast.Call))
+    nodes = (node for call in calls if function_name(call) in ("all", "sum") for node in ast.walk(call))
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and node.id in op.inputs)
+
+
+@lru_cache(maxsize=4096)
+def can_be_said(op: Operator, condition: str) -> bool:
+    """Whether it names nothing that this operator lacks, such as an attribute of a later opset."""
+    nodes = list(ast.walk(ast.parse(condition, mode="eval")))
+    functions = {node.func for node in nodes if isinstance(node, ast.Call)}
+    return all(node.id in op.scope for node in nodes if isinstance(node, ast.Name) and node not in functions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,12 +159,18 @@ class _Known:
         return dtype if self.present(tensor) else None
 
     def rank(self, tensor: str) -> Any:
-        key, first = f"rank({tensor})", self.op.inputs[tensor].layouts[0]
-        rank = self.point.get(key) if key in variables(self.op) else len(first.shape)
+        key = f"rank({tensor})"
+        layouts = (each for each in self.op.inputs[tensor].layouts if self._applies(each))
+        rank = (
+            self.point.get(key) if key in variables(self.op) else next((len(e.shape) for e in layouts), None)
+        )
         return rank if self.present(tensor) else None
 
     def data(self, tensor: str) -> None:
         return None
+
+    def _applies(self, layout: Layout) -> bool:
+        return layout.when is None or bool(evaluate(layout.when.tree, self))
 
 
 @lru_cache(maxsize=1 << 16)
@@ -163,6 +213,9 @@ def _reads(op: Operator, tree: ast.expr) -> Iterator[str]:
             tensor = ast.unparse(node.args[0])
             asked = _dtype_variable(op, tensor) if function_name(node) == "dtype" else ast.unparse(node)
             names = [asked, f"present({tensor})"]
+            if function_name(node) == "rank" and asked not in variables(op):
+                for layout in op.inputs[tensor].layouts:
+                    yield from _reads(op, layout.when.tree) if layout.when else ()
         yield from (name for name in names if name in variables(op))
 
 

@@ -3,30 +3,42 @@
 Two patterns are exact. "integers" is for relu and relu2. "saturated" is for any activation: each gate is 0
 or so large that the activation is the gate itself, to within its allowance; as no term is negative, nothing
 cancels, and the rounding of a 16-bit output removes what is left. With ``activation_bits`` 8, x and h have
-one magnitude a token besides, which int8 holds in blocks of any size.
+one magnitude a token besides, which int8 holds in blocks of any size. Under an activation scheme both give
+way to `scheme_data`, and "anchored" asks for that alone.
 """
+
+import math
 
 import numpy as np
 
+from moespec.spec.registry import operator
 from moespec.spec.tensors import Array, Tensors
-from moespec.spec.weight_formats import weight_format
+from . import formats, quantized_data, scheme_data
 from .case import Signature
 from .conditions import Point
 from .factors import float32s, reach_limit, round_up
 from .generator import Settings
 from .integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, past_ties, thin_out, with_scales
+from .quantized_data import Stored, layer_of, scheme_of
 from .random import Random
 from .routing import expert_ids, poison_unread, routing_weights
-from .values import biases, matrices, quantized_matrices, tokens
+from .values import biases, matrices, tokens
 
-_EXACT_PATTERNS = ("integers", "saturated")
+_EXACT_PATTERNS = ("integers", "saturated", "anchored")
 _SATURATED_GATE = 64
 _RANGES = ((3, 3), (2, 3), (2, 2), (1, 2), (1, 1))
 _POWERS_OF_TWO = (
     "dtype(x) != 'float32' and activation != 'relu2' and up_offset == 0 and limit == 0"
     " and not present(b1) and not present(b2)"
 )
+_NO_SCHEME = "activation_scheme == 'none'"
+_ANCHORED = (
+    "up_offset == 0 and limit == 0 and alpha >= 0.5 and H > 1 and (activation != 'relu2' or gating != 'none')"
+    f" and ({scheme_data.ROUNDS_AWAY.format('x')})"
+)
+_ANY_EXACT = ("gate_softcap == 0 and up_softcap == 0 and norm_epsilon == 0", f"{_NO_SCHEME} or {_ANCHORED}")
 _NEEDS = {
+    "anchored": (f"not {_NO_SCHEME}",),
     "distinct": ("k <= E",),
     "integers": (
         "activation in ('relu', 'relu2') and up_offset in (0, 1, -1) and limit in (0, 1, 2)",
@@ -41,10 +53,13 @@ _NEEDS = {
         f"k == 1 and {_POWERS_OF_TWO}",
         "weight_on_input == 0 or activation == 'relu' and gating == 'none'",
         "activation_bits == 0",
+        _NO_SCHEME,
     ),
-    "past_ties": (f"2 <= k <= 64 and weight_on_input == 0 and {_POWERS_OF_TWO}",),
+    "past_ties": (f"2 <= k <= 64 and weight_on_input == 0 and {_POWERS_OF_TWO}", _NO_SCHEME),
 }
 PRODUCTS = "T * k * N * H"
+LATER_DEFAULTS: Settings = {"expert_map": None}
+_ORDER = tuple(operator("QuantizedExperts").inputs)
 
 
 def signature(s: Settings, rank: int) -> Signature:
@@ -55,24 +70,39 @@ def signature(s: Settings, rank: int) -> Signature:
         "ids": ("int32", (T, s["k"])),
         "weights": ("float32", (T, s["k"])),
     }
-    for layer, rows, columns in (("1", N, H), ("2", H, I)):
-        if "bits" in s:
-            form = weight_format(s)
-            codes, scales = form.stored_shapes((L, rows, columns))
-            inputs |= {"w" + layer: ("uint8", codes), "s" + layer: (form.scales[0], scales)}
-        else:
-            inputs["w" + layer] = (W, (L, rows, columns))
-    return inputs | {name: (W, (L, rows)) for name, rows in (("b1", N), ("b2", H)) if s[name]}
+    stored = _stored(s)
+    if stored:
+        inputs |= stored[0].signature() | stored[1].signature()
+        inputs |= quantized_data.calibrated_signature(s, L, "a1", "a2")
+    else:
+        inputs |= {"w1": (W, (L, N, H)), "w2": (W, (L, H, I))}
+    inputs |= {name: (W, (L, rows)) for name, rows in (("b1", N), ("b2", H)) if s[name]}
+    if s["expert_map"]:
+        inputs["expert_map"] = ("int32", (s["num_experts"] or L,))
+    if s["norm_epsilon"]:
+        inputs["gamma"] = ("float32", (L, H))
+    return dict(sorted(inputs.items(), key=lambda item: _ORDER.index(item[0])))
 
 
 def draw(s: Settings, rank: int, random: Random) -> Tensors:
     local = range(s["expert_start"], s["expert_start"] + s["L"])
     ids = expert_ids(random, s["routing"], (s["T"], s["k"]), s["num_experts"] or local.stop, local)
-    inputs = (_exact if s["matrix"] in _EXACT_PATTERNS else _real)(s, random, ids)
-    if "bits" in s:
-        inputs |= {name: weight_format(s).encode(inputs[name]) for name in ("w1", "w2")}
+    if s["matrix"] not in _EXACT_PATTERNS:
+        inputs = _real(s, random, ids)
+    elif scheme := scheme_of(s):
+        inputs = scheme_data.layer(s, random, scheme, ids, local.start)
+    else:
+        inputs = _exact(s, random, ids)
     unread = (inputs["ids"] < local.start) | (inputs["ids"] >= local.stop)
-    return inputs | {"weights": poison_unread(s["weights"], inputs["weights"], unread)}
+    inputs["weights"] = poison_unread(s["weights"], inputs["weights"], unread)
+    if s["norm_epsilon"]:
+        shape = s["L"], s["H"]
+        inputs["gamma"] = random.uniform(0.4, 1.6, shape) * random.choices((1, 1, 1, -1), shape)
+    return inputs | _mapped(s, random, inputs["ids"]) if s["expert_map"] else inputs
+
+
+def encode(s: Settings, values: Tensors) -> Tensors:
+    return values | {name: each for stored in _stored(s) for name, each in stored.encoded(values).items()}
 
 
 def finish(s: Settings, random: Random) -> None:
@@ -93,20 +123,49 @@ def finish(s: Settings, random: Random) -> None:
         s |= {name: float32s(s[name] * 1.03)[0] for name in ("limit", "up_offset") if s.get(name, 0) % 1}
     reach_limit(s, s.get("limit", 0))
     if "bits" in s:
-        step = s.get("block_size") or 8 // s["bits"]
+        step = formats.width_step(s)
         s["H"], s["I"] = round_up(s["H"], step), round_up(s["I"], step)
-        if s.get("block_size") and s["H"] == s["I"] == step:
-            s[random.pick(("H", "I"))] *= 2  # or blocks could not be told from rows
+        if s["matrix"] in _EXACT_PATTERNS and scheme_of(s):
+            s["H"] = max(s["H"], 2)
+        # Or blocks could not be told from rows.
+        if formats.has_partial_blocks(s) and max(s["H"], s["I"]) <= 128:
+            s |= {name: s[name] + 128 for name in random.pick(("H", "I", "HI", "HI"))}
+        elif step > 2 and s["H"] == s["I"] == step:
+            s[random.pick(("H", "I"))] *= 2
 
 
 def needs(s: Settings) -> list[str]:
     conditions = [*_NEEDS.get(s["matrix"], ()), *_NEEDS.get(s["weights"], ()), *_NEEDS.get(s["routing"], ())]
-    return [each for each in conditions if "bits" in s or "activation_bits" not in each]
+    conditions += _ANY_EXACT if s["matrix"] in _EXACT_PATTERNS else ()
+    return [*conditions, *quantized_data.needs(s, "s1", "z1")]
 
 
 def place(point: Point) -> Settings:
     settings = {"I": point["N"] // (1 if point["gating"] == "none" else 2)}
-    return settings | {"weight_dtype": point.get("dtype(w1)")}
+    settings |= quantized_data.settings_at(point, "s1", "z1") if "A" in point else {}
+    mapped = "scattered" if point.get("present(expert_map)") else None
+    return settings | {"weight_dtype": point.get("dtype(w1)"), "expert_map": mapped}
+
+
+def _stored(s: Settings) -> list[Stored]:
+    """Both matrices, if they are quantised."""
+    H, I, L = s["H"], s["I"], s["L"]
+    shapes = {"1": (L, I if s["gating"] == "none" else 2 * I, H), "2": (L, H, I)}
+    return [layer_of(s, layer, shape) for layer, shape in shapes.items() if "bits" in s]
+
+
+def _mapped(s: Settings, random: Random, ids: Array) -> Tensors:
+    """Gives new ids to the experts, of which the first were the local ones, and the map that undoes that."""
+    experts, local = s["num_experts"] or s["L"], s["L"]
+    renamed = random.permutations((experts,))
+    if s["expert_map"] == "strided":
+        renamed = np.argsort(np.arange(experts) % -(-experts // local), kind="stable")
+    places = np.where(np.arange(experts) < local, np.arange(experts), -1)
+    if s["expert_map"] == "aliased":
+        places[local::2] = random.integers(0, local - 1, places[local::2].shape)
+    elif s["expert_map"] == "empty":
+        places[:] = -1
+    return {"ids": np.where(ids < 0, -1, renamed[ids]), "expert_map": places[np.argsort(renamed)]}
 
 
 def _real(s: Settings, random: Random, ids: Array) -> Tensors:
@@ -119,12 +178,21 @@ def _real(s: Settings, random: Random, ids: Array) -> Tensors:
         "b1": biases(random, pattern, (L, N)),
         "b2": biases(random, pattern, (L, H)),
     }
-    for layer, shape in (("1", (L, N, H)), ("2", (L, H, I))):
-        if "bits" in s:
-            drawn = quantized_matrices(random, pattern, shape, s["bits"], _blocks(s, shape[2]))
-            inputs["w" + layer], inputs["s" + layer] = drawn
-        else:
-            inputs["w" + layer] = matrices(random, pattern, shape, s["weight_dtype"])
+    if "bits" not in s:
+        shapes = {"w1": (L, N, H), "w2": (L, H, I)}
+        return inputs | {
+            name: matrices(random, pattern, each, s["weight_dtype"]) for name, each in shapes.items()
+        }
+    first, second = _stored(s)
+    # Only the last product has room for results of every size.
+    inputs |= first.real(random, "normal" if pattern == "every_scale" else pattern)
+    inputs |= second.real(random, pattern)
+    if quantized_data.calibrated_signature(s, L, "a1"):
+        exponents = s.get("exponents", {})
+        of_x = exponents.get("x", 0)
+        of_h = (of_x + exponents.get("s1", 0)) * (1 if s["gating"] == "none" else 2)
+        for name, peak in (("a1", math.ldexp(3.5, of_x)), ("a2", math.ldexp(6, of_h))):
+            inputs[name] = quantized_data.calibrated_scales(random, s, L, peak)
     return inputs
 
 
@@ -177,9 +245,12 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
         first, second = np.flatnonzero(columns.pair == 0)
         inputs["x"][:, [first, second]] *= 1024
         w1[..., first], w1[..., second] = 3, -3
-    w1, s1 = with_scales(random, w1, _blocks(s, H), factors)
-    w2, s2 = with_scales(random, w2, _blocks(s, I), factors)
-    return inputs | {"w1": w1, "s1": s1 * row_unit, "w2": w2, "s2": s2}
+    one, two = _stored(s)
+    if one.form.name not in ("int4", "int8") or s["zeros"]:
+        return inputs | one.exact(random, w1, (unit, 1)) | two.exact(random, w2)
+    w1, s1 = with_scales(random, w1, one.blocks[-1], factors)
+    w2, s2 = with_scales(random, w2, two.blocks[-1], factors)
+    return inputs | {"w1": one.form.encode(w1), "s1": s1 * row_unit, "w2": two.form.encode(w2), "s2": s2}
 
 
 def _largest_h_and_term(s: Settings, largest_product: int, largest_weight: int) -> tuple[int, int]:
@@ -188,7 +259,3 @@ def _largest_h_and_term(s: Settings, largest_product: int, largest_weight: int) 
     if s["gating"] != "none":
         h *= z + int(abs(s["up_offset"]))
     return h, (h + s["b2"]) * (1 if s["weight_on_input"] else largest_weight)
-
-
-def _blocks(s: Settings, columns: int) -> int:
-    return columns // int(s["block_size"] or columns)

@@ -1,6 +1,7 @@
 """The tables that the cases of Experts and QuantizedExperts share."""
 
 from dataclasses import replace
+from itertools import product
 
 from .factors import (
     ALIGNED,
@@ -60,7 +61,27 @@ OPTIONS: Factors = {
     },
     "routing": {"": {}, "mixed": {"routing": "mixed", "weights": "signed", "k": range(2, 6)}},
 }
-CONFLICTS = [("ungated", "offset"), ("ungated", "limit"), ("ungated", "limit_after")]
+# Gate and up are of order 1, so these caps bend most values.
+_CAPS = float32s(0.7, 1.0, 1.3, 2.1)
+CAPPED: Factor = {
+    "gate_cap": {"gate_softcap": _CAPS},
+    "up_cap": {"up_softcap": _CAPS},
+    "caps": {"gate_softcap": _CAPS[:2], "up_softcap": _CAPS[2:]},
+}
+MAPS: Factor = {
+    "map": {"expert_map": ("scattered", "scattered", "strided"), "after": range(1, 9)},
+    "whole_map": {"expert_map": "scattered"},
+}
+NORM: Factor = {"norm": {"norm_epsilon": float32s(1e-6, 1e-5, 0.25)}}
+OPTIONS_2: Factors = {
+    "limit": {**OPTIONS["limit"], **CAPPED},
+    "shard": {**only(OPTIONS["shard"], "", "inner_shard"), **MAPS},
+    "norm": {**OFF, **NORM},
+}
+CONFLICTS = [
+    *(("ungated", label) for label in ("offset", "limit", "limit_after", *CAPPED)),
+    *product(CAPPED, ("gelu", "gelu_tanh", "relu", "relu2")),
+]
 
 PLAIN: Factors = dict.fromkeys(OPTIONS, OFF)
 # The SwiGLU layer of most models, in either layout. It is all that many kernels take.
@@ -68,6 +89,18 @@ USUAL: Factors = {**PLAIN, "gating": {"": {"gating": ("concat", "interleaved")}}
 RECTIFIED: Factors = {"activation": only(_ACTIVATIONS, "relu", "relu2")}
 SMOOTH: Factors = {"activation": only(_ACTIVATIONS, "silu", "silu_alpha", "gelu", "gelu_tanh")}
 RARER: Factors = {"activation": only(_ACTIVATIONS, "silu_alpha", "gelu", "gelu_tanh")}
+
+PLAIN_2: Factors = {**PLAIN, "norm": OFF}
+# What exact data allows of the options of opset 2.
+EXACT_2: Factors = {"limit": OPTIONS["limit"], "norm": OFF}
+MAP_EDGES: Factor = {
+    "aliased": {"expert_map": "aliased", "after": range(2, 7)},
+    "empty": {"expert_map": "empty", "after": range(3)},
+    "far": {"expert_map": "scattered", "after": (300, 1100, 70000), "routing": "skewed"},
+    "many": {"expert_map": "strided", "L": past(256), "after": 300, "k": 8, "H": 16, "I": 8},
+    "unread": {"expert_map": "scattered", "after": range(2, 7), "weights": "unread", "routing": "mixed"},
+    "no_tokens": {"expert_map": "scattered", "after": 2, "T": 0},
+}
 
 INTEGERS: Settings = {"matrix": "integers"}
 SATURATED: Settings = {"matrix": "saturated"}

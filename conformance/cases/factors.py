@@ -1,7 +1,8 @@
 """Factors and sizes that several operators share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -17,6 +18,11 @@ _TUNED = sorted({0, *(1 << power for power in range(13)), *(3 << power for power
 # For an exact group whose sizes matter under any limits.
 OR_DENSE: tuple[tuple[str, Settings], ...] = (("dense", {"matrix": "normal"}),)
 _BATCHES = {"one": 1, "few": range(2, 9), "some": range(16, 100), "many": range(257, 300)}
+
+
+def of_opset_2(*groups: Group) -> list[Group]:
+    """Groups that a claim of opset 1 never gets. `--case '*/opset2*'` selects their cases."""
+    return [replace(each, name=f"opset2_{each.name}".rstrip("_"), since=2, opset=2) for each in groups]
 
 
 def levels(setting: str, values: Iterable[str]) -> Factor:
@@ -70,14 +76,21 @@ def tuning_ranges(name: str, *, above: int = 0, up_to: int = _TUNED[-1]) -> Fact
     }
 
 
-def batches(name: str, settings: Settings, factors: Factors | None = None) -> list[Group]:
+def batches(
+    name: str,
+    settings: Settings,
+    factors: Factors | None = None,
+    cross: Sequence[str] | None = None,
+    strength: int = 2,
+) -> list[Group]:
     """Every pair of options with one, few, some and many tokens, as each may take a path of its own."""
     return [
         Group(
             "dense",
             f"batch_{label}",
             factors or {},
-            None,
+            cross,
+            strength,
             settings={**settings, name: size},
             since=2,
             complete=True,
@@ -86,9 +99,15 @@ def batches(name: str, settings: Settings, factors: Factors | None = None) -> li
     ]
 
 
-def roomy(sizes: Factor, settings: Settings) -> Group:
+def batch_sizes(name: str) -> Factor:
+    return {label: {name: _BATCHES[label]} for label in ("few", "some", "many")}
+
+
+def roomy(sizes: Factor, settings: Settings, dtypes: Factor | None = None) -> Group:
     """Many tokens, and many experts, even where the claims admit only the widths of a real model."""
-    return Group("dense", "roomy", {"size": sizes}, settings=settings, plain=True, since=2, roomy=True)
+    return Group(
+        "dense", "roomy", {"size": sizes, **_in(dtypes)}, settings=settings, plain=True, since=2, roomy=True
+    )
 
 
 def reach_limit(s: Settings, limit: float) -> None:
@@ -97,17 +116,23 @@ def reach_limit(s: Settings, limit: float) -> None:
         s.setdefault("exponents", {"x": min(math.frexp(limit)[1] - 1, 5)})
 
 
-def twins(fixed: Settings, variants: Factor) -> Group:
+def twins(fixed: Settings, variants: Factor, dtypes: Factor | None = None) -> Group:
     """Calls of one signature that differ in one attribute, which a cache of compiled kernels may overlook."""
-    return Group("edge", "twin", {"variant": {"": {}, **variants}}, settings=fixed, plain=True)
+    return Group("edge", "twin", {"variant": {"": {}, **variants}, **_in(dtypes)}, settings=fixed, plain=True)
 
 
-def beyond_float16(settings: Settings, *exponents: dict[str, int], dtypes: Factor | None = None) -> Group:
+def beyond_float16(
+    settings: Settings, *exponents: dict[str, int], dtypes: Factor | None = None, name: str = "range"
+) -> Group:
     """Inputs scaled far out of float16's range in each way given, and in the opposite way."""
-    ways = [{name: sign * power for name, power in way.items()} for way in exponents for sign in (1, -1)]
+    ways = [{each: sign * power for each, power in way.items()} for way in exponents for sign in (1, -1)]
     scalings = {"_".join(f"{n}{'Up' if p > 0 else 'Down'}" for n, p in way.items()): way for way in ways}
     factors = {
         "scaling": {label: {"exponents": way} for label, way in scalings.items()},
         "dtype": dtypes or only(FLOATS, "float32", "bfloat16"),
     }
-    return Group("precision", "range", factors, settings=settings, plain=True)
+    return Group("precision", name, factors, settings=settings, plain=True)
+
+
+def _in(dtypes: Factor | None) -> Factors:
+    return {"dtype": dtypes} if dtypes else {}

@@ -15,8 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from moespec.spec.constraints import world_size
-from moespec.spec.opsets import attrs_in, lowest_opset
-from moespec.spec.registry import SUITE_OPSETS, operator, versions
+from moespec.spec.registry import operator, versions
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Array, Tensors, dtype_of
 from .case import Case, Signature
@@ -35,8 +34,9 @@ class Group:
 
     A factor replaces the option of the same name. Options that are not crossed still vary from case to case.
     ``tier`` is the first tier that holds the group. A ``plain`` group has no options but the dtype.
-    ``since`` is the first suite version that holds it. Under any limits, a ``complete`` group keeps every
-    pair of `facts` that they admit. ``fallbacks`` are other kinds and data, for a case that cannot be moved.
+    ``since`` is the first suite version that holds it, and ``opset`` the first opset. Under any limits, a
+    ``complete`` group keeps every pair of `facts` that they admit, of which its opset brought at least one.
+    ``fallbacks`` are other kinds and data, for a case that cannot be moved.
     ``keeps`` names the sizes that must not move. A ``roomy`` group moves as far as the largest tensors allow.
     """
 
@@ -49,6 +49,7 @@ class Group:
     tier: str = "full"
     plain: bool = False
     since: int = 1
+    opset: int = 1
     complete: bool = False
     keeps: Sequence[str] = ()
     roomy: bool = False
@@ -71,6 +72,9 @@ class Generator:
     ``options`` are the factors of every group: the dtype, each attribute and each optional input.
     ``conflicts`` are pairs of labels that cannot go together. ``finish`` derives settings from drawn ones.
     ``signature`` and ``draw`` give one rank's inputs; ``draw`` may return any numeric dtype, and more names.
+    ``encode`` then turns them into what is stored, where a cast does not.
+    ``later_options`` add to the options or replace some, in the groups of later opsets than the first.
+    ``later_defaults`` are settings that earlier cases lack, and that no recipe lists until it changes them.
     ``range_limits`` are the constraints that a backend need not refuse, and that get no negative case.
 
     The rest serves to move a case inside a backend's limits. ``needs`` are the conditions under which its
@@ -84,6 +88,9 @@ class Generator:
     signature: Callable[[Settings, int], Signature]
     draw: Callable[[Settings, int, Random], Tensors]
     finish: Callable[[Settings, Random], None] = lambda settings, random: None
+    encode: Callable[[Settings, Tensors], Tensors] = lambda settings, values: values
+    later_options: Mapping[int, Factors] = field(default_factory=dict)
+    later_defaults: Settings = field(default_factory=dict)
     conflicts: Sequence[tuple[str, str]] = ()
     range_limits: Sequence[str] = ()
     needs: Callable[[Settings], Sequence[str]] = lambda settings: ()
@@ -92,9 +99,9 @@ class Generator:
     products: str = "0"
 
     def recipes(self, op: Operator, group: Group, seed: int) -> Iterator[Recipe]:
-        """Those of the group that this version of the operator can express."""
+        """The group's, which must not need a later version of the operator."""
         # A later attribute must not take over a setting of the same name.
-        then = operator(op.name, max(SUITE_OPSETS[group.since], versions(op.name)[0].since_version))
+        then = operator(op.name, max(group.opset, versions(op.name)[0].since_version))
         for labels, table in self._rows(group):
             name = "-".join(label for label in (group.name, *labels.values()) if label)
             random = Random(seed, _identifier(op, group.kind, name, table))
@@ -103,13 +110,8 @@ class Generator:
                 for key, value in sorted(table.items())
             }
             case = self.case(then, group.kind, name, self.finished(draft, seed, random))
-            if then.since_version > op.since_version:
-                if _lowest_opset(case) > op.since_version:
-                    continue
-                case = replace(case, attrs=attrs_in(op.since_version, op.name, case.attrs))
-            yield Recipe(
-                case, draft, tuple(label for key, label in labels.items() if key not in self.options)
-            )
+            purposes = tuple(label for key, label in labels.items() if key not in self._options(group))
+            yield Recipe(replace(case, opset=op.since_version), draft, purposes)
 
     def finished(self, draft: Settings, seed: int, random: Random) -> Settings:
         settings = dict(draft)
@@ -121,18 +123,23 @@ class Generator:
         dtype = next(value for name, value in point.items() if name.startswith("dtype("))
         return {**point, **flags, "dtype": dtype, **self.place(point)}
 
+    def _options(self, group: Group) -> Factors:
+        later = (each for opset, each in self.later_options.items() if opset <= group.opset)
+        return {name: factor for each in (self.options, *later) for name, factor in each.items()}
+
     def _rows(self, group: Group) -> Iterator[tuple[dict[str, str], Settings]]:
-        options = {name: factor for name, factor in self.options.items() if name not in group.factors}
+        options = {name: factor for name, factor in self._options(group).items() if name not in group.factors}
         if group.plain:
             options = {name: factor for name, factor in options.items() if name == "dtype"}
         factors = {**group.factors, **options}
         labels = [list(factor) for factor in factors.values()]
         crossed = [name in group.factors or group.cross is None or name in group.cross for name in factors]
+        excluded = {*self.conflicts, *((second, first) for first, second in self.conflicts)}
         conflicts = frozenset(
             ((a, i), (b, j))
             for a, b in combinations(range(len(labels)), 2)
             for (i, first), (j, second) in product(enumerate(labels[a]), enumerate(labels[b]))
-            if (first, second) in self.conflicts or (second, first) in self.conflicts
+            if (first, second) in excluded
         )
         positions = tuple(position for position, is_crossed in enumerate(crossed) if is_crossed)
         for row in covering(tuple(map(len, labels)), positions, group.strength, conflicts):
@@ -152,7 +159,7 @@ class Generator:
         identifier = _identifier(op, kind, name, settings)
         attrs = {key: value for key, value in settings.items() if key in op.attributes}
         ranks = world_size(op.name, attrs)
-        complete = {**operator(op.name).with_defaults(attrs), **settings}
+        complete = {**operator(op.name).with_defaults(attrs), **self.later_defaults, **settings}
         return Case(
             id=identifier,
             op=op.name,
@@ -164,6 +171,7 @@ class Generator:
             breaks=None,
             signatures=partial(self._signatures, complete, ranks),
             inputs=partial(self._inputs, complete, ranks, identifier),
+            opset=op.since_version,
         )
 
     def _signatures(self, settings: Settings, ranks: int) -> list[Signature]:
@@ -175,16 +183,13 @@ class Generator:
             values = self.draw(settings, rank, Random(settings["seed"], identifier, rank))
             for name, exponent in settings.get("exponents", {}).items():
                 values[name] = np.ldexp(values[name].astype(np.float32), exponent)
+            values = self.encode(settings, values)
             inputs.append({name: _stored(values[name], *spec) for name, spec in signature.items()})
         return inputs
 
 
 def _identifier(op: Operator, kind: str, name: str, settings: Settings) -> str:
     return f"{op.name}/{kind}/{settings['dtype']}/{name}"
-
-
-def _lowest_opset(case: Case) -> int:
-    return max(lowest_opset(case.op, call.inputs, case.attrs) for call in case.calls())
 
 
 def _stored(values: Array, dtype: str, shape: Shape) -> Array:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from moespec.spec.schema import Operator
 from .factors import float32s, round_up
+from .formats import SHIPPED
 from .generator import Factor, Settings
 
 
@@ -15,6 +16,8 @@ class Model:
     k: int
     router: Settings = field(default_factory=dict)
     experts: Settings = field(default_factory=dict)
+    # How its makers ship it quantised, and how it is then run: labels of `formats.SHIPPED`.
+    formats: tuple[str, ...] = ()
 
     def conditions(self, op: Operator) -> list[str] | None:
         """Its calls of the operator, if it makes any, with any number of tokens and any shard."""
@@ -52,7 +55,7 @@ class Model:
 
 MODELS = {
     "mixtral_8x7b": Model(4096, 14336, 8, 2),
-    "qwen3_30b": Model(2048, 768, 128, 8),
+    "qwen3_30b": Model(2048, 768, 128, 8, formats=("fp8_block_x_fp8_block",)),
     "deepseek_v3": Model(
         7168,
         2048,
@@ -66,6 +69,7 @@ MODELS = {
             "top_groups": 4,
             "group_score": "top2_sum",
         },
+        formats=("fp8_block_x_fp8_block", "fp8_block_x_float"),
     ),
     "gpt_oss_20b": Model(
         2880,
@@ -81,6 +85,7 @@ MODELS = {
             "b2": 1,
             "tokens": "outliers",
         },
+        formats=("mxfp4_x_float", "mxfp4_x_mxfp8"),
     ),
     "ernie_4_5_21b": Model(2560, 1536, 64, 6, router={"bias": "small"}),
 }
@@ -95,6 +100,15 @@ def layers(*, real_size: bool) -> Factor:
     return {
         name: {"H": width(model.H), "I": width(model.I), "E": model.E, "k": model.k, "L": min(model.E, 16)}
         for name, model in MODELS.items()
+    }
+
+
+def as_shipped(models: Factor) -> Factor:
+    """These levels of each model, in each of its formats."""
+    return {
+        f"{name}_{label}": {**settings, **SHIPPED[label]}
+        for name, settings in models.items()
+        for label in MODELS[name].formats
     }
 
 

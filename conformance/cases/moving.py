@@ -10,9 +10,10 @@ from string import digits
 
 from moespec.spec.call import Call, TensorInfo
 from moespec.spec.constraints import violations
-from moespec.spec.schema import Operator
+from moespec.spec.registry import versions
+from moespec.spec.schema import Layout, Operator
 from .case import Case
-from .conditions import Point, may_hold, point_of, variables
+from .conditions import Point, can_be_said, may_hold, point_of, variables
 from .facts import facts
 from .generator import Generator, Group, Recipe, Settings
 from .mending import mended
@@ -54,6 +55,8 @@ class Mover:
         self.space = Space(op, limits)
         claimed = ([fact for fact in each if self.space.admits(fact)] for each in facts(op, limits).values())
         self.facts = [each for each in claimed if each]
+        self._versions = versions(op.name)
+        self._opsets = {fact: self._first_opset(fact) for each in self.facts for fact in each}
         self._names: Counter[tuple[str, str, str]] = Counter()
         self._huge: set[tuple[object, ...]] = set()
 
@@ -71,11 +74,20 @@ class Mover:
         if group.complete and outside:
             turns = cycle(recipes)
             for pair in (pair for two in combinations(self.facts, 2) for pair in product(*two)):
+                if max(self._opsets[fact] for fact in pair) != max(
+                    group.opset, self._versions[0].since_version
+                ):
+                    continue
                 missing = not any(pair[0] in each.facts and pair[1] in each.facts for each in shown)
                 if missing and self.space.admits(*pair):
                     recipe = next(turns)
                     if case := self._move(group, recipe, pair):
                         yield from self._with_data(group, recipe, case, shown)
+
+    def _first_opset(self, fact: str) -> int:
+        earlier = (each for each in self._versions if each.since_version < self.op.since_version)
+        known = (each for each in earlier if can_be_said(each, fact) and Space(each, ()).admits(fact))
+        return next(known, self.op).since_version
 
     def _has_other_dtype(self, recipe: Recipe) -> bool:
         return not recipe.case.keeps_to(self.limits[0])
@@ -112,11 +124,15 @@ class Mover:
 
     def _size_bounds(self, elements: int) -> list[str]:
         tensors = (*self.op.inputs.values(), *self.op.outputs.values())
-        sizes = dict.fromkeys(" * ".join(f"({dim})" for dim in each.layouts[0].shape) for each in tensors)
-        return [
-            *(f"{size} <= {elements}" for size in sizes),
-            f"{self.generator.products} <= {_PRODUCTS * elements}",
-        ]
+        bounds = dict.fromkeys(f"{_product(each.layouts[0])} <= {elements}" for each in tensors)
+        # An attribute may give a tensor another axis.
+        bounds |= dict.fromkeys(
+            f"not ({layout.when}) or {_product(layout)} <= {elements}"
+            for each in tensors
+            for layout in each.layouts
+            if len(layout.shape) != len(each.layouts[0].shape) and "rank(" not in str(layout.when)
+        )
+        return [*bounds, f"{self.generator.products} <= {_PRODUCTS * elements}"]
 
     def _fitted(
         self, draft: Settings, also: list[str], key: tuple[object, ...], *, spread: bool
@@ -148,7 +164,9 @@ class Mover:
         before = self.generator.settings_at(old)
         for name, value in self.generator.settings_at(new).items():
             attribute = self.op.attributes.get(name)
-            if value == before[name] or not (attribute or name in finished):
+            if value == before[name] or not (
+                attribute or name in finished or name in self.generator.later_defaults
+            ):
                 continue
             if isinstance(each_rank := settings.get(name), list):
                 settings[name] = [*each_rank[:rank], value, *each_rank[rank + 1 :]]
@@ -160,7 +178,11 @@ class Mover:
     def _needs(self, settings: Settings) -> list[str]:
         floats = [name for name in variables(self.op) if name.startswith("dtype(")]
         wide = any(abs(exponent) > 8 for exponent in settings.get("exponents", {}).values())
-        return [*self.generator.needs(settings), *(f"{name} != 'float16'" for name in floats if wide)]
+        return [*self._own_needs(settings), *(f"{name} != 'float16'" for name in floats if wide)]
+
+    def _own_needs(self, settings: Settings) -> list[str]:
+        """An attribute that this version of the operator lacks has its default, which any data suits."""
+        return [each for each in self.generator.needs(settings) if can_be_said(self.op, each)]
 
     def _calls(self, settings: Settings) -> list[Call]:
         return self.generator.case(self.op, "", "", settings).calls()
@@ -186,7 +208,7 @@ class Mover:
         settings, name = {**case.recipe, **case.attrs}, case.id.rpartition("/")[2]
         # Exact data stays exact only where it may be routed in any way.
         routing = [key for key, each in self.op.inputs.items() if each.type in ("int32", "int64")]
-        names = list(self.op.inputs) if not case.exact else [] if self.generator.needs(settings) else routing
+        names = list(self.op.inputs) if not case.exact else [] if self._own_needs(settings) else routing
 
         def mend(case: Case) -> Case:
             return replace(case, inputs=partial(mended, self.op, self.limits, case.attrs, names, case.inputs))
@@ -194,8 +216,13 @@ class Mover:
         for change in self.generator.refit(settings, mend(case).inputs):
             if settled := self._settled(settings | change, self._size_bounds(_TRIES[0][0]), Random()):
                 again = mend(self.generator.case(self.op, case.kind, name, settled))
-                if again.dtype == case.dtype and not violations(case.op, again.inputs(), again.attrs):
+                broken = violations(case.op, again.inputs(), again.attrs, again.opset)
+                if again.dtype == case.dtype and not broken:
                     yield again
+
+
+def _product(layout: Layout) -> str:
+    return " * ".join(f"({dim})" for dim in layout.shape)
 
 
 def _size(tensor: TensorInfo) -> int:

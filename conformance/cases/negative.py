@@ -57,6 +57,7 @@ def _case(op: Operator, dtype: str, example: Counterexample, seed: int) -> Case:
         breaks=example.constraint,
         signatures=partial(_signatures, ranks),
         inputs=partial(_copies, ranks),
+        opset=op.since_version,
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Array
-from .conditions import Clause, Point, clauses, variables
+from .conditions import Clause, Point, clauses, implied, optional_sizes, variables
 from .random import Random
 
 _STEPS = (60, 120, 240, 1000)
@@ -83,11 +83,14 @@ class _Search:
         dtype, *others = variables(self.op)
         sizes = [name for name in others if self._is_size(name)]
         choices = self.random.shuffled([name for name in others if name not in sizes])
-        sizes.sort(key=self._turn)
+        # What follows from other variables must not choose for them.
+        choices.sort(key=implied(self.op).__contains__)
+        last = list(optional_sizes(self.op))
+        sizes = sorted((name for name in sizes if name not in last), key=self._turn)
         for steps in _STEPS:
             self.point, self.steps_left, self.dead_ends = {}, steps, Counter()
             with suppress(_Undecided):
-                return self.point if self._assign([dtype, *choices, *sizes]) is None else None
+                return self.point if self._assign([dtype, *choices, *sizes, *last]) is None else None
             # The size that was hardest to fit chooses first in the next round.
             sizes.insert(0, sizes.pop(sizes.index(max(sizes, key=self.dead_ends.__getitem__))))
         raise _Undecided
@@ -148,8 +151,14 @@ class _Search:
         values = [*(each for each in named if each != default), default, *between, *beside]
         yield from dict.fromkeys(float(np.float32(value)) for value in values)
 
-    def _sizes(self, name: str, own: list[Clause], blamed: set[str]) -> Iterator[int]:
+    def _sizes(self, name: str, own: list[Clause], blamed: set[str]) -> Iterator[int | None]:
         target, attribute = self.target[name], self.op.attributes.get(name)
+        if presences := [f"present({each})" for each in optional_sizes(self.op).get(name, ())]:
+            blamed.update(presences)
+            if not any(self.point[each] for each in presences):
+                yield None
+                return
+            target = target or self.random.pick((1, 2))
         yield target
         if target == 0 and not attribute:
             return  # an empty tensor is what the call is for

@@ -43,6 +43,13 @@ def tokens(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
             # Some tokens lie wholly in an activation's negative tail, where its forms differ most.
             x *= random.choices((1, 2, 5), (T, 1))
             x[::3] = random.uniform(-4.5, -2.5, x[::3].shape)
+        case "uneven" | "faint":
+            # Each block of any scheme has a scale of its own, and some have none.
+            for block in (16, 128):
+                sizes = random.choices((0, 1 / 16, 1 / 4, 1 / 2, 1, 1, 2), (T, -(-H // block)))
+                x *= sizes.repeat(block, axis=1)[:, :H]
+            if pattern == "faint":
+                x *= random.powers_of_two(_EXPONENTS[dtype][0], -2, (T, 1))
         case "outliers":
             x[:, random.pick((0, H - 1))] *= 3 * math.sqrt(H)
         case "large_head":
@@ -77,7 +84,7 @@ def matrices(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
         case "positive":
             return np.abs(random.normal(shape, 1 / K))
         case "zero_sum":
-            return _zero_sum(random.normal(shape, 1 / math.sqrt(K), dtype).astype(np.float32))
+            return zero_sum(random.normal(shape, 1 / math.sqrt(K), dtype).astype(np.float32))
         case "one_hot":
             return one_hot(random, shape)
     raise ValueError(f"unknown matrix {pattern!r}")
@@ -107,13 +114,13 @@ def quantized_matrices(
         case "extreme":
             return random.choices((-top, top - 1), (*shape[:-1], 1)).repeat(K, axis=-1), scales / math.sqrt(K)
         case "zero_sum":
-            return _zero_sum(np.maximum(codes, 1 - top)), scales[..., :1].repeat(blocks, axis=-1)
+            return zero_sum(np.maximum(codes, 1 - top)), scales[..., :1].repeat(blocks, axis=-1)
         case "one_hot":
             return one_hot(random, shape) * (top // 2), np.full(scales.shape, 2 / top)
     raise ValueError(f"unknown quantized matrix {pattern!r}")
 
 
-def _zero_sum(values: Array) -> Array:
+def zero_sum(values: Array) -> Array:
     half = values.shape[-1] // 2
     values[..., half : 2 * half] = -values[..., :half]
     return values

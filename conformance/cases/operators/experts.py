@@ -1,10 +1,14 @@
 """Cases of Experts."""
 
+from dataclasses import replace
+
 from moespec.conformance.cases import experts_data
 from moespec.conformance.cases.experts_factors import (
+    CAPPED,
     CONFLICTS,
     DEFAULTS,
     EDGES,
+    EXACT_2,
     FAST,
     FEW_EXPERTS,
     FINE,
@@ -12,12 +16,17 @@ from moespec.conformance.cases.experts_factors import (
     INTEGERS,
     LONG,
     MANY_ROWS,
+    MAP_EDGES,
+    MAPS,
+    NORM,
     ONE_HOT,
     OPTIONS,
+    OPTIONS_2,
     OR_SMOOTH,
     PAIRS,
     PAST_INT32,
     PLAIN,
+    PLAIN_2,
     RARER,
     RECTIFIED,
     ROUNDED,
@@ -38,12 +47,16 @@ from moespec.conformance.cases.factors import (
     BFLOAT16_ONLY,
     FLOATS,
     NARROW_FLOATS,
+    OFF,
     OR_DENSE,
     batches,
+    float32s,
+    of_opset_2,
     only,
     tuning_ranges,
+    twins,
 )
-from moespec.conformance.cases.generator import Factor, Generator, Group
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group
 from moespec.conformance.cases.routing import ROUNDING
 
 _MIXED_TYPES: Factor = {
@@ -52,10 +65,57 @@ _MIXED_TYPES: Factor = {
 _NARROW = {"dtype": NARROW_FLOATS}
 _USUAL = {"dtype": FLOATS, **USUAL}
 
+_ADDITIONS: Factor = {**only(CAPPED, "caps"), **only(MAPS, "map"), **NORM}
+_ALONE: Factors = {**PLAIN_2, "addition": _ADDITIONS}
+_CAPPED: Factors = {"limit": CAPPED, "activation": only(OPTIONS["activation"], "silu", "silu_alpha")}
+_NORMED: Factor = {
+    **only(EDGES, "scaled", "vanishing", "poisoned", "no_expert", "repeated"),
+    "H4096": LONG["H4096"],
+    "H1": {"H": 1},
+    # The mean square is about as large as epsilon; and the squares pass float16's range.
+    "epsilon": {"norm_epsilon": float32s(1e-6), "exponents": {"w2": -9}, "b2": 0},
+    "large": {"exponents": {"w2": 8}},
+}
+_TWIN = {"T": 16, "H": 64, "I": 32, "L": 4, "k": 2}
+_OPSET_2 = of_opset_2(
+    Group("dense", "small", {**_ALONE, "dtype": FLOATS}, strength=1, settings=SMALL, tier="quick"),
+    Group("exact", "small", {**RECTIFIED, **EXACT_2, "shard": MAPS}, (), 1, SMALL | INTEGERS, "quick"),
+    Group("dense", "mix", cross=None),
+    *batches("T", FAST, {"limit": {**OFF, **CAPPED}}, ("dtype", "shard", "norm"), 1),
+    Group(
+        "exact",
+        "map",
+        {**RECTIFIED, **EXACT_2, "shard": MAPS},
+        strength=1,
+        settings=INTEGERS,
+        fallbacks=OR_SMOOTH,
+    ),
+    Group("edge", "map", {"edge": MAP_EDGES, "shard": OFF}, strength=1),
+    Group("edge", "norm", {"edge": _NORMED, "norm": NORM, "dtype": FLOATS}),
+    Group("edge", "caps", {"data": only(EDGES, "loud", "poisoned", "vanishing"), **_CAPPED}, strength=1),
+    Group("precision", "caps", {**_CAPPED, "norm": OFF, "dtype": FLOATS}, settings=ONE_HOT),
+    # Under a cap far above most values, a tanh must be accurate near 0.
+    Group(
+        "precision",
+        "wide_caps",
+        {**PLAIN_2, "dtype": FLOATS},
+        settings=ONE_HOT | {"gate_softcap": 30.0, "up_softcap": 50.0},
+    ),
+    Group("dense", "tiles", {"sizes": TILES, **PLAIN_2}, strength=1, settings=FEW_EXPERTS | NORM["norm"]),
+    Group("dense", "long", {"size": only(LONG, "T1024", "I4096", "k32", "all128"), **_ALONE}, strength=1),
+    twins(_TWIN, {"gate_cap": {"gate_softcap": 1.0}, "up_cap": {"up_softcap": 1.0}}, BFLOAT16_ONLY),
+    replace(
+        twins(_TWIN | {"norm_epsilon": 1.0}, {"epsilon": {"norm_epsilon": 0.125}}, BFLOAT16_ONLY),
+        name="norm_twin",
+    ),
+)
+
 GENERATORS = {
     "Experts": Generator(
         defaults=DEFAULTS,
         options={"dtype": {**FLOATS, **_MIXED_TYPES}, **OPTIONS},
+        later_options={2: OPTIONS_2},
+        later_defaults=experts_data.LATER_DEFAULTS,
         conflicts=CONFLICTS,
         groups=[
             Group("dense", "small", cross=("dtype", "activation"), strength=1, settings=SMALL, tier="quick"),
@@ -135,6 +195,7 @@ GENERATORS = {
                 since=2,
                 keeps=("E", "k"),
             ),
+            *_OPSET_2,
         ],
         finish=experts_data.finish,
         signature=experts_data.signature,

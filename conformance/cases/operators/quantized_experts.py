@@ -1,6 +1,6 @@
 """Cases of QuantizedExperts. Widths are rounded up to whole blocks, so most groups keep blocks small."""
 
-from moespec.conformance.cases import experts_data
+from moespec.conformance.cases import experts_data, formats, quantized_experts_groups
 from moespec.conformance.cases.experts_factors import (
     CONFLICTS,
     DEFAULTS,
@@ -14,6 +14,7 @@ from moespec.conformance.cases.experts_factors import (
     MANY_ROWS,
     ONE_HOT,
     OPTIONS,
+    OPTIONS_2,
     OR_SMOOTH,
     PAIRS,
     PAST_INT32,
@@ -107,7 +108,9 @@ GENERATORS = {
             "activation_bits": {**OFF, **_A8},
             **OPTIONS,
         },
-        conflicts=CONFLICTS,
+        later_options={2: {**formats.OPTIONS, **OPTIONS_2}},
+        later_defaults=experts_data.LATER_DEFAULTS | formats.LATER_DEFAULTS,
+        conflicts=[*CONFLICTS, *formats.CONFLICTS],
         groups=[
             Group("dense", "small", _ROWS, ("dtype", "activation"), 1, SMALL, "quick"),
             Group("dense", "small", {"block_size": only(_BLOCKS, "block32")}, settings=SMALL, tier="quick"),
@@ -213,10 +216,12 @@ GENERATORS = {
                 since=2,
                 keeps=("E", "k"),
             ),
+            *quantized_experts_groups.GROUPS,
         ],
         finish=experts_data.finish,
         signature=experts_data.signature,
         draw=experts_data.draw,
+        encode=experts_data.encode,
         needs=experts_data.needs,
         place=experts_data.place,
         products=experts_data.PRODUCTS,

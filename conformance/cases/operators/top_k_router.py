@@ -1,8 +1,11 @@
 """Cases of TopKRouter. None is exact, since no score is."""
 
+from itertools import product
+
 import numpy as np
 
 from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.conditions import Point
 from moespec.conformance.cases.factors import (
     FLOATS,
     OFF,
@@ -13,6 +16,8 @@ from moespec.conformance.cases.factors import (
     flag,
     float32s,
     levels,
+    of_opset_2,
+    only,
     past,
     tuning_ranges,
     twins,
@@ -20,6 +25,7 @@ from moespec.conformance.cases.factors import (
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
 from moespec.conformance.cases.models import MODELS
 from moespec.conformance.cases.random import Random, Shape
+from moespec.conformance.cases.routing import expert_ids
 from moespec.spec.tensors import Array, Tensors
 
 _ROWS = (
@@ -35,6 +41,29 @@ _ROWS = (
     "close",
     "ascending",
 )
+# A sigmoid of -12.9 is 2.5e-6, of which LFM2's epsilon is a large part.
+_BEST_LOGITS: tuple[float, ...] = (
+    -150,
+    -100,
+    -85,
+    -70,
+    -60,
+    -46,
+    -35,
+    -28,
+    -22,
+    -18,
+    -16,
+    -14,
+    -12.9,
+    -11,
+    -9,
+    -7,
+    -5,
+    -3,
+    -1,
+)
+_BEST_LOGITS += (0, 1, 3, 5, 8, 11, 14, 17, 19.5, 21, 25, 45, 87, 90, 200, 10000)
 
 
 def _logits(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
@@ -71,6 +100,10 @@ def _logits(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
         case "close":
             # Neither scores nor float32 logits survive rounding to 16 bits, and float32 scores do.
             logits = random.permutations(shape) / 8192 + (dtype == "float32")
+        case "whole_range":
+            # Each token has another best logit, since exp, softplus and epsilon act differently at each.
+            best = np.resize(random.shuffled(_BEST_LOGITS), (T, 1)) + random.uniform(-0.2, 0.2, (T, 1))
+            logits += best - logits.max(axis=1, keepdims=True)
         case "ascending":
             logits.sort(axis=1)
     return logits
@@ -78,7 +111,7 @@ def _logits(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
 
 def _bias(random: Random, s: Settings) -> Array:
     E = s["E"]
-    bias = random.normal((E,), 0.2 if s["score"] == "sigmoid" else 1 / E)
+    bias = random.normal((E,), 1 if s["bias_on_logits"] else 1 / E if s["score"] == "softmax" else 0.2)
     if s["logits"] != "normal":
         bias = random.choices(bias[: 2 + E // 16], (E,))  # or no tie would survive it
     match s["bias"]:
@@ -96,12 +129,23 @@ def _bias(random: Random, s: Settings) -> Array:
 
 
 def _draw(s: Settings, rank: int, random: Random) -> Tensors:
-    return {"logits": _logits(random, s["logits"], (s["T"], s["E"]), s["dtype"]), "bias": _bias(random, s)}
+    inputs = {"logits": _logits(random, s["logits"], (s["T"], s["E"]), s["dtype"]), "bias": _bias(random, s)}
+    if s["given_ids"]:
+        inputs["given_ids"] = expert_ids(random, s["given_ids"], (s["T"], s["k"]), s["E"])
+    return inputs
 
 
 def _signature(s: Settings, rank: int) -> Signature:
     bias: Signature = {"bias": ("float32", (s["E"],))} if s["bias"] else {}
-    return {"logits": (s["dtype"], (s["T"], s["E"])), **bias}
+    given: Signature = {"given_ids": ("int32", (s["T"], s["k"]))} if s["given_ids"] else {}
+    return {"logits": (s["dtype"], (s["T"], s["E"])), **bias, **given}
+
+
+def _place(point: Point) -> Settings:
+    return {
+        "bias": "small" if point["present(bias)"] else None,
+        "given_ids": "mixed" if point.get("present(given_ids)") else None,
+    }
 
 
 def _finish(s: Settings, random: Random) -> None:
@@ -179,6 +223,111 @@ _TWINS: Factor = {
 _NO_OPTIONS: Factors = {name: OFF for name in _OPTIONS if name != "dtype"}
 _ASSORTED = {"logits": "assorted", "T": range(48, 80)}
 
+_SOFTPLUS = levels("score", ("sqrt_softplus",))
+_CHOICES: Factor = {
+    "logit_bias": {"bias": "small", "bias_on_logits": 1},
+    "given_ids": {"given_ids": ("distinct", "mixed", "mixed")},
+}
+# The first shows at ordinary logits, and the others only at low ones.
+_EPSILONS: Factor = {
+    label: {"normalize": 1, "epsilon": float32s(*values)}
+    for label, values in (("epsilon", (0.125, 0.3, 1)), ("epsilon_6", (1e-6,)), ("epsilon_20", (1e-20,)))
+}
+_OPTIONS_2: Factors = {
+    "score": {**_OPTIONS["score"], **_SOFTPLUS},
+    "normalize": {**_OPTIONS["normalize"], **only(_EPSILONS, "epsilon")},
+    "bias": {**only(_OPTIONS["bias"], "", "bias"), **_CHOICES},
+}
+_GIVEN: Factor = {
+    **levels("given_ids", ("no_expert", "repeated", "dropped", "ends")),
+    "no_tokens": {"T": 0},
+    "E1024": _LONG["E1024"],
+    "k32": _LONG["k32"],
+}
+_MODELS_2: Factor = {
+    "lfm2": {"E": 32, "k": 4, "score": "sigmoid", "bias": "small", **_EPSILONS["epsilon_6"]},
+    "deepseek_v4": {
+        "E": 256,
+        "k": 6,
+        "score": "sqrt_softplus",
+        "bias": "small",
+        "normalize": 1,
+        "scale": 1.5,
+    },
+    "deepseek_v4_hash": {
+        "E": 256,
+        "k": 6,
+        "score": "sqrt_softplus",
+        "given_ids": "distinct",
+        "normalize": 1,
+        "scale": 1.5,
+    },
+}
+_TWINS_2: Factor = {
+    **_SOFTPLUS,
+    "logit_bias": {"bias_on_logits": 1},
+    "epsilon": {"epsilon": 0.25},
+    "other_epsilon": {"epsilon": 0.5},
+}
+_WHOLE_RANGE: Settings = {"logits": "whole_range", "T": range(70, 100)}
+_OPSET_2 = of_opset_2(
+    Group("dense", "small", cross=None, strength=1, settings={"T": range(3, 9)}, tier="quick"),
+    Group(
+        "precision",
+        "small",
+        {"normalize": only(_EPSILONS, "epsilon_6")},
+        ("score",),
+        1,
+        _WHOLE_RANGE | {"T": 35, "E": 8},
+        "quick",
+    ),
+    Group("dense", "mix", cross=None),
+    *batches(
+        "T", {"E": (8, 32, 64, 256), "k": (1, 2, 4, 6, 8)}, cross=("dtype", "score", "bias"), strength=1
+    ),
+    Group("edge", "assorted", cross=("dtype", "score", "normalize", "bias"), settings=_ASSORTED),
+    Group(
+        "edge",
+        "at",
+        {"edge": _EDGES, "score": _SOFTPLUS, "bias": only(_OPTIONS["bias"], "", "bias")},
+        strength=1,
+        settings=_ASSORTED,
+    ),
+    Group(
+        "edge",
+        "given",
+        {"edge": _GIVEN, "bias": OFF, "groups": OFF},
+        strength=1,
+        settings=_ASSORTED | {"given_ids": "mixed"},
+    ),
+    Group(
+        "edge",
+        "logit_bias",
+        {
+            "data": {
+                **levels("bias", ("negative", "large", "poisoned")),
+                **_FINE,
+                **only(_EDGES, "ties", "minus_infinity"),
+            },
+            "bias": OFF,
+            "groups": OFF,
+        },
+        strength=1,
+        settings=_CHOICES["logit_bias"],
+    ),
+    Group(
+        "precision",
+        "whole_range",
+        {"normalize": {**_OPTIONS["normalize"], **_EPSILONS}},
+        ("dtype", "score"),
+        settings=_WHOLE_RANGE,
+    ),
+    Group("precision", "fine", {"data": {**_FINE, **_SWAMPED}, "score": _SOFTPLUS, "bias": OFF}, strength=1),
+    Group("edge", "long", {"size": _LONG, "score": _SOFTPLUS}, ("bias",), 1, _ASSORTED),
+    twins({"T": 24, "E": 32, "k": 4, "bias": "small", "normalize": 1}, _TWINS_2, only(FLOATS, "float32")),
+    Group("model", "", {"model": _MODELS_2, **_NO_OPTIONS}, settings={"T": range(100, 200)}),
+)
+
 GENERATORS = {
     "TopKRouter": Generator(
         defaults={
@@ -189,6 +338,9 @@ GENERATORS = {
             "bias": None,
         },
         options=_OPTIONS,
+        later_options={2: _OPTIONS_2},
+        later_defaults={"given_ids": None},
+        conflicts=list(product(("max", "top2_sum"), _CHOICES)),
         groups=[
             Group("dense", "small", strength=1, cross=None, settings={"T": range(3, 9)}, tier="quick"),
             Group("edge", "small", settings={**_ASSORTED, "T": 16, "E": range(8, 20)}, tier="quick"),
@@ -233,10 +385,11 @@ GENERATORS = {
                 4,
                 since=2,
             ),
+            *_OPSET_2,
         ],
         finish=_finish,
         signature=_signature,
         draw=_draw,
-        place=lambda point: {"bias": "small" if point["present(bias)"] else None},
+        place=_place,
     )
 }
