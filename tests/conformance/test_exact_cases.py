@@ -1,6 +1,7 @@
 """An exact case has one conforming result. A kernel that takes every liberty at random must still give it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,6 +67,10 @@ class Liberties:
         step = self.nudged(super().step(rows))
         return self.intermediate(step) if self.op == "QuantizedExperts" else step
 
+    def peaks(self, blocks):
+        """In place of the allowances of the scale and of the quotient."""
+        return self.nudged(super().peaks(blocks))
+
     def activation_block(self, width):
         widest = super().activation_block(width)
         return self.random.choice([size for size in (1, 2, 16, 32, widest) if widest % size == 0])
@@ -76,24 +81,28 @@ class Liberties:
         return product
 
 
-def with_liberties(case, inputs):
-    kernel = type("Liberal", (Liberties, KERNELS[case.op]), {})
+# Between them, these make each choice that a scheme leaves.
+SCHEME_STYLES = [
+    replace(FLOAT32, mx_rule="floor", code_ties="away", peak_floor=2**-9, weighs_codes=True),
+    replace(FLOAT32, mx_rule="nearest", code_ties="zero", quotients="reciprocal", scales_after=True),
+]
+
+
+def differing_outputs(case, liberties=Liberties):
+    inputs, attrs = case.inputs(), operator(case.op).with_defaults(case.attrs)
+    golden, kernel = reference(case.op, inputs, attrs), type("Liberal", (liberties, KERNELS[case.op]), {})
+    styles = [FLOAT32, *SCHEME_STYLES * (attrs.get("activation_scheme", "none") != "none")]
     with np.errstate(all="ignore"):
-        return kernel(inputs, operator(case.op).with_defaults(case.attrs), FLOAT32, {}).run_ranks()
-
-
-def differing_outputs(case):
-    inputs = case.inputs()
-    golden = reference(case.op, inputs, case.attrs)
-    pairs = zip(with_liberties(case, inputs), golden, strict=True)
-    return [name for got, wanted in pairs for name in wanted if not np.array_equal(got[name], wanted[name])]
+        results = [kernel(inputs, attrs, style, {}).run_ranks() for style in styles]
+    pairs = [pair for ranks in results for pair in zip(ranks, golden, strict=True)]
+    return sorted({name for got, wanted in pairs for name in wanted if (got[name] != wanted[name]).any()})
 
 
 @pytest.mark.parametrize("op", ARITHMETIC)
 def test_no_permitted_rounding_changes_an_exact_result(op):
     # These two groups are the data of the others at thousands of tokens, which take minutes here.
-    cases = [case for case in suite("full", ops=[op]) if case.exact]
-    cases = [case for case in cases if case.group not in ("tuned", "rows") or "_to192" in case.id]
+    cases = [case for case in suite("full", ops=[op], opset=2) if case.exact]
+    cases = [case for case in cases if not case.group.endswith(("tuned", "rows")) or "_to192" in case.id]
     assert cases
     assert [case.id for case in cases if differing_outputs(case)] == []
 
