@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from moespec.spec.tensors import BFLOAT16, Attrs, Tensors
+from moespec.spec.tensors import BFLOAT16, Attrs, Tensors, dtype_of
 from .expectation import Expectation
 from .options import OPTIONS, checked_options
 from .verdict import CANNOT_TELL, ConformanceWarning, Failure, InconclusiveError, Verdict
@@ -97,6 +97,8 @@ def _as_array(tensor: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         return tensor
+    if tensor.dtype == torch.float8_e4m3fn:
+        return tensor.detach().view(torch.uint8).numpy(force=True).view(dtype_of("float8_e4m3fn"))
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
     return tensor.numpy(force=True)

@@ -4,22 +4,37 @@ from dataclasses import replace
 
 import numpy as np
 
+from moespec.spec import elements
+from moespec.spec.activation_schemes import ActivationScheme
 from moespec.spec.tensors import Array
+from .accumulator import truncation, truncation_bound
+from .codes import Coded, Codes
 from .estimate import Estimate, quotient, repetition
-from .float_types import FLOAT32, TF32, FloatType, float_type
-from .functions import DIVISION_RELATIVE, Activation
+from .float_types import FLOAT32, TF32, FloatType, float_type, is_power_of_two
+from .functions import DIVISION_RELATIVE, ROOT_RELATIVE, Activation
 from .matrices import Matrices
+from .ways import Way
 
 INT8_PEAK = 127
+_LEAST_LEVEL, _LARGEST_LEVEL = 2.0**-9, 448
+_GOLDEN_WAY = Way()
 _PROBED_PAIRS = np.triu_indices(9, 1)
 
 
 class Arithmetic:
     """Bounds every conforming kernel at once. ``site`` names a rounding that a kernel may take or leave."""
 
-    def __init__(self, storage: FloatType, *, tf32: bool = False) -> None:
+    def __init__(
+        self, storage: FloatType, *, tf32: bool = False, fp8_run: float = 0, way: Way = _GOLDEN_WAY
+    ) -> None:
+        """With the option fp8_accumulator, ``fp8_run`` is the most products that it may add up."""
         self.storage = storage
         self.tf32 = tf32
+        self.fp8_run = fp8_run
+        self.way = way
+
+    def in_way(self, way: Way) -> "Arithmetic":
+        return Arithmetic(self.storage, tf32=self.tf32, fp8_run=self.fp8_run, way=way)
 
     def read(self, array: Array) -> Estimate:
         """An input: exact, except that a subnormal may flush, and that an infinity specifies nothing."""
@@ -75,9 +90,56 @@ class Arithmetic:
             sizes * (scale.bound + rounding),
             sizes**2 * (scale.variance + rounding**2 / 3),
         )
-        if scale.reach.max() * (INT8_PEAK + 1) > self.storage.largest:
-            weights = weights.within(self.storage, weights.reach)
-        return weights.arranged(lambda array: array.reshape(len(codes), -1))
+        return self._in_range(weights, scale)
+
+    def dequantize_floats(self, levels: Array, scales: Array, whole: Array | None) -> Estimate:
+        """The same for E4M3 and E2M1, with a tensor scale [rows, 1]. Their scales do not flush."""
+        scale = self._float_scale(scales[..., None])
+        if whole is not None:
+            scale = scale.times(self._float_scale(whole[..., None]))
+            error = self.storage.spacing(scale.reach) / 2 * (self.storage != FLOAT32) * (scale.reach > 0)
+            scale = scale.widened(error, error**2 / 3).within(self.storage, scale.reach)
+        rounding = (self.storage.unit + 2 * FLOAT32.unit) * scale.reach
+        rounding *= ~is_power_of_two(scale.value) | (scale.bound > 0)
+        weights, error = Estimate(levels * scale.value), scale.bound + rounding
+        if error.any():
+            sizes = np.abs(levels)
+            weights = Estimate(weights.value, sizes * error, sizes**2 * (scale.variance + rounding**2 / 3))
+        if ((np.abs(scale.value) - error) * _LEAST_LEVEL < self.storage.tiny).any():
+            sizes = np.abs(weights.value)
+            flushed = np.where(sizes - weights.bound < self.storage.tiny, sizes, 0.0)
+            weights = weights.widened(flushed, flushed**2)
+        return self._in_range(weights, scale)
+
+    def quantize(self, rows: Estimate, scheme: ActivationScheme, calibrated: Array, site: str) -> Estimate:
+        """Rows, which are "x" or "h", under a scheme. ``calibrated`` has a scale for each."""
+        coded = self.round_operand(Codes(rows, scheme, calibrated, self.way).golden())
+        crowded = repetition(rows.value, self.storage)[0] & coded.bound.any(axis=1)
+        return Coded(
+            coded.value, coded.bound, np.where(crowded[:, None], np.nan, coded.variance), coded.shared
+        )
+
+    def round_operand(self, rows: Estimate) -> Estimate:
+        """What codes stand for may round to the storage type, which often holds it."""
+        rounded = self.round(rows, "operand")
+        return replace(rounded, variance=np.minimum(rounded.variance, rounded.bound**2))
+
+    def normalize(self, y: Estimate, epsilon: float) -> Estimate:
+        """Each row over the root of its mean square plus ``epsilon``."""
+        width, (_, bound, variance, shared) = y.value.shape[1], y.fields()
+        size, relative = np.abs(y.value), norm_allowance(width)
+        least, squares, most = (
+            (each * each).sum(axis=1, keepdims=True) for each in (np.maximum(size - bound, 0), size, y.reach)
+        )
+        factor = (squares / width + epsilon) ** -0.5
+        highest = np.maximum(least / width + epsilon - 2 * FLOAT32.tiny, 0) ** -0.5 * (1 + relative)
+        lowest = (most / width + epsilon) ** -0.5 * (1 - relative)
+        of_root = np.vecdot(size * size, variance) * (factor[:, 0] / width) ** 2 + shared.mean(axis=1)
+        spread = of_root[:, None] * factor**4 + (relative * factor) ** 2 / 3
+        normed = y.times(Estimate(factor, np.maximum(highest - factor, factor - lowest), spread, spread))
+        # However little is known of the root, no element exceeds it by more than that of the width.
+        ceiling = np.abs(normed.value) + width**0.5 * (1 + 2 * relative) + 0 * highest
+        return replace(normed, bound=np.minimum(normed.bound, ceiling)).within(FLOAT32, most)
 
     def coarsen(self, rows: Estimate, block: int, site: str) -> Estimate:
         """Rows that may be quantised to int8, in blocks of at most ``block`` elements."""
@@ -108,9 +170,9 @@ class Arithmetic:
         integers: bool = False,
     ) -> Estimate:
         """The dot products, in any order, in an accumulator that may begin as large as ``start``."""
-        rows = self._operand(rows)
+        coded, rows = isinstance(rows, Coded), self._operand(rows)
         count, depth = rows.value.shape
-        value, absolute, bound, inherited, of_weights = np.zeros((5, count, matrices.width))
+        value, absolute, bound, inherited, of_weights, energy = np.zeros((6, count, matrices.width))
         first, second = (pick * (min(matrices.width, 64) - 1) // 8 for pick in _PROBED_PAIRS)
         covariance = np.zeros((count, len(first)))
         _, row_bound, row_variance, row_shared = rows.fields()
@@ -120,6 +182,8 @@ class Arithmetic:
             sizes = np.abs(weights.value).T
             value[run, results] = rows.value[run] @ weights.value.T
             absolute[run, results] = reach[run] @ sizes
+            if self.fp8_run:
+                energy[run, results] = rows.value[run] ** 2 @ (sizes * sizes)
             if not rows.is_exact:
                 bound[run, results] = row_bound[run] @ sizes
                 inherited[run, results] = row_variance[run] @ (sizes * sizes)
@@ -141,9 +205,14 @@ class Arithmetic:
             overlap = squared[:, first != second].sum(axis=1) / max(1, np.count_nonzero(first != second))
             overlap += quotient(row_shared.sum(axis=1), row_variance.sum(axis=1)) ** 2
             shared = np.sqrt(np.minimum(overlap, 1))[:, None] * inherited
-            if not integers:
+            if not (integers or coded):
                 crowded, _ = repetition(rows.value * (row_bound > 0), self.storage)
                 variance[crowded] = np.nan
+        if self.fp8_run:
+            length = int(min(self.fp8_run, depth))
+            loss, scatter = truncation(value, absolute, energy, depth, length)
+            bound += truncation_bound(largest, length)
+            variance += scatter + (loss * value) ** 2
         return Estimate(value, bound, variance, shared).within(FLOAT32, largest)
 
     def total(self, terms: Estimate) -> Estimate:
@@ -163,6 +232,17 @@ class Arithmetic:
         # A fused multiply-add spares a rounding; a term that is alone is not added to anything.
         return summed if terms.value.shape[1] == 1 else self.round(summed.in_float32(), "sum")
 
+    def _float_scale(self, scales: Array) -> Estimate:
+        given = self.read(scales)
+        error = np.abs(self.storage.nearest(given.value) - given.value)
+        return given.widened(error, error**2).within(self.storage, np.abs(given.value))
+
+    def _in_range(self, weights: Estimate, scale: Estimate) -> Estimate:
+        """Blocks of weights as rows."""
+        if scale.reach.max() * _LARGEST_LEVEL > self.storage.largest:
+            weights = weights.within(self.storage, weights.reach)
+        return weights.arranged(lambda array: array.reshape(len(array), -1))
+
     def _operand(self, number: Estimate) -> Estimate:
         """With the tf32 option, an operand of a dot product may be rounded or cut to 10 mantissa bits."""
         if not self.tf32:
@@ -178,9 +258,15 @@ def common_factor(number: Estimate) -> Estimate:
     return replace(column, shared=column.variance)
 
 
+def norm_allowance(width: int) -> float:
+    """Of a norm's factor: half of the mean square's relative error, a root and a division."""
+    return ((width + 2) * FLOAT32.unit + DIVISION_RELATIVE) / 2 + ROOT_RELATIVE + DIVISION_RELATIVE
+
+
 def block_peaks(magnitudes: Array, block: int) -> Array:
-    count, depth = magnitudes.shape
-    return np.repeat(magnitudes.reshape(count, depth // block, block).max(axis=2), block, axis=1)
+    """The last block may be smaller."""
+    peaks = elements.in_blocks(magnitudes, block).max(axis=2)
+    return np.repeat(peaks, block, axis=1)[:, : magnitudes.shape[1]]
 
 
 def _partial_sum_energy(terms: Array) -> Array:

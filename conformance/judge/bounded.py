@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import tee
 
 import numpy as np
@@ -11,12 +11,13 @@ from moespec.spec.tensors import Array, Tensors, round_to
 from .arithmetic import Arithmetic
 from .census import Census, far_from_witnesses
 from .comparisons import error_over_bound
-from .estimate import Estimate, repetition
+from .estimate import Estimate, quotient, repetition
 from .evidence import Evidence, Probe
 from .float_types import FLOAT32, float_type
 from .narrowing import Narrowing
 from .statistics import RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import CANNOT_TELL, Failure, Verdict
+from .ways import Way, descend
 from .witnesses import Witness, extreme_witnesses, ideal, varied_witnesses
 
 KEPT_ELEMENTS = 2**22
@@ -27,6 +28,8 @@ ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 2
 """With fewer degrees of freedom, one witness says little about another kernel, and needs a margin."""
 SCALE_MARGIN = 4
 """Its common factor is only one figure, and so always needs a margin."""
+WAYS_TRIED = 3
+"""Beside the golden way, and only if that does not fit."""
 _LOST = "this token has lost its result, which is no larger than its permitted error; scale the data up"
 _BY_TOKEN = ("token variance", "outlier")
 
@@ -52,29 +55,77 @@ class Bounded:
     """So large that a failure must not take many more passes over the call."""
     suite: int
     probe: Probe | None
+    places: Array | None
+    ways: Sequence[Way]
+    """A whole call is held to one of them. The first is that of ``arithmetic``."""
+    cures: tuple[str, ...]
     unspecified: Array = field(init=False)
     """Which tokens were, in the last judgement."""
     _kept: dict[int, Iterator[Estimate]] = field(default_factory=dict, init=False)
-
-    @property
-    def cures(self) -> tuple[str, ...]:
-        return ("tf32",) if self.depth and not self.large else ()
+    _others: dict[Way, "Bounded"] = field(default_factory=dict, init=False)
+    _worst_token: int = field(default=0, init=False)
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         output = outputs[self.rank][self.output]
+        if len(self.ways) < 2 or self.exact or not self.count:
+            return self._verdict(output)
+        return self._in_the_best_way(output)
+
+    def _in_the_best_way(self, output: Array) -> Verdict:
+        """No witness runs until it is known which way the kernel took."""
+        if (verdict := self._verdict(output, hasty=True)).passed:
+            return verdict
+        samples = [self._near(self._worst_token, output)[1]] if self.large else self.blocks
+
+        @cache
+        def distance(way: Way) -> float:
+            return sum(self._in(way)._distance(output, rows) for rows in samples)
+
+        ranked = sorted(descend(self.ways, distance) if self.large else self.ways, key=self.ways.index)
+        ranked.sort(key=distance)
+        # A way that is much further off than the nearest is not the one that the kernel took.
+        near = [way for way in ranked if distance(way) <= 2 * distance(ranked[0])]
+        for way in [way for way in near if way != self.ways[0]][: 1 if self.large else WAYS_TRIED]:
+            if (verdict := self._in(way)._verdict(output, hasty=True)).passed:
+                return verdict
+        return self._in(ranked[0])._verdict(output)
+
+    def _in(self, way: Way) -> "Bounded":
+        if way == self.ways[0]:
+            return self
+        if way not in self._others:
+            self._others[way] = replace(self, arithmetic=self.arithmetic.in_way(way), ways=())
+        return self._others[way]
+
+    def _distance(self, output: Array, rows: slice) -> float:
+        """The sum over the tokens of their relative squared errors. None counts for more than 1."""
+        value, got = next(iter(self.model(ideal(self.arithmetic), rows))).value, self._got(output, rows)
+        errors, sizes = (np.vecdot(each, each) for each in (got - value, np.abs(got) + np.abs(value)))
+        return float(np.fmin(quotient(errors, sizes), 1).sum())
+
+    def _got(self, output: Array, rows: slice) -> Array:
         tokens = output.reshape(-1, output.shape[-1])
+        return tokens[rows if self.places is None else self.places[rows]].astype(np.float64)
+
+    def _token_index(self, token: int, output: Array) -> tuple[int, ...]:
+        row = token if self.places is None else self.places[token]
+        return tuple(map(int, np.unravel_index(row, output.shape[:-1])))
+
+    def _verdict(self, output: Array, *, hasty: bool = False) -> Verdict:
+        """If ``hasty``, a statistic past its plain limit fails."""
         tally, census = Tally(self.count, output.shape[-1]), Census(self.count)
         worst: Failure | None = None
-        ratio, wrong, keep = 0.0, 0, self.count * output.shape[-1] <= KEPT_ELEMENTS
+        ratio, wrong, worst_token = 0.0, 0, 0
+        keep = self.count * output.shape[-1] <= KEPT_ELEMENTS
         for rows in self.blocks:
-            got = tokens[rows].astype(np.float64)
+            got = self._got(output, rows)
             golden = _best_fit(self._goldens(rows, keep), got)
             ratios = error_over_bound(golden, got)
             wrong += int((ratios > 1).sum())
             token, column = np.unravel_index(ratios.argmax(), ratios.shape)
             if ratios[token, column] > ratio:
-                ratio = float(ratios[token, column])
-                index = (*_token_index(rows.start + token, output), int(column))
+                ratio, worst_token = float(ratios[token, column]), rows.start + int(token)
+                index = (*self._token_index(worst_token, output), int(column))
                 figures = (float(each[token, column]) for each in (golden.value, got, golden.bound))
                 worst = Failure(self.rank, self.output, "", "", index, *figures)
             if not self.exact:
@@ -84,11 +135,17 @@ class Bounded:
         failures = (
             (self._beyond_bounds(worst, wrong, self.count * output.shape[-1]),) if wrong and worst else ()
         )
-        if self.exact or (failures and (self.suite < 2 or not self.large)):
+        self._worst_token = worst_token if wrong else tally.worst_token if self.count else 0
+        if self.exact or (failures and (self.suite < 2 or not self.large or hasty)):
             return Verdict(failures, ratio if failures else 0.0)
         notes = () if failures else tuple(census.notes(self.output, tally.degrees_of_freedom))
         if self.suite < 2 or not self.count:
             return replace(self._statistical_verdict(tally, output), error_over_bound=ratio, notes=notes)
+        if hasty and tally.degrees_of_freedom:
+            statistics = tally.statistics()
+            plain = {rule: statistic.limit for rule, statistic in statistics.items()}
+            if not (verdict := self._held_to(plain, statistics, output)).passed:
+                return verdict
         verdict = self._closer_verdict(tally, census, output, failures)
         return replace(verdict, error_over_bound=ratio, notes=notes)
 
@@ -113,12 +170,15 @@ class Bounded:
         # A small call is judged again with the option, which tells for certain.
         return verdict.cured_by(["tf32"]) if self.large and narrowing.is_like_tf32 else verdict
 
-    def _sample(self, token: int, output: Array) -> Evidence:
-        """The tokens near this one, in its block."""
+    def _near(self, token: int, output: Array) -> tuple[slice, slice]:
+        """The token's block, and the tokens near it there."""
         block = next(rows for rows in self.blocks if token < rows.stop)
         size = max(SAMPLE_TOKENS, SAMPLE_ELEMENTS // output.shape[-1])
         start = max(block.start, min(token - size // 2, block.stop - size))
-        rows = slice(start, min(start + size, block.stop))
+        return block, slice(start, min(start + size, block.stop))
+
+    def _sample(self, token: int, output: Array) -> Evidence:
+        block, rows = self._near(token, output)
         if self._kept:
             golden = next(self._goldens(block, keep=True))[rows.start - block.start : rows.stop - block.start]
         else:
@@ -128,7 +188,7 @@ class Bounded:
             result = next(iter(self.model(arithmetic, rows)))
             return np.asarray(result.value + 0 * result.bound)
 
-        got = output.reshape(-1, output.shape[-1])[rows].astype(np.float64)
+        got = self._got(output, rows)
         return Evidence(rows, golden, got, self.arithmetic, result_of, self.rank, self.output)
 
     def _doubt(self, census: Census, output: Array) -> Failure | None:
@@ -144,7 +204,7 @@ class Bounded:
         return None
 
     def _cannot_tell(self, token: int, output: Array, detail: str) -> Failure:
-        return Failure(self.rank, self.output, CANNOT_TELL, detail, _token_index(token, output))
+        return Failure(self.rank, self.output, CANNOT_TELL, detail, self._token_index(token, output))
 
     def _goldens(self, rows: slice, keep: bool) -> Iterator[Estimate]:
         """Each is computed when it is first asked for."""
@@ -204,7 +264,7 @@ class Bounded:
             at = int((observed / limit).argmax())
             closest = max(closest, float(observed[at] / limit[at]))
             if observed[at] > limit[at]:
-                index = _token_index(at, output) if rule in _BY_TOKEN else ()
+                index = self._token_index(at, output) if rule in _BY_TOKEN else ()
                 detail, got, bound = RULES[rule].format(at), float(observed[at]), float(limit[at])
                 failures.append(Failure(self.rank, self.output, rule, detail, index, got=got, bound=bound))
         variance = float(statistics["variance"].observed)
@@ -282,7 +342,3 @@ def _best_fit(goldens: Iterator[Estimate], got: Array) -> Estimate:
 def _misfit(golden: Estimate, got: Array) -> tuple[Array, Array]:
     squares = np.where(golden.variance > 0, (got - golden.value) ** 2 / golden.variance, 0.0)
     return np.maximum(error_over_bound(golden, got).max(axis=1), 1), squares.mean(axis=1)
-
-
-def _token_index(token: int, output: Array) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(token, output.shape[:-1])))

@@ -10,8 +10,24 @@ from .comparisons import blocks
 from .estimate import Estimate
 from .evidence import Probe
 from .float_types import float_type
+from .ways import Way
 
 LARGE_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True)
+class Liberties:
+    """What an activation scheme leaves to a kernel."""
+
+    ways: Sequence[Way] = ()
+    """The golden one first."""
+    fp8_run: float = 0
+    """How many products share their scales, if the activations are E4M3."""
+    cures: tuple[str, ...] = ()
+    """The options that would give it more."""
+
+
+_NONE = Liberties()
 
 
 @dataclass(frozen=True)
@@ -28,8 +44,12 @@ class JudgedCall:
     def inputs(self) -> Tensors:
         return self.ranks[0]
 
-    def arithmetic(self, stored_like: Array) -> Arithmetic:
-        return Arithmetic(float_type(stored_like.dtype), tf32="tf32" in self.options)
+    def arithmetic(self, stored_like: Array, fp8_run: float = 0) -> Arithmetic:
+        return Arithmetic(
+            float_type(stored_like.dtype),
+            tf32="tf32" in self.options,
+            fp8_run=fp8_run if "fp8_accumulator" in self.options else 0,
+        )
 
     def bounded(
         self,
@@ -44,13 +64,22 @@ class JudgedCall:
         rank: int = 0,
         stored_like: Array | None = None,
         probe: Probe | None = None,
+        places: Array | None = None,
+        liberties: Liberties = _NONE,
     ) -> Bounded:
         """The check of an output with the dtype of ``like``, which is by default the storage type too.
 
         A token's intermediates have ``cost`` elements, and the matrices that tokens share have ``weights``.
-        The longest dot product has ``depth`` terms; 0 if there is none, or its operands may be int8.
+        The longest dot product has ``depth`` terms; 0 if there is none, or its operands may be quantised.
+        ``places`` gives the output's row for each token, if they are not its first rows.
         """
-        arithmetic = self.arithmetic(like if stored_like is None else stored_like)
+        arithmetic = self.arithmetic(like if stored_like is None else stored_like, liberties.fp8_run)
+        large = weights + count * cost > LARGE_ELEMENTS
+        inexact = (
+            arithmetic.tf32 or arithmetic.fp8_run or any(w.weighting.place == "h" for w in liberties.ways)
+        )
+        if arithmetic.fp8_run:
+            depth = 0  # Its errors follow the operands' bits, as those of a narrower type do.
         return Bounded(
             rank,
             output,
@@ -59,9 +88,12 @@ class JudgedCall:
             list(blocks(count, cost, weights)),
             arithmetic,
             model,
-            self.exact and not arithmetic.tf32,
+            self.exact and not inexact,
             depth,
-            weights + count * cost > LARGE_ELEMENTS,
+            large,
             self.suite,
             probe,
+            places,
+            liberties.ways,
+            ("tf32",) * (depth > 0 and not large) + liberties.cures,
         )

@@ -6,6 +6,7 @@ how much of it they hold, for all columns at once.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,9 @@ class Influence:
 
     along: Array
     square: Array
+
+    def __getitem__(self, index: Any) -> "Influence":
+        return Influence(self.along[index], self.square[index])
 
     def times(self, factor: Array) -> "Influence":
         return Influence(self.along * factor, self.square * factor**2)

@@ -93,6 +93,15 @@ class Estimate:
         error = FLOAT32.unit * reach + np.minimum(reach, FLOAT32.tiny)
         return self.widened(error, error**2).within(FLOAT32, reach)
 
+    def surely_in(self, number_format: FloatType) -> "Estimate":
+        """The number when it is known to be rounded: mostly one value, and now and then either of two."""
+        value = number_format.nearest(self.value)
+        highest = number_format.nearest_up(self.value + self.bound)
+        lowest = -number_format.nearest_up(self.bound - self.value)
+        may_flush = np.abs(self.value) - self.bound < number_format.tiny
+        bound = np.maximum(np.maximum(highest - value, value - lowest), np.abs(value) * may_flush)
+        return Estimate(value, bound, bound**2).within(number_format, self.reach)
+
     def within(self, number_format: FloatType, reach: Array) -> "Estimate":
         """Unspecified wherever ``reach`` overflows the format."""
         overflows = reach > number_format.largest

@@ -60,6 +60,10 @@ def float_type(dtype: npt.DTypeLike) -> FloatType:
     return {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}[dtype_of(dtype).name]
 
 
+def is_power_of_two(values: Array) -> Array:
+    return np.asarray(np.abs(np.frexp(values)[0]) == 0.5)
+
+
 def round_half_away(values: Array) -> Array:
     rounded: Array = np.trunc(values + np.copysign(0.5, values))
     return rounded

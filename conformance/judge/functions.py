@@ -15,6 +15,11 @@ EXP_RELATIVE = 2.0**-21
 EXP_ABSOLUTE = 2.0**-124
 SIGMOID_RELATIVE = 2.0**-21
 SIGMOID_ABSOLUTE = 2.0**-22
+ROOT_RELATIVE = 2.0**-21
+LOG_RELATIVE = 2.0**-20
+"""Of log(1 + y), which a kernel may compute from a logarithm, a division and a product."""
+TANH_RELATIVE = 2.0**-21
+TANH_ABSOLUTE = 2.0**-20
 GATE_RELATIVE = 2.0**-20
 """For the factor that an activation puts on z: it covers sigmoid, tanh or erf, and their arguments."""
 GATE_ABSOLUTE = 2.0**-20
@@ -61,6 +66,30 @@ def softmax_scores(logits: Array, stored: FloatType) -> tuple[Array, Array]:
     of_exp = EXP_RELATIVE * (1 + argument / 2) + _flushable(logits, stored)
     of_sum = (scores * of_exp).sum(axis=-1, keepdims=True) + logits.shape[-1] * FLOAT32.unit
     return scores, scores * np.expm1(of_exp + of_sum + DIVISION_RELATIVE) + EXP_ABSOLUTE
+
+
+def sqrt_softplus_scores(logits: Array, stored: FloatType) -> tuple[Array, Array]:
+    """The scores and their hard bounds. Softplus passes on no more than exp's relative error."""
+    softplus = np.logaddexp(logits, 0)
+    of_exp = EXP_RELATIVE * (1 + np.minimum(np.abs(logits), 1e3) / 2) / np.maximum(logits, 1)
+    relative = of_exp + LOG_RELATIVE + FLOAT32.unit + _flushable(logits, stored)
+    error, scores = softplus * np.expm1(relative) + EXP_ABSOLUTE, np.sqrt(softplus)
+    highest, lowest = np.sqrt(softplus + error), np.sqrt(np.maximum(softplus - error, 0))
+    return scores, np.maximum(highest - scores, scores - lowest) + ROOT_RELATIVE * highest
+
+
+def soft_cap(cap: float) -> Activation:
+    """tanh passes on no more than its argument's relative error."""
+
+    def allowance(z: Array, result: Array) -> Array:
+        return (TANH_RELATIVE + DIVISION_RELATIVE) * result + TANH_ABSOLUTE * cap * (z > 0)
+
+    return Activation(lambda z: cap * np.tanh(z / cap), allowance)
+
+
+def gate_sigmoid(alpha: float) -> Activation:
+    """silu's factor by itself."""
+    return Activation(lambda z: sigmoid(alpha * z), lambda z, result: GATE_ABSOLUTE + GATE_RELATIVE * result)
 
 
 def activation(name: str, alpha: float = 1.0) -> Activation:

@@ -17,6 +17,8 @@ class Matrices:
     """How many results a row gives."""
     slab: Callable[[int, slice], Estimate]
     """From an expert and a range of results to their weights, [results, depth]."""
+    varied: bool = True
+    """False if the rows share their scales, so that a matrix has few distinct weights."""
 
     def slabs(self, experts: Array, depth: int) -> Iterator[tuple[slice, slice, Estimate]]:
         """Each run of rows with one expert, against each slab of that expert: (rows, results, weights)."""

@@ -109,6 +109,7 @@ class _Narrowed(Witness):
         super().__init__(Arithmetic(like.storage), share=0)
         self._splitter = 2.0 ** (53 - narrow.digits) + 1
         self._hidden: Estimate | None = None
+        self._has_neighbour = narrow != TF32
 
     def round(self, number: Estimate, site: str, target: FloatType | None = None) -> Estimate:
         if site in ("activation", "h"):  # The degrees of freedom know how few of these values matter.
@@ -130,7 +131,9 @@ class _Narrowed(Witness):
             return Estimate(weights + self._nudge(weights))
 
         rows = rows if rows is self._hidden else self._nudged_rows(rows)
-        return super().accumulate(rows, experts, Matrices(matrices.width, slab))
+        # The permitted rounding of a few distinct weights can match their narrower one by chance.
+        nudged = matrices.varied or not self._has_neighbour
+        return super().accumulate(rows, experts, Matrices(matrices.width, slab) if nudged else matrices)
 
     def _nudged_rows(self, rows: Estimate) -> Estimate:
         """A few large or repeated values would give a pattern that a permitted error can match by chance."""

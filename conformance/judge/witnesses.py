@@ -8,8 +8,11 @@ import random
 
 import numpy as np
 
+from moespec.spec.activation_schemes import ActivationScheme
 from moespec.spec.tensors import Array
-from .arithmetic import INT8_PEAK, Arithmetic, block_peaks
+from .accumulator import truncation
+from .arithmetic import INT8_PEAK, Arithmetic, block_peaks, norm_allowance
+from .codes import Codes
 from .estimate import Estimate, quotient
 from .float_types import FLOAT32, TF32, FloatType, float_type
 from .functions import Activation
@@ -27,7 +30,7 @@ class Witness(Arithmetic):
     def __init__(
         self, like: Arithmetic, number: int = 0, *, share: float = 1, lean: int = 0, shifted: bool = False
     ) -> None:
-        super().__init__(like.storage, tf32=like.tf32)
+        super().__init__(like.storage, tf32=like.tf32, fp8_run=like.fp8_run, way=like.way)
         self.number, self.share, self.lean, self.shifted = number, share, lean, shifted
 
     def output(self, values: Array, number_format: FloatType) -> Array:
@@ -55,6 +58,28 @@ class Witness(Arithmetic):
         weights = codes * self.narrow(scales[..., None], "scale").value
         return self.round(Estimate(weights.reshape(len(codes), -1)), "dequantised weight")
 
+    def dequantize_floats(self, levels: Array, scales: Array, whole: Array | None) -> Estimate:
+        def rounded(values: Array, site: str) -> Array:
+            return self.storage.nearest(values) if self._takes(site) else values
+
+        scale = rounded(self.read(scales).value, "scale")
+        if whole is not None:
+            scale = rounded(scale * rounded(self.read(whole).value, "tensor scale"), "both scales")
+        return self.round(
+            Estimate((levels * scale[..., None]).reshape(len(levels), -1)), "dequantised weight"
+        )
+
+    def quantize(self, rows: Estimate, scheme: ActivationScheme, calibrated: Array, site: str) -> Estimate:
+        values = Codes(rows, scheme, calibrated, self.way).simulated(self.lean, computed=site == "h")
+        return self.round_operand(Estimate(values))
+
+    def round_operand(self, rows: Estimate) -> Estimate:
+        return self.round(rows, "operand")
+
+    def normalize(self, y: Estimate, epsilon: float) -> Estimate:
+        root = np.sqrt((y.value**2).mean(axis=1, keepdims=True) + epsilon)
+        return Estimate(y.value / root * (1 + self.lean * norm_allowance(y.value.shape[1])))
+
     def coarsen(self, rows: Estimate, block: int, site: str) -> Estimate:
         if not self._takes(site):
             return rows
@@ -73,7 +98,11 @@ class Witness(Arithmetic):
         count, depth = rows.value.shape
         left, value = self._operand(rows).value, np.zeros((count, matrices.width))
         for run, results, weights in matrices.slabs(experts, depth):
-            value[run, results] = left[run] @ self._operand(weights).value.T
+            right = self._operand(weights).value.T
+            value[run, results] = product = left[run] @ right
+            if self.fp8_run and self.lean < 0:
+                sums = np.abs(left[run]) @ np.abs(right), left[run] ** 2 @ right**2
+                value[run, results] *= 1 - truncation(product, *sums, depth, int(min(self.fp8_run, depth)))[0]
         # An accumulator that truncates, or that adds one value many times, drifts in step with its length.
         return Estimate(value if integers else value * (1 + self.lean * depth * FLOAT32.unit))
 

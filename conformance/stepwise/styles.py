@@ -40,6 +40,7 @@ class Style:
     """With a weight on the input, it quantises x first."""
     tf32: bool = False
     fp8_accumulator: bool = False
+    early_weight: bool = False
     coarse_sigmoid: bool = False
     any_tie: bool = False
     any_order: bool = False
@@ -49,7 +50,7 @@ class Style:
     @property
     def options(self) -> tuple[str, ...]:
         """What a backend of this style has to declare."""
-        names = ("tf32", "fp8_accumulator", "coarse_sigmoid", "any_tie", "any_order")
+        names = ("tf32", "fp8_accumulator", "early_weight", "coarse_sigmoid", "any_tie", "any_order")
         return tuple(name for name in names if getattr(self, name))
 
     def read(self, array: Array) -> Array:
@@ -192,8 +193,16 @@ LOW_PRECISION = Style("low-precision", ALL_ROUNDINGS - {"partial sum"}, int8_blo
 
 STYLES = (
     Style("float64", working_type="float64"),
-    Style("fused", frozenset({"h"}), functions="exp2", slot_order="backward"),
-    Style("every-rounding", ALL_ROUNDINGS, dot_order="sequential", int8_block=0),
+    Style(
+        "fused",
+        frozenset({"h"}),
+        functions="exp2",
+        slot_order="backward",
+        quotients="reciprocal",
+        peak_floor=1e-4,
+        scales_after=True,
+    ),
+    Style("every-rounding", ALL_ROUNDINGS, dot_order="sequential", int8_block=0, mx_rule="nearest"),
     Style(
         "every-rounding-ties-away",
         ALL_ROUNDINGS,
@@ -203,6 +212,9 @@ STYLES = (
         ties_away=True,
         flushes=True,
         cuts_scales=True,
+        code_ties="away",
+        quotients="reciprocal",
+        peak_floor=1e-10,
     ),
     Style(
         "tensor-core",
@@ -211,15 +223,30 @@ STYLES = (
         functions="exp2",
         flushes=True,
         cuts_scales=True,
+        mx_rule="floor",
+        peak_floor=2.0**-9,
+        weighs_codes=True,
     ),
-    Style("int8-activations", frozenset({"scale", "c1"}), slot_order="tree", ties_away=True, int8_block=32),
+    Style(
+        "int8-activations",
+        frozenset({"scale", "c1"}),
+        slot_order="tree",
+        ties_away=True,
+        int8_block=32,
+        code_ties="zero",
+        scales_after=True,
+    ),
     Style(
         "narrow-sums",
-        frozenset({"weight", "term", "partial sum", "product", "rank"}),
+        frozenset({"weight", "term", "partial sum", "product", "rank", "operand"}),
         dot_order="one sign first",
         slot_order="tree",
         functions="approximate",
+        mx_rule="floor",
+        code_ties="zero",
     ),
+    Style("fp8-accumulator", frozenset({"z", "h", "y"}), scales_after=True, fp8_accumulator=True),
+    Style("early-weight", frozenset({"z"}), scales_after=True, early_weight=True),
     Style("tf32", frozenset({"activation", "y"}), tf32=True),
     Style("coarse-sigmoid", coarse_sigmoid=True),
     Style("any-tie", frozenset({"rank", "y"}), any_tie=True),

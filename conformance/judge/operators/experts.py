@@ -1,98 +1,160 @@
 """Experts and QuantizedExperts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from moespec.conformance.judge.arithmetic import Arithmetic, common_factor
 from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.codes import Coded
 from moespec.conformance.judge.columns import FEWEST_COLUMNS, Influence, lost_column
 from moespec.conformance.judge.comparisons import Check
 from moespec.conformance.judge.estimate import Estimate
 from moespec.conformance.judge.evidence import Evidence
-from moespec.conformance.judge.functions import activation
+from moespec.conformance.judge.functions import activation, gate_sigmoid, soft_cap
 from moespec.conformance.judge.matrices import Matrices
+from moespec.conformance.judge.quantization import error_influence, kept_remainders
 from moespec.conformance.judge.verdict import Failure
 from moespec.conformance.judge.witnesses import ideal
 from moespec.spec.tensors import Array, Attrs
-from moespec.spec.weight_formats import QuantizedMatrices, WeightFormat, weight_format
+from moespec.spec.weight_formats import QuantizedMatrices
+from .quantized import Activations, dequantized, liberties, weighted
 from .slots import Slots, bias_rows, stored_matrices, unless_poisoned
 
+PROBED_WEIGHTS, PROBED_EXPERTS = 2**25, 4
+"""The rule on quantisation looks at the busiest experts: this many, or more while they are small."""
 
-def quantized_experts(call: JudgedCall) -> list[Check]:
-    return experts(call, weight_format(call.attrs))
 
-
-def experts(call: JudgedCall, form: WeightFormat | None = None) -> list[Check]:
-    inputs, attrs = call.inputs, call.attrs
-    x, w1 = inputs["x"], inputs["w1"]
-
-    def matrices(arithmetic: Arithmetic, number: int) -> Matrices:
-        if form:
-            return _dequantized(arithmetic, QuantizedMatrices.of(inputs, attrs, number))
-        return stored_matrices(arithmetic, inputs[f"w{number}"])
-
-    def layer(arithmetic: Arithmetic, number: int, rows: Estimate, slots: Slots) -> Estimate:
-        if attrs.get("activation_bits"):
-            rows = arithmetic.coarsen(rows, attrs["block_size"] or rows.value.shape[1], f"int8 {number}")
-        bias = bias_rows(arithmetic, inputs.get(f"b{number}"), slots.expert)
-        return arithmetic.dot(rows, slots.expert, matrices(arithmetic, number), bias)
-
-    def routed(arithmetic: Arithmetic, block: slice | Array) -> tuple[Slots, Estimate, Estimate]:
-        """The slots, their weights, and their rows of the first product."""
-        local = inputs["ids"][block].astype(np.int64) - attrs["expert_start"]
-        slots = Slots.of(local, (local >= 0) & (local < len(w1)))
-        weight = common_factor(arithmetic.narrow(slots.pick(inputs["weights"][block]), "weight"))
-        rows = arithmetic.narrow(x[block], "x")[slots.token]
-        return (
-            slots,
-            weight,
-            arithmetic.round(rows.times(weight), "term") if attrs["weight_on_input"] else rows,
-        )
-
-    def model(arithmetic: Arithmetic, block: slice) -> list[Estimate]:
-        slots, weight, rows = routed(arithmetic, block)
-        terms = layer(arithmetic, 2, _hidden(arithmetic, layer(arithmetic, 1, rows, slots), attrs), slots)
-        if not attrs["weight_on_input"]:
-            terms = arithmetic.round(terms.times(weight), "term")
-        return [unless_poisoned(arithmetic.total(slots.by_token(terms)), x[block])]
-
-    def lost_columns(evidence: Evidence, tokens: Array) -> Failure | None:
-        exactly, errors = ideal(evidence.arithmetic), evidence.got - evidence.golden.value
-        slots, weight, rows = routed(exactly, tokens)
-        z = layer(exactly, 1, rows, slots)
-        h = _hidden(exactly, z, attrs).value
-        # Each token counts as much as any other, and an unspecified one, whose golden is 0, not at all.
-        size = np.linalg.norm(evidence.golden.value, axis=1, keepdims=True)[slots.token]
-        of_y = Influence(errors[slots.token] / size, np.ones_like(rows.value)).times(
-            (1.0 if attrs["weight_on_input"] else weight.value) / size
-        )
-        of_h = of_y.before(matrices(exactly, 2), slots.expert, inner)
-        unit, slopes = _slopes(exactly, z.value, attrs)
-        of_z = Influence(of_h.along[:, unit], of_h.square[:, unit]).times(slopes)
-        of_x = of_z.before(matrices(exactly, 1), slots.expert, x.shape[1])
-        judged = size[:, 0] > 0
-        for number, values, influence in ((1, rows.value, of_x), (2, h, of_h)):
-            influence = Influence(influence.along[judged], influence.square[judged])
-            if failure := lost_column(
-                evidence, number, values[judged], influence, attrs["block_size"] or values.shape[1]
-            ):
-                return failure
-        return None
-
-    inner = w1.shape[1] // (1 if attrs["gating"] == "none" else 2)
-    depth, coarse = max(x.shape[1], inner), attrs.get("activation_bits")
+def experts(call: JudgedCall) -> list[Check]:
+    layer, x, w1 = _Layer(call), call.inputs["x"], call.inputs["w1"]
+    depth, coarse = max(x.shape[1], layer.inner), call.attrs.get("activation_bits")
+    probe = layer.lost_columns if coarse and depth >= FEWEST_COLUMNS else None
     return [
         call.bounded(
             "out",
             x,
-            model,
+            layer.model,
             count=len(x),
-            cost=inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1]),
+            cost=call.inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1]),
             weights=w1.size,
-            depth=0 if coarse else depth,
-            stored_like=x if form else w1,
-            probe=lost_columns if coarse and depth >= FEWEST_COLUMNS else None,
+            depth=0 if coarse or layer.has_scheme else depth,
+            stored_like=x if "s1" in call.inputs else w1,
+            probe=layer.remainders if layer.has_scheme else probe,
+            liberties=liberties(call, x, call.inputs.get("a1")),
         )
     ]
+
+
+def quantized_experts(call: JudgedCall) -> list[Check]:
+    return experts(call)
+
+
+class _Layer:
+    def __init__(self, call: JudgedCall) -> None:
+        self.inputs, self.attrs = inputs, attrs = call.inputs, call.attrs
+        self.inner: int = inputs["w1"].shape[1] // (1 if attrs["gating"] == "none" else 2)
+        self.activations = {n: Activations(attrs, n, inputs.get(f"a{n}")) for n in (1, 2)}
+        self.has_scheme = self.activations[1].has_scheme
+
+    def model(self, arithmetic: Arithmetic, block: slice) -> list[Estimate]:
+        slots = self._slots(block)
+        weight, _, _, h = self._first_half(arithmetic, block, slots)
+        terms = self._second_product(arithmetic, h, weight, slots)
+        if "gamma" in self.inputs:
+            terms = arithmetic.round(arithmetic.normalize(terms, self.attrs["norm_epsilon"]), "norm")
+            terms = arithmetic.round(terms.times(arithmetic.read(self.inputs["gamma"][slots.expert])), "gain")
+        if self._weighs_last(arithmetic):
+            terms = arithmetic.round(terms.times(weight), "term")
+        return [unless_poisoned(arithmetic.total(slots.by_token(terms)), self.inputs["x"][block])]
+
+    def lost_columns(self, evidence: Evidence, tokens: Array) -> Failure | None:
+        exactly, errors = ideal(evidence.arithmetic), evidence.got - evidence.golden.value
+        slots = self._slots(tokens)
+        weight, rows, z, h = self._first_half(exactly, tokens, slots)
+        # Each token counts as much as any other, and an unspecified one, whose golden is 0, not at all.
+        size = np.linalg.norm(evidence.golden.value, axis=1, keepdims=True)[slots.token]
+        of_out = Influence(errors[slots.token] / size, np.ones_like(rows.value)).times(1 / size)
+        of_x, of_h = self._influences(exactly, of_out, slots, weight, z, h)
+        judged = size[:, 0] > 0
+        for number, values, influence in ((1, rows.value, of_x), (2, h.value, of_h)):
+            block = self.attrs["block_size"] or values.shape[1]
+            if failure := lost_column(evidence, number, values[judged], influence[judged], block):
+                return failure
+        return None
+
+    def remainders(self, evidence: Evidence, tokens: Array) -> Failure | None:
+        if (of_out := error_influence(evidence)) is None:
+            return None
+        arithmetic, tested = evidence.arithmetic, np.asarray(of_out.square.any(axis=1))
+        most = max(PROBED_EXPERTS, PROBED_WEIGHTS // self.inputs["w1"][0].size)
+        slots = self._slots(tokens, tested[:, None]).of_busiest(most)
+        weight, rows, z, h = self._first_half(arithmetic, tokens, slots)
+        of_x, of_h = self._influences(ideal(arithmetic), of_out[slots.token], slots, weight, z, h)
+        for number, name, given, influence in ((1, "x", rows, of_x), (2, "h", h, of_h)):
+            remainders = self.activations[number].remainders(arithmetic, given, slots.expert)
+            sources = slots.expert * (name == "h")
+            if failure := kept_remainders(evidence, name, given.value, remainders, influence, sources):
+                return failure
+        return None
+
+    def _slots(self, tokens: slice | Array, wanted: Array | bool = True) -> Slots:
+        ids = self.inputs["ids"][tokens].astype(np.int64)
+        local = (
+            self.inputs["expert_map"][ids]
+            if "expert_map" in self.inputs
+            else ids - self.attrs["expert_start"]
+        )
+        return Slots.of(local, (ids >= 0) & (local >= 0) & (local < len(self.inputs["w1"])) & wanted)
+
+    def _first_half(self, arithmetic: Arithmetic, tokens: slice | Array, slots: Slots) -> list[Estimate]:
+        """The slots' weights, their rows of x before any quantisation, z, and h likewise."""
+        weights, place = slots.pick(self.inputs["weights"][tokens]), arithmetic.way.weighting.place
+        weight = common_factor(arithmetic.narrow(weights, "weight"))
+        rows = arithmetic.narrow(self.inputs["x"][tokens], "x")[slots.token]
+        if self.attrs["weight_on_input"] and not self.has_scheme:
+            rows = arithmetic.round(rows.times(weight), "term")
+        elif self.attrs["weight_on_input"] and place == "x":
+            rows = weighted(arithmetic, rows, weights)
+        operand = self.activations[1].operand(arithmetic, rows, slots.expert)
+        if place == "codes":
+            operand = Coded(*arithmetic.round(operand.times(weight), "term").fields())
+        bias = bias_rows(arithmetic, self.inputs.get("b1"), slots.expert)
+        z = arithmetic.dot(operand, slots.expert, self._matrices(arithmetic, 1), bias)
+        h = _hidden(arithmetic, z, self.attrs)
+        return [weight, rows, z, arithmetic.round(h.times(weight), "term") if place == "h" else h]
+
+    def _second_product(
+        self, arithmetic: Arithmetic, h: Estimate, weight: Estimate, slots: Slots
+    ) -> Estimate:
+        bias = bias_rows(arithmetic, self.inputs.get("b2"), slots.expert)
+        if bias is not None and arithmetic.way.weighting.place == "h":
+            bias = arithmetic.round(bias.times(weight), "term")
+        operand = self.activations[2].operand(arithmetic, h, slots.expert)
+        return arithmetic.dot(operand, slots.expert, self._matrices(arithmetic, 2), bias)
+
+    def _weighs_last(self, arithmetic: Arithmetic) -> bool:
+        return not self.attrs["weight_on_input"] and arithmetic.way.weighting.place != "h"
+
+    def _matrices(self, arithmetic: Arithmetic, number: int) -> Matrices:
+        if "s1" in self.inputs:
+            return dequantized(arithmetic, QuantizedMatrices.of(self.inputs, self.attrs, number))
+        return stored_matrices(arithmetic, self.inputs[f"w{number}"])
+
+    def _influences(
+        self, exactly: Arithmetic, of_out: Influence, slots: Slots, weight: Estimate, z: Estimate, h: Estimate
+    ) -> tuple[Influence, Influence]:
+        """From that of each slot's result back to those of x and of h."""
+        of_y = of_out.times(weight.value) if self._weighs_last(exactly) else of_out
+        if "gamma" in self.inputs:
+            y = self._second_product(exactly, Estimate(h.value), weight, slots).value
+            root = np.sqrt((y * y).mean(axis=1, keepdims=True) + self.attrs["norm_epsilon"])
+            of_y = of_y.times(self.inputs["gamma"][slots.expert] / root)
+        of_h = of_y.before(self._matrices(exactly, 2), slots.expert, self.inner)
+        unit, slopes = _slopes(exactly, z.value, self.attrs)
+        if exactly.way.weighting.place != "x":
+            slopes = slopes * weight.value
+        of_z = of_h[:, unit].times(slopes)
+        return of_z.before(self._matrices(exactly, 1), slots.expert, self.inputs["x"].shape[1]), of_h
 
 
 def clamped(number: Estimate, limit: Estimate, *, below_too: bool = False) -> Estimate:
@@ -119,12 +181,29 @@ def _hidden(arithmetic: Arithmetic, z: Estimate, attrs: Attrs) -> Estimate:
         up = clamped(up, limit, below_too=True)
     if attrs["limit"] and not attrs["limit_after_activation"]:
         gate = clamped(gate, limit)
-    activated = arithmetic.round(arithmetic.activate(gate, function), "activation")
+    if attrs["up_softcap"]:
+        up = arithmetic.round(arithmetic.activate(up, soft_cap(attrs["up_softcap"])), "cap")
+    activated = (
+        _capped(arithmetic, gate, attrs) if attrs["gate_softcap"] else arithmetic.activate(gate, function)
+    )
+    activated = arithmetic.round(activated, "activation")
     if attrs["limit_after_activation"]:
         activated = clamped(activated, limit)
     if attrs["up_offset"]:
         up = arithmetic.round(up.plus(Estimate(np.array(attrs["up_offset"]))), "offset")
     return arithmetic.round(activated.times(up), "h")
+
+
+def _capped(arithmetic: Arithmetic, gate: Estimate, attrs: Attrs) -> Estimate:
+    """Both factors inherit the gate's error, so their standard deviations add."""
+    capped = arithmetic.activate(gate, soft_cap(attrs["gate_softcap"]))
+    factor = arithmetic.activate(gate, gate_sigmoid(attrs["alpha"]))
+    result, cross = arithmetic.round(capped, "cap").times(factor), 2 * np.abs(capped.value * factor.value)
+    return replace(
+        result,
+        variance=result.variance + cross * np.sqrt(capped.variance * factor.variance),
+        shared=result.shared + cross * np.sqrt(capped.shared * factor.shared),
+    )
 
 
 def _slopes(exactly: Arithmetic, z: Array, attrs: Attrs) -> tuple[Array, Array]:
@@ -136,10 +215,3 @@ def _slopes(exactly: Arithmetic, z: Array, attrs: Attrs) -> tuple[Array, Array]:
         _hidden(exactly, Estimate(z + step * moved), attrs).value[:, unit] for moved in (0, 1 - is_up, is_up)
     )
     return unit, (np.where(is_up, by_up, by_gate) - h) / step
-
-
-def _dequantized(arithmetic: Arithmetic, stored: QuantizedMatrices) -> Matrices:
-    def slab(expert: int, results: slice) -> Estimate:
-        return arithmetic.dequantize(*stored.blocks(expert, results))
-
-    return Matrices(stored.codes.shape[1], slab)

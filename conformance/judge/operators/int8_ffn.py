@@ -47,7 +47,7 @@ def dispatch_ffn_combine(call: JudgedCall) -> list[Check]:
         for scales, other in ((whole, cut), (cut, whole)):
             wide = sums.times(Estimate(scales[0]))
             wide = wide.within(FLOAT16, wide.reach)
-            for c1 in (_in_float16(wide), wide):
+            for c1 in (wide.surely_in(FLOAT16), wide):
                 q2, s2 = _quantized(_swiglu(arithmetic, c1.times(s1), call.attrs["swiglu_limit"]), np.rint)
                 c2 = product(arithmetic, "weight2", q2, slots).times(
                     arithmetic.either(scales[1], other[1], "cut")
@@ -112,18 +112,6 @@ def _quantized(rows: Estimate, to_nearest: Callable[[Array], Array]) -> tuple[Es
     steps, doubt = np.where(vague, 1.0, steps), np.where(vague, 2 * most, doubt / INT8_PEAK)
     scale = Estimate(np.where(vague, 0.0, peak / INT8_PEAK), doubt, doubt**2, doubt**2)
     return Estimate(np.where(vague, 0.0, codes), steps, steps**2), scale
-
-
-def _in_float16(number: Estimate) -> Estimate:
-    """The number when it is known to be rounded: mostly one value, and now and then either of two."""
-    value = FLOAT16.nearest(number.value)
-    highest, lowest = (
-        FLOAT16.nearest_up(number.value + number.bound),
-        -FLOAT16.nearest_up(number.bound - number.value),
-    )
-    may_flush = np.abs(number.value) - number.bound < FLOAT16.tiny
-    bound = np.maximum(np.maximum(highest - value, value - lowest), np.abs(value) * may_flush)
-    return Estimate(value, bound, bound**2)
 
 
 def _swiglu(arithmetic: Arithmetic, z: Estimate, limit: float) -> Estimate:

@@ -1,4 +1,4 @@
-"""RaggedMatMul, Combine, and the two halves of the expert layer on a grid of ranks."""
+"""Combine, and the two halves of the expert layer on a grid of ranks."""
 
 from functools import cache, partial
 
@@ -14,31 +14,6 @@ from moespec.spec.tensors import Array
 from .slots import Slots, bias_rows, stored_matrices
 
 _FAST_GELU_ALPHA = 1.702
-
-
-def ragged_mat_mul(call: JudgedCall) -> list[Check]:
-    rows, counts = call.inputs["rows"], call.inputs["counts"]
-    weights = _results_first(call.inputs["weights"], call.attrs["transB"])
-    ends = np.cumsum(counts)
-
-    def model(arithmetic: Arithmetic, block: slice) -> list[Estimate]:
-        experts = np.searchsorted(ends, np.arange(block.start, block.stop), side="right")
-        bias = bias_rows(arithmetic, call.inputs.get("bias"), experts)
-        return [
-            arithmetic.dot(arithmetic.read(rows[block]), experts, stored_matrices(arithmetic, weights), bias)
-        ]
-
-    return [
-        call.bounded(
-            "out",
-            rows,
-            model,
-            count=int(counts.sum()),
-            cost=max(weights.shape[1:]),
-            weights=weights[0].size,
-            depth=rows.shape[1],
-        )
-    ]
 
 
 def combine(call: JudgedCall) -> list[Check]:

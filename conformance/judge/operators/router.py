@@ -10,12 +10,13 @@ from moespec.conformance.judge.call import JudgedCall
 from moespec.conformance.judge.choice import Ranking, exact_ties, no_ties
 from moespec.conformance.judge.comparisons import Check, blocks, error_over_bound
 from moespec.conformance.judge.estimate import Estimate, quotient
-from moespec.conformance.judge.float_types import FLOAT32, float_type
+from moespec.conformance.judge.float_types import FLOAT32, FloatType, float_type
 from moespec.conformance.judge.functions import (
     DIVISION_RELATIVE,
     coarse_sigmoid_scores,
     sigmoid_scores,
     softmax_scores,
+    sqrt_softplus_scores,
 )
 from moespec.conformance.judge.options import with_cure
 from moespec.conformance.judge.verdict import CANNOT_TELL, Failure, Verdict, merge
@@ -69,12 +70,19 @@ class _Block:
         sigmoid = (
             coarse_sigmoid_scores if "coarse_sigmoid" in call.options or call.suite < 2 else sigmoid_scores
         )
-        score = softmax_scores if self.attrs["score"] == "softmax" else sigmoid
-        self.scores = Estimate(*score(logits, float_type(call.inputs["logits"].dtype)))
-        self.selection = self.scores.value + bias
-        doubt = self.scores.bound + FLOAT32.unit * np.abs(self.selection) + FLOAT32.tiny
+        score = {"softmax": softmax_scores, "sigmoid": sigmoid, "sqrt_softplus": sqrt_softplus_scores}
+        stored = float_type(call.inputs["logits"].dtype)
+        self.scores = Estimate(*score[self.attrs["score"]](logits, stored))
+        self.given = call.inputs["given_ids"][rows] if "given_ids" in call.inputs else None
+        if self.attrs["bias_on_logits"]:
+            self.selection = logits + bias
+            low, high = _biased_logits(logits, bias, stored)
+        else:
+            self.selection = self.scores.value + bias
+            doubt = self.scores.bound + FLOAT32.unit * np.abs(self.selection) + FLOAT32.tiny
+            low, high = self.selection - doubt, self.selection + doubt
         ties = no_ties(logits.shape) if "any_tie" in call.options else exact_ties(logits, bias)
-        self.ranking = Ranking(self.selection - doubt, self.selection + doubt, ties)
+        self.ranking = Ranking(low, high, ties)
 
     def judge(self, ids: Array, weights: Array) -> Verdict:
         if failure := next(self._illegal_choices(ids), None):
@@ -85,6 +93,8 @@ class _Block:
         ratios[unnormalized] = np.where((got >= 0) & (got <= self.attrs["scale"] * (1 + 2**-20)), 0, np.inf)[
             unnormalized
         ]
+        # A softplus has no upper bound, so its product with the scale can overflow.
+        self.specified &= ~np.isnan(golden.value).any(axis=1)
         ratios[~self.specified] = 0
         token, slot = map(int, np.unravel_index(ratios.argmax(), ratios.shape))
         causes = [
@@ -108,9 +118,8 @@ class _Block:
         return Verdict((failure,), float(ratios[token, slot]))
 
     def _swallowed(self, golden: Estimate, got: Array) -> tuple[Failure, ...]:
-        sizes, errors = (
-            np.linalg.norm(each, axis=1)[self.specified] for each in (golden.value, got - golden.value)
-        )
+        judged = self.specified if self.given is None else self.specified & (self.given >= 0).any(axis=1)
+        sizes, errors = (np.linalg.norm(each, axis=1)[judged] for each in (golden.value, got - golden.value))
         if not (len(sizes) and (errors >= sizes / 2).all()):
             return ()
         detail = "every token has lost its weights, which scores this small permit; raise the logits"
@@ -118,7 +127,8 @@ class _Block:
 
     def _wrong_sums(self, got: Array, judged: Array) -> Iterator[Failure]:
         """A coarse sigmoid can leave each normalised weight wide open, but not their sum."""
-        if self.call.suite < 2 or not (self.attrs["normalize"] and self.attrs["score"] == "sigmoid"):
+        adds_up = self.attrs["normalize"] and not self.attrs["epsilon"]
+        if self.call.suite < 2 or not (adds_up and self.attrs["score"] == "sigmoid"):
             return
         scale, sums = self.attrs["scale"], got.sum(axis=1)
         bound = scale * (got.shape[1] * FLOAT32.unit + _SUM_ALLOWANCE) + got.shape[1] * FLOAT32.tiny
@@ -128,6 +138,16 @@ class _Block:
 
     def _illegal_choices(self, ids: Array) -> Iterator[Failure]:
         """Take the first only: each test assumes that the earlier ones found nothing."""
+        if self.given is not None:
+            for token, slot in np.argwhere(ids != self.given):
+                index, figures = (
+                    (self.start + int(token), int(slot)),
+                    (self.given[token, slot], ids[token, slot]),
+                )
+                yield Failure(
+                    0, "ids", "exact", "given ids pass through unchanged", index, *map(int, figures)
+                )
+            return
         tokens, experts = self.selection.shape
         for token, slot in np.argwhere((ids < 0) | (ids >= experts)):
             yield self._failure(ids, token, slot, f"an id must be in [0, {experts})")
@@ -198,14 +218,26 @@ class _Block:
 
     def _weights(self, ids: Array) -> tuple[Estimate, Array]:
         """The weights of the given experts, and which tokens' sums are too small to divide by."""
-        scores = self.scores.arranged(lambda each: np.take_along_axis(each, ids, axis=1))
-        unnormalized = np.zeros(len(ids), bool)
+        scores = self.scores.arranged(lambda each: np.take_along_axis(each, ids, axis=1) * (ids >= 0))
+        unnormalized, epsilon = np.zeros(len(ids), bool), self.attrs["epsilon"]
         if self.attrs["normalize"]:
             low, high = np.maximum(scores.value - scores.bound, 0), scores.reach
-            least, most = low.sum(axis=1, keepdims=True), high.sum(axis=1, keepdims=True)
-            unnormalized = least[:, 0] < SMALLEST_NORMALIZED_SUM
-            share = quotient(scores.value, scores.value.sum(axis=1, keepdims=True))
+            least, total, most = (
+                each.sum(axis=1, keepdims=True) + epsilon for each in (low, scores.value, high)
+            )
+            unnormalized = (least[:, 0] < SMALLEST_NORMALIZED_SUM) & (not epsilon)
+            share = quotient(scores.value, total)
             highest, lowest = quotient(high, high + (least - low)), quotient(low, low + (most - high))
-            rounding = highest * (ids.shape[1] * FLOAT32.unit + DIVISION_RELATIVE) + FLOAT32.tiny
+            rounding = (
+                highest * ((ids.shape[1] + bool(epsilon)) * FLOAT32.unit + DIVISION_RELATIVE) + FLOAT32.tiny
+            )
             scores = Estimate(share, np.maximum(highest - share, share - lowest) + rounding)
         return scores.times(Estimate(np.array(self.attrs["scale"]))), unnormalized
+
+
+def _biased_logits(logits: Array, bias: Array, stored: FloatType) -> tuple[Array, Array]:
+    """The interval of each sum. Those past float32's range are infinite alike, as a logit of -inf is."""
+    sums, largest = np.maximum(logits + bias, -4 * FLOAT32.largest), FLOAT32.largest
+    doubt = FLOAT32.unit * np.abs(sums) + np.abs(np.where(np.abs(logits) < stored.tiny, logits, 0))
+    low, high = sums - doubt - 2 * FLOAT32.tiny, sums + doubt + 2 * FLOAT32.tiny
+    return np.where(low < -largest, -np.inf, np.minimum(low, largest)), np.maximum(high, -largest)

@@ -25,6 +25,12 @@ class Slots:
         order = np.argsort(experts[token, slot], kind="stable")
         return cls(token[order], slot[order], experts[token, slot][order], active.shape)
 
+    def of_busiest(self, count: int) -> "Slots":
+        """The slots of the ``count`` experts that have the most."""
+        experts, loads = np.unique(self.expert, return_counts=True)
+        kept = np.isin(self.expert, experts[np.argsort(-loads, kind="stable")[:count]])
+        return Slots(self.token[kept], self.slot[kept], self.expert[kept], self.shape)
+
     def pick(self, per_slot: Array) -> Array:
         picked: Array = per_slot[self.token, self.slot]
         return picked

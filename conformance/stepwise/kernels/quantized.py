@@ -216,7 +216,7 @@ class Quantized(QuantizedWeights):
 
 
 class QuantizedExperts(Quantized, Experts):
-    op, options = "QuantizedExperts", ("tf32", "fp8_accumulator")
+    op, options = "QuantizedExperts", ("tf32", "fp8_accumulator", "early_weight")
 
     @property
     def narrow(self) -> np.dtype[Any]:
@@ -228,6 +228,11 @@ class QuantizedExperts(Quantized, Experts):
     def term(self, x: Array, weight: Array, expert: int) -> Array:
         if self.attrs["weight_on_input"] and self.has_scheme and self.style.weighs_codes:
             return self.from_first_product(self.weigh(self.multiply(x, "1", expert), weight), expert)
+        early = self.style.early_weight and not self.attrs["weight_on_input"] and "gamma" not in self.inputs
+        if early and self.has_scheme:
+            h = self.hidden(self.biased(self.multiply(x, "1", expert), self.bias("1", expert), "z"))
+            y, bias = self.multiply(self.weigh(h, weight), "2", expert), self.bias("2", expert)
+            return y if bias is None else y + self.weigh(self.load(bias), weight)
         return super().term(x, weight, expert)
 
     def multiply(self, rows: Array, layer: str, expert: int) -> Array:
