@@ -29,15 +29,23 @@ _FORMAT_FILES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
 
 
 def read_layer(
-    source: str, *, dtype: str | None = None, expert_shard: tuple[int, int] = (1, 1), tensor_parallel: int = 1
+    source: str,
+    *,
+    dtype: str | None = None,
+    quantization: str = "all",
+    expert_shard: tuple[int, int] = (1, 1),
+    tensor_parallel: int = 1,
 ) -> Layer:
-    """``source`` is a folder, a config file or a hub id. ``dtype`` takes the place of the config's."""
+    """``source`` is a folder, a config file or a hub id. ``dtype`` takes the place of the config's.
+
+    ``quantization`` says how much of the checkpoint's is kept: all, weights or none.
+    """
     name, path, beside = _locate(source)
     outer = read_json(path)
     try:
         text = outer.get("text_config") or {}
         config = outer | {key: value for key, value in text.items() if value is not None}
-        found = _describe(config, _family(config), _format(config, beside), dtype)
+        found = _describe(config, _family(config), _format(config, beside).only(quantization), dtype)
     except MoespecError as error:
         raise _refusal(source, str(error)) from None
     except KeyError as error:
@@ -117,7 +125,7 @@ def _format(config: Mapping[str, Any], beside: Callable[[str], Path | None]) -> 
     for file, settings_of in _FORMAT_FILES.items():
         if path := beside(file):
             return expert_format(settings_of(read_json(path)))
-    return {}
+    return Format()
 
 
 def _describe(config: Mapping[str, Any], family: Family, form: Format, dtype: str | None) -> dict[str, Any]:
@@ -133,6 +141,8 @@ def _describe(config: Mapping[str, Any], family: Family, form: Format, dtype: st
         # To keep every group is to have none.
         if config.get(key) != value or router.get("num_groups") == router.get("top_groups"):
             router = {name: each for name, each in router.items() if "group" not in name}
+        if not router.get("normalize"):
+            router.pop("epsilon", None)
     return {
         "family": config["model_type"],
         "dtype": dtype,
@@ -140,13 +150,16 @@ def _describe(config: Mapping[str, Any], family: Family, form: Format, dtype: st
         "experts": {
             **experts,
             "activation": ACTIVATIONS[activation],
-            **({} if isinstance(form, str) else form),
+            **form.weights,
+            **form.activations,
         },
+        "scales": form.scales or dtype,
+        "zero_points": form.zero_points,
         "expert_biases": family.expert_biases,
         "router": router,
         "router_bias": _value(config, family.router_bias),
         "logits": "float32" if family.float32_logits else dtype,
-        "untested_format": shorten(form, 200) if isinstance(form, str) else "",
+        "untested_format": shorten(form.untested, 200),
     }
 
 

@@ -124,8 +124,13 @@ FAMILIES = {
         router={**_SIGMOID, **_TOP2, "normalize": _key("moe_renormalize")},
         assumes={"moe_router_activation_func": ("sigmoid",)},
     ),
+    "kolibri1": Family(
+        router={"score": "sigmoid", "bias_on_logits": 1, **_NORMALIZE}, router_bias=True, float32_logits=True
+    ),
     "lfm2_moe": Family(
-        experts={}, router={**_SIGMOID, **_NORMALIZE, **_SCALE}, router_bias=_key("use_expert_bias")
+        experts={},
+        router={**_SIGMOID, **_NORMALIZE, **_SCALE, "epsilon": 1e-6},
+        router_bias=_key("use_expert_bias"),
     ),
     "llama4_text": Family(
         I=_WHOLE,

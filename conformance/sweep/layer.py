@@ -8,13 +8,14 @@ from typing import Any
 import psutil
 
 from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.generator import Settings
+from moespec.conformance.cases.quantized_data import calibrated_signature, layer_of
 from moespec.documents import as_json, check_format
 from moespec.errors import ConstraintError, MoespecError
 from moespec.spec.call import TensorInfo
-from moespec.spec.constraints import validate
+from moespec.spec.constraints import validate, violations
 from moespec.spec.registry import operator
 from moespec.spec.tensors import Attrs, dtype_of
-from moespec.spec.weight_formats import weight_format
 
 ROUTER = "TopKRouter"
 # The largest released layers that the families describe have 32 GiB in 16 bits.
@@ -34,6 +35,8 @@ class Layer:
     E: int
     k: int
     experts: Attrs
+    scales: str
+    zero_points: bool
     expert_biases: bool
     router: Attrs | None
     router_bias: bool
@@ -80,17 +83,21 @@ class Layer:
         }
 
     @property
+    def settings(self) -> Settings:
+        """Its format, as the suite's generators take it. Most kernels have one calibrated scale in all."""
+        stored = {"scale_dtype": self.scales, "zeros": self.zero_points, "per_expert": False}
+        return operator(self.op).with_defaults(self.experts) | stored
+
+    @property
     def weights(self) -> Signature:
         """The inputs that every call of the experts shares."""
-        inputs: Signature = {}
+        inputs = calibrated_signature(self.settings, len(self.local), "a1", "a2")
         for number, matrix in self.matrices.items():
             shape = (len(self.local), *matrix)
             if self.op == "Experts":
                 inputs["w" + number] = (self.dtype, shape)
             else:
-                form = weight_format(self.experts)
-                codes, scales = form.stored_shapes(shape)
-                inputs |= {"w" + number: ("uint8", codes), "s" + number: (form.scales[0], scales)}
+                inputs |= layer_of(self.settings, number, shape).signature()
         for number, (rows, _) in self.matrices.items() if self.expert_biases else ():
             inputs["b" + number] = (self.dtype, (len(self.local), rows))
         return inputs
@@ -148,4 +155,7 @@ class Layer:
 
 def _validate_attrs(op: str, attrs: Attrs) -> None:
     required = (name for name, tensor in operator(op).inputs.items() if not tensor.optional)
-    validate(op, dict.fromkeys(required, TensorInfo(None, None)), attrs)
+    own = {each.id for each in operator(op).constraints if each.check in ("names", "attribute")}
+    for error in violations(op, dict.fromkeys(required, TensorInfo(None, None)), attrs):
+        if error.constraint in own:
+            raise error

@@ -6,6 +6,7 @@ from moespec.conformance.cases import Case
 from moespec.conformance.claims import Claims
 from moespec.conformance.results import CaseResult
 from moespec.errors import MoespecError
+from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import operator
 from moespec.spec.weight_formats import weight_format
 from moespec.text import one_of
@@ -21,10 +22,14 @@ def require_admitted(layer: Layer, claims: Claims, cases: Sequence[Case], ops: S
             raise MoespecError(f"the sweep of {layer.name} has no {op}; give {one_of(layer.ops)}")
     for op in ops or [each for each in layer.ops if each != ROUTER or claims.supports.get(ROUTER)]:
         own = [case for case in cases if case.op == op]
-        if all(map(claims.excludes, own)):
+        needed = lowest_opset(op, own[0].calls()[0].inputs, own[0].attrs)
+        if needed > claims.opset or all(map(claims.excludes, own)):
+            why = claims.excludes(own[0]) or f"they are of opset {claims.opset} and not {needed}"
             hint = f"; add --op {layer.op} to test the experts alone" if op == ROUTER and not ops else ""
+            if op == "QuantizedExperts":
+                hint = "; --quantization weights or none tests less of its format"
             raise MoespecError(
-                f"the claims of '{claims.name}' do not admit {layer.name}: {claims.excludes(own[0])}, "
+                f"the claims of '{claims.name}' do not admit {layer.name}: {why}, "
                 f"and the model has {_call(layer, op)}{hint}"
             )
 
@@ -38,9 +43,7 @@ def conformance(layer: Layer, results: Sequence[CaseResult]) -> str:
             whole = all(each.status == "passed" for each in own)
             some = "" if whole else f", in {sum(each.status == 'passed' for each in own)} of {len(own)} cases"
             shown.append(f"{op} from {min(counts):,} to {max(counts):,} tokens{some}")
-    stand_in = (
-        f" with {layer.dtype} weights in place of {layer.untested_format}" if layer.untested_format else ""
-    )
+    stand_in = f", without its {layer.untested_format}" if layer.untested_format else ""
     return f"The backend conforms for this layer of {layer.name} alone{stand_in}: {'; '.join(shown)}."
 
 
@@ -54,10 +57,7 @@ def describe(layer: Layer) -> Iterator[str]:
     yield f"The MoE layer of {layer.name} ({layer.family}){shard}{split}, with random weights."
     yield from (f"{op}: {_call(layer, op)}." for op in layer.ops)
     if layer.untested_format:
-        yield (
-            f"The checkpoint's format is NOT tested: no operator takes {layer.untested_format} yet, "
-            f"so the weights here are {layer.dtype}."
-        )
+        yield f"The checkpoint's {layer.untested_format} are NOT tested: {layer.dtype} stands in for them."
     if layer.router is None:
         yield f"The router is NOT tested: that of {layer.family} is not a {ROUTER}."
     yield (
@@ -74,9 +74,11 @@ def _call(layer: Layer, op: str) -> str:
     if op == ROUTER:
         first, sizes, biases = layer.logits, {"E": layer.E}, ["bias"] * layer.router_bias
     else:
-        first = layer.dtype if op == "Experts" else f"{layer.dtype} with {weight_format(layer.experts).name}"
+        first = layer.dtype
+        if op != "Experts":
+            first += f" with {weight_format(layer.experts).name} and {layer.scales} scales"
         sizes = {"H": layer.H, "I": layer.I // layer.tensor_parallel, "L": len(layer.local), "k": layer.k}
-        biases = ["b1", "b2"] * layer.expert_biases
+        biases = ["b1", "b2"] * layer.expert_biases + ["z1", "z2"] * layer.zero_points
     shown = (
         f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
         for name, value in (sizes | attrs).items()

@@ -6,17 +6,19 @@ from functools import cached_property
 import numpy as np
 
 from moespec.conformance.cases import digest
+from moespec.conformance.cases.quantized_data import calibrated_scales, layer_of
 from moespec.conformance.cases.random import Random
 from moespec.conformance.cases.routing import routing_weights
-from moespec.conformance.cases.values import biases, matrices, quantized_matrices
+from moespec.conformance.cases.values import biases, matrices
 from moespec.spec.tensors import Array, Tensors, dtype_of
-from moespec.spec.weight_formats import weight_format
 from .layer import Layer
 
 ROUTINGS = ("even", "skewed")
 _POOL_SIZES = (128, 2048)
 _TOKENS_AN_EXPERT = 8
 _LOUDEST = 8.0
+# What a calibration would find for x and for h.
+_PEAKS = {"a1": 5.0, "a2": 10.0}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Weights:
         for position, expert in enumerate(layer.local):
             for name, values in self._expert(Random(self.seed, "weights", expert)).items():
                 tensors[name][position] = values
+        for name in sorted(tensors.keys() & _PEAKS):
+            random = Random(self.seed, "calibration", name)
+            tensors[name][:] = calibrated_scales(random, layer.settings, len(layer.local), _PEAKS[name])
         for array in tensors.values():
             array.flags.writeable = False
         return tensors
@@ -47,10 +52,12 @@ class Weights:
             if layer.op == "Experts":
                 drawn["w" + number] = matrices(random, "normal", shape, layer.dtype)
             else:
-                form = weight_format(layer.experts)
-                blocks = form.stored_shapes(shape)[1][-1]
-                codes, drawn["s" + number] = quantized_matrices(random, "normal", shape, form.bits, blocks)
-                drawn["w" + number] = form.encode(codes)
+                stored = layer_of(layer.settings, number, (1, *shape))
+                values = stored.real(random, "normal")
+                values |= stored.encoded(values)
+                drawn |= {
+                    name: values[name].reshape(form[1:]) for name, (_, form) in stored.signature().items()
+                }
             if layer.expert_biases:
                 drawn["b" + number] = biases(random, "normal", shape[:1])
         return drawn
@@ -79,7 +86,7 @@ def pool_tokens(layer: Layer, routing: str, random: Random) -> Tensors:
 
 
 def router_inputs(layer: Layer, routing: str, tokens: int, random: Random) -> Tensors:
-    sigmoid = (layer.router or {}).get("score") == "sigmoid"
+    sigmoid = (layer.router or {}).get("score", "softmax") != "softmax"
     logits = random.normal((tokens, layer.E), 1.5)
     if routing == "skewed":
         # Some experts are favoured, and a token's logits may all be low, as in trained sigmoid routers.

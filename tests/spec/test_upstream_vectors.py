@@ -1,8 +1,6 @@
 """Values and verdicts from Paddle's and Ascend's own tests, which are not ours to ship."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +8,8 @@ import pytest
 import moespec
 from moespec.spec.registry import operator
 from moespec.spec.tensors import dtype_of
-from support.pages import ROOT
+from support.pages import VECTORS
 
-VECTORS = Path(os.environ.get("MOESPEC_UPSTREAM_VECTORS", ROOT.parent / "shared" / "vectors"))
 pytestmark = pytest.mark.skipif(not VECTORS.is_dir(), reason="MOESPEC_UPSTREAM_VECTORS names no folder")
 
 PADDLE_NAMES = {

@@ -1,6 +1,7 @@
 """The worked examples on the operators' pages."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from moespec.spec.tensors import dtype_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = ROOT / "spec" / "operators"
+# Files that others wrote, which are not ours to ship.
+VECTORS = Path(os.environ.get("MOESPEC_UPSTREAM_VECTORS", ROOT.parent / "shared" / "vectors"))
 
 
 def worked_examples(op):

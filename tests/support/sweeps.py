@@ -19,6 +19,8 @@ TINY = {
     "norm_topk_prob": True,
 }
 GPT_OSS = {"model_type": "gpt_oss", "intermediate_size": 32, "quantization_config": {"quant_method": "mxfp4"}}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 
 
@@ -35,6 +37,10 @@ class WrongAtThreeTokens(CpuBackend):
         if len(outputs.get("out", ())) == 3:
             outputs["out"][2] = 0
         return outputs
+
+
+class OfOpset1(CpuBackend):
+    opset, supports = 1, all_dtypes()
 
 
 class Aligned(CpuBackend):

@@ -15,12 +15,17 @@ def certify(model, out, *words, backend=None):
 def test_shards_merge_into_a_certificate_that_says_what_it_is_for(tmp_path):
     model, parts = tiny_model(tmp_path, **GPT_OSS), [tmp_path / "1", tmp_path / "2"]
     for part in parts:
-        assert certify(model, part, "--shard", f"{part.name}/2", "--expert-shard", "2/4").status == 0
+        assert (
+            certify(
+                model, part, "--shard", f"{part.name}/2", "--expert-shard", "2/4", "--quantization", "none"
+            ).status
+            == 0
+        )
     assert moespec("merge", *parts, "--out", tmp_path / "all").status == 0
     verified = moespec("verify", tmp_path / "all")
     assert verified.status == 0
     for text in (verified.out, (tmp_path / "all" / "report.html").read_text()):
-        assert "for this layer of tiny alone with bfloat16 weights in place of MXFP4" in text
+        assert "for this layer of tiny alone, without its mxfp4 weights" in text
         assert "Experts from 1 to 8,192 tokens" in text
         assert "shard 2 of 4 (experts 4 to 7 of 16)" in text
         assert "8 rows that the seed chooses" in text
@@ -66,6 +71,11 @@ def test_claims_that_do_not_admit_the_model(tmp_path, changes, words, message):
     ran = certify(tiny_model(tmp_path, **changes), tmp_path / "out", *words, backend="Aligned")
     assert ran.status == 2
     assert message in ran.err
+
+
+def test_an_adapter_of_opset_1_is_not_given_a_later_format(tmp_path):
+    ran = certify(tiny_model(tmp_path, **GPT_OSS), tmp_path / "out", backend="OfOpset1")
+    assert (ran.status, "of opset 1 and not 2" in ran.err, "--quantization" in ran.err) == (2, True, True)
 
 
 def test_the_flags_of_a_model_need_one():

@@ -11,7 +11,9 @@ from moespec import MoespecError
 from moespec.conformance.sweep.config import read_layer
 from moespec.conformance.sweep.families import FAMILIES
 from moespec.conformance.sweep.layer import Layer
-from support.sweeps import GPTQ, TINY, tiny_model
+from moespec.spec.weight_formats import weight_format
+from support.pages import VECTORS
+from support.sweeps import FP8, GPTQ, TINY, tiny_model
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
@@ -26,9 +28,15 @@ def compressed(*groups, **more):
 
 def test_a_shard_of_deepseek_v3():
     layer = read_layer(str(MODELS / "deepseek-v3.json"), expert_shard=(2, 32), tensor_parallel=2)
-    assert (layer.name, layer.untested_format, layer.logits) == ("deepseek-v3", "FP8", "float32")
-    assert layer.weights == {"w1": ("bfloat16", (8, 2048, 7168)), "w2": ("bfloat16", (8, 7168, 1024))}
-    assert layer.attrs("Experts") == {"activation": "silu", "expert_start": 8, "num_experts": 256}
+    assert (layer.name, layer.untested_format, layer.logits) == ("deepseek-v3", "", "float32")
+    assert layer.weights == {
+        "w1": ("uint8", (8, 2048, 7168)),
+        "s1": ("float32", (8, 16, 56)),
+        "w2": ("uint8", (8, 7168, 1024)),
+        "s2": ("float32", (8, 56, 8)),
+    }
+    attrs = layer.attrs("QuantizedExperts")
+    assert (attrs["activation_scheme"], attrs["expert_start"], attrs["num_experts"]) == ("fp8_block", 8, 256)
     groups = {"num_groups": 8, "top_groups": 4, "group_score": "top2_sum"}
     assert layer.attrs("TopKRouter") == {"k": 8, "score": "sigmoid", "normalize": 1, "scale": 2.5, **groups}
 
@@ -46,40 +54,81 @@ def test_a_nested_config_saved_by_an_editor(tmp_path):
     assert (layer.name, layer.dtype, layer.op, layer.E) == (tmp_path.name, "float16", "QuantizedExperts", 16)
 
 
+def format_of(layer):
+    """The weights, their block, the scales, the activations, and what is left untested."""
+    attrs, parts = layer.experts, []
+    if layer.op == "QuantizedExperts":
+        form = weight_format(attrs)
+        parts = [form.name, form.block_columns, layer.scales, layer.zero_points and "zeros"]
+        parts += [attrs.get("activation_scheme"), attrs.get("activation_bits") and "a8"]
+    return " ".join(
+        str(each) for each in (*parts, layer.untested_format and f"[{layer.untested_format}]") if each
+    )
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        (GPTQ, {"bits": 4, "block_size": 32}),
-        (GPTQ | {"bits": 8, "group_size": -1, "desc_act": True}, {"bits": 8, "block_size": 0}),
-        (GPTQ | {"sym": False}, "int4 with zero points"),
-        (GPTQ | {"desc_act": True}, "int4 with scattered groups"),
-        (GPTQ | {"bits": 3}, "int3 in blocks of 32"),
-        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, "int4 with zero points"),
-        (compressed({"weights": INT4}, ignore=["re:.*shared_experts.*"]), {"bits": 4, "block_size": 32}),
+        (GPTQ, "int4 32 float16"),
+        (GPTQ | {"bits": 8, "group_size": -1, "desc_act": True}, "int8 float16"),
+        (GPTQ | {"sym": False}, "int4 32 float16 zeros"),
+        (GPTQ | {"desc_act": True}, "[int4 weights with scattered groups]"),
+        (GPTQ | {"bits": 3}, "[int3 weights in blocks of 32]"),
+        (compressed({"weights": INT4}, ignore=["re:.*shared_experts.*"]), "int4 32 bfloat16"),
+        (compressed({"weights": INT8, "input_activations": A8}), "int8 bfloat16 a8"),
         (
-            compressed({"weights": INT8, "input_activations": A8}),
-            {"bits": 8, "block_size": 0, "activation_bits": 8},
+            compressed({"weights": INT4, "input_activations": A8}),
+            "int4 32 bfloat16 [activations of the kind 'int 8 token']",
         ),
-        (compressed({"weights": INT4, "input_activations": A8}), "int4 with a quantisation of activations"),
+        (compressed({"weights": INT8}, {"weights": INT4, "targets": ["re:.*experts.*"]}), "int4 32 bfloat16"),
+        (compressed({"weights": INT8 | {"type": "float"}}), "fp8_row bfloat16"),
         (
-            compressed({"weights": INT8}, {"weights": INT4, "targets": ["re:.*experts.*"]}),
-            {"bits": 4, "block_size": 32},
+            compressed({"weights": INT4 | {"type": "float", "num_bits": 6}}),
+            "[weights of the kind 'float 6 group 32']",
         ),
-        (compressed({"weights": INT8 | {"type": "float"}}), "FP8"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor float32 fp8_static"),
+        (FP8 | {"expert_dtype": "fp4"}, "[fp4 weights, with FP8 in blocks of [128, 128]]"),
+        ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "[MIXED_PRECISION weights]"),
     ],
 )
 def test_formats(tmp_path, settings, expected):
-    layer = read_layer(tiny_model(tmp_path, quantization_config=settings))
-    if isinstance(expected, str):
-        assert (layer.op, layer.untested_format[: len(expected)]) == ("Experts", expected)
-    else:
-        assert (layer.experts, layer.untested_format) == ({"activation": "silu", **expected}, "")
+    assert format_of(read_layer(tiny_model(tmp_path, quantization_config=settings))) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    {
+        "awq": "int4 64 float16 zeros",
+        "ct_fp8_block": "fp8_block 128 bfloat16 fp8_block",
+        "ct_fp8_channel": "fp8_row bfloat16 fp8_token",
+        "ct_fp8_tensor": "fp8_tensor bfloat16 fp8_static",
+        "ct_int4_zero_points": "int4 32 bfloat16 zeros",
+        "ct_mxfp4": "mxfp4 32 uint8",
+        "ct_nvfp4": "nvfp4 16 float8_e4m3fn nvfp4",
+        "fp8_block_partial": "fp8_block 128 float32 fp8_block",
+        "fp8_block_ue8m0": "fp8_block 128 uint8 fp8_block_pow2",
+        "gpt_oss_mxfp4": "mxfp4 32 uint8",
+        "modelopt_nvfp4": "nvfp4 16 float8_e4m3fn nvfp4",
+    }.items(),
+)
+def test_configs_that_each_formats_own_package_wrote(name, expected):
+    if not (VECTORS / "checkpoints").is_dir():
+        pytest.skip("MOESPEC_UPSTREAM_VECTORS names no folder")
+    assert format_of(read_layer(str(VECTORS / "checkpoints" / name))) == expected
+
+
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [("weights", "fp8_block 128 float32 [fp8_block activations]"), ("none", "[fp8_block weights]")],
+)
+def test_a_part_of_the_format(tmp_path, part, expected):
+    assert format_of(read_layer(tiny_model(tmp_path, quantization_config=FP8), quantization=part)) == expected
 
 
 def test_a_format_in_a_file_of_its_own(tmp_path):
     folder = tiny_model(tmp_path)
-    Path(folder, "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    assert read_layer(folder).untested_format == "NVFP4 of ModelOpt"
+    Path(folder, "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A16_NVFP4"}}')
+    assert format_of(read_layer(folder)) == "nvfp4 16 float8_e4m3fn"
 
 
 @pytest.mark.parametrize(
@@ -138,6 +187,9 @@ def test_experts_in_a_nested_config_are_not_called_dense(tmp_path):
         {"experts": {"bits": 5}},
         {"experts": {"bits": 4, "block_size": "32"}},
         {"experts": {"limit": "high"}},
+        {"experts": {"bits": 4, "weight_type": "e4m3"}},
+        {"experts": {"bits": 8}, "scales": "uint8"},
+        {"experts": {"norm_epsilon": 1.0}},
         {"experts": {"expert_start": 3}},
         {"router": {"k": 2**20}},
     ],
@@ -152,8 +204,8 @@ def test_a_doctored_layer_is_refused(tmp_path, changes):
 
 
 def test_weights_that_the_memory_cannot_hold_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=30 << 30))
-    with pytest.raises(MoespecError, match=r"need 42.0 GiB .* --expert-shard"):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=20 << 30))
+    with pytest.raises(MoespecError, match=r"need 21.0 GiB .* --expert-shard"):
         read_layer(str(MODELS / "deepseek-v3.json")).require_memory(copies=2)
 
 

@@ -9,9 +9,10 @@ from moespec.conformance.checks import check, judged
 from moespec.conformance.problem import Problem
 from moespec.conformance.sweep.cases import sweep
 from moespec.conformance.sweep.config import read_layer
-from support.sweeps import GPT_OSS, GPTQ, tiny_model
+from support.sweeps import FP8, GPT_OSS, GPTQ, NVFP4, tiny_model
 
 VLLM_KEYS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+SCHEMES = [{"quantization_config": FP8, "hidden_size": 192}, {"quantization_config": NVFP4}]
 TABLES = (VLLM_KEYS, (*VLLM_KEYS, 8192), tuple(2**bit for bit in range(14)))
 CHOICES = (
     lambda keys, T: min(keys, key=lambda key: abs(key - T)),
@@ -81,12 +82,17 @@ def test_the_inputs_never_change(cases):
 
 @pytest.mark.parametrize(
     "config",
-    [{}, GPT_OSS, {"quantization_config": GPTQ}, {"torch_dtype": "float32"}, {"shard": (3, 8)}],
-    ids=["plain", "gpt_oss", "int4", "float32", "shard"],
+    [{}, GPT_OSS, {"quantization_config": GPTQ}, {"torch_dtype": "float32"}, {"shard": (3, 8)}, *SCHEMES],
+    ids=["plain", "gpt_oss", "int4", "float32", "shard", "fp8", "nvfp4"],
 )
 def test_a_right_kernel_passes(cases, config):
     for case in cases("T1", "T3", "past1024", **config):
         assert checked(case).result.status == "passed"
+
+
+def test_a_kernel_that_does_not_quantise_its_activations_fails(cases):
+    for case in cases("T1", "T3", "past96", **SCHEMES[0]):
+        assert checked(case, activation_scheme="none").result.cause == "wrong"
 
 
 @pytest.mark.parametrize("shard", [(1, 1), (8, 8)])

@@ -20,6 +20,12 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Quantization(StrEnum):
+    all = "all"
+    weights = "weights"
+    none = "none"
+
+
 ModelOption = Annotated[
     str | None,
     typer.Option(
@@ -40,6 +46,10 @@ TensorParallelOption = Annotated[
     typer.Option(metavar="N", min=1, help="Divide each expert's inner width by N.", rich_help_panel=_PANEL),
 ]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="In place of the config's.", rich_help_panel=_PANEL)]
+QuantizationOption = Annotated[
+    Quantization | None,
+    typer.Option(help="How much of the checkpoint's to test. By default, all.", rich_help_panel=_PANEL),
+]
 
 
 def with_model(
@@ -48,17 +58,24 @@ def with_model(
     expert_shard: str | None,
     parts: int | None,
     dtype: Dtype | None,
+    quantization: Quantization | None,
 ) -> "Selection":
     """The selection as it is, or of the model's cases."""
     from moespec.conformance.selection import parse_shard
     from moespec.conformance.sweep.config import read_layer
 
     if model is None:
-        if (expert_shard, parts, dtype) != (None, None, None):
-            raise MoespecError("--expert-shard, --tensor-parallel and --dtype need --model")
+        if (expert_shard, parts, dtype, quantization) != (None,) * 4:
+            raise MoespecError("--expert-shard, --tensor-parallel, --dtype and --quantization need --model")
         return selection
     shard = (1, 1) if expert_shard is None else parse_shard(expert_shard)
-    layer = read_layer(model, dtype=dtype and dtype.value, expert_shard=shard, tensor_parallel=parts or 1)
+    layer = read_layer(
+        model,
+        dtype=dtype and dtype.value,
+        quantization=quantization or "all",
+        expert_shard=shard,
+        tensor_parallel=parts or 1,
+    )
     # The runner holds the weights, and so does the worker.
     layer.require_memory(copies=2)
     # Real sizes need the large tier's limits on time and memory.

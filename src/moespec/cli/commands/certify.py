@@ -44,6 +44,7 @@ def command(
     expert_shard: model_options.ExpertShardOption = None,
     tensor_parallel: model_options.TensorParallelOption = None,
     dtype: model_options.DtypeOption = None,
+    quantization: model_options.QuantizationOption = None,
 ) -> None:
     """Run the conformance suite on a backend, and write its certificate.
 
@@ -60,7 +61,7 @@ def command(
     from moespec.conformance.runner.sources import collecting
 
     selection = options.select(tier, seed, op, case, shard)
-    selection = model_options.with_model(selection, model, expert_shard, tensor_parallel, dtype)
+    selection = model_options.with_model(selection, model, expert_shard, tensor_parallel, dtype, quantization)
     limits = limits_for(selection.tier, timeout, memory)
     granted = read_waivers(waivers) if waivers else []
     with (
