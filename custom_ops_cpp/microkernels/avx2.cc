@@ -48,12 +48,30 @@ MOESPEC_INLINE void store_float16(uint8_t* to, Floats values) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+MOESPEC_INLINE Shorts load_signed_bytes(const uint8_t* from) {
+  return as<Shorts>(_mm256_cvtepi8_epi16(load_half(from)));
+}
+
+MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) {
+  first = _mm256_cvtph_ps(_mm256_castsi256_si128(as<__m256i>(values)));
+  second = _mm256_cvtph_ps(_mm256_extracti128_si256(as<__m256i>(values), 1));
+}
+
 MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   const __m256i lows_first = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
                                               0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
   const __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(as<__m256i>(pairs), lows_first), 0xd8);
-  low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
-  high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+  widen_float16(as<Shorts>(sorted), low, high);
+}
+
+MOESPEC_INLINE Ints e2m1_bytes(Ints nibbles) {
+  return as<Ints>(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_half(kE2m1Bytes)), as<__m256i>(nibbles)));
+}
+
+MOESPEC_INLINE Floats interleave_first_halves(Floats a, Floats b) {
+  const __m128 first = _mm256_castps256_ps128(a), second = _mm256_castps256_ps128(b);
+  return _mm256_set_m128(_mm_unpackhi_ps(first, second), _mm_unpacklo_ps(first, second));
 }
 
 // The loads put rows r and r + 4 side by side, which leaves only shuffles within 128 bits.

@@ -12,7 +12,7 @@ struct BFloat16Pairs : FloatArithmetic {
 };
 
 struct BFloat16AsPairs : Decoder<BFloat16Pairs, 16, 1> {
-  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) { steps[0] = word; }
+  static MOESPEC_INLINE void decode(Ints word, const Block&, Ints (&steps)[kSteps]) { steps[0] = word; }
   static void write_row(const float* row, int64_t count, uint8_t* to) {
     narrow<BFloat16Values>(row, to, count);
   }

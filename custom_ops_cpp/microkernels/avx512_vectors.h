@@ -49,12 +49,29 @@ MOESPEC_INLINE void store_float16(uint8_t* to, Floats values) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+MOESPEC_INLINE Shorts load_signed_bytes(const uint8_t* from) {
+  return as<Shorts>(_mm512_cvtepi8_epi16(load_half(from)));
+}
+
+MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) {
+  first = _mm512_cvtph_ps(_mm512_castsi512_si256(as<__m512i>(values)));
+  second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(as<__m512i>(values), 1));
+}
+
 MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   const Shorts lows_first = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                              1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-  const __m512i sorted = _mm512_permutexvar_epi16(as<__m512i>(lows_first), as<__m512i>(pairs));
-  low = _mm512_cvtph_ps(_mm512_castsi512_si256(sorted));
-  high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(sorted, 1));
+  widen_float16(as<Shorts>(_mm512_permutexvar_epi16(as<__m512i>(lows_first), as<__m512i>(pairs))), low, high);
+}
+
+MOESPEC_INLINE Ints e2m1_bytes(Ints nibbles) {
+  return as<Ints>(
+      _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(kE2m1Bytes)), as<__m512i>(nibbles)));
+}
+
+MOESPEC_INLINE Floats interleave_first_halves(Floats a, Floats b) {
+  const Ints in_turn = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  return _mm512_permutex2var_ps(a, as<__m512i>(in_turn), b);
 }
 
 MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {

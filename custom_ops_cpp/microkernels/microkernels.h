@@ -19,20 +19,29 @@ enum Scheme {
   kBFloat16Weights,  // Rows may be rounded to bfloat16.
   kCodes8ByFloats,
   kCodes4ByFloats,
+  kE4m3ByFloats,
+  kE2m1ByFloats,   // The kernels double E2M1's levels, so its scales must be halved.
   kCodes8ByCodes,  // Rows are quantised to int8 in the weights' blocks.
   kCodes4ByCodes,
-  kInt8ByCodes,  // As kCodes8ByCodes, from int8 rather than uint8 less 128.
+  kMxfp4ByCodes,  // E2M1 in blocks of 32
+  kNvfp4ByCodes,  // and of 16
+  kInt8ByCodes,   // As kCodes8ByCodes, from int8 rather than uint8 less 128, with one scale a column.
   kSchemes,
 };
+
+// Twice an E2M1 level is an integer. This is that integer for each code, plus 12.
+constexpr uint8_t kE2m1Bytes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 // One expert's weights, where the model holds them.
 struct Matrix {
   const uint8_t* data;
-  int64_t depth;        // K
-  int64_t stride;       // Bytes from one stored row to the next.
-  bool transposed;      // [N,K] rather than [K,N]. Only float weights and kInt8ByCodes may be [K,N].
-  const float* scales;  // [N, blocks], for codes.
-  int64_t block;        // 32, 64, 128 or 256 weights a scale, or 0 for one scale a column.
+  int64_t depth;    // K
+  int64_t stride;   // Bytes from one stored row to the next.
+  bool transposed;  // [N,K] rather than [K,N]. Only float weights and kInt8ByCodes may be [K,N].
+  bool has_zeros;   // Whether integer codes have zero points of their own.
+  int64_t
+      block;  // 16 to 256 weights a scale, or 0 for one scale a column. A last block of 128 may be smaller.
+  int64_t blocks;  // in a column
 };
 
 // out[r][c] = rows[r] . weights[:, column + c]. An element's bits depend only on its row, its column and
@@ -46,19 +55,26 @@ struct Product {
   bool few_rows;  // Picks the kernel that does not repack the weights.
   float* out;     // Written up to the next multiple of kColumnPadding columns.
   int64_t out_stride;
+  // [columns, blocks] each, for codes. In blocks of 16, kScalePadding finite values follow the scales.
+  const float* scales = nullptr;
+  const float* zeros = nullptr;
 };
 
+constexpr int64_t kScalePadding = 16;
 constexpr int64_t kColumnPadding = 64;
 
 struct ProductKernels {
   // The size of a prepared row, a multiple of 64.
-  int64_t (*prepared_bytes)(int64_t depth, int64_t block);
-  // Rounds, quantises, reorders and pads a row of activations as `multiply` needs it.
-  void (*prepare)(const float* row, int64_t depth, int64_t block, uint8_t* prepared);
+  int64_t (*prepared_bytes)(const Matrix& weights);
+  // Rounds, quantises, reorders and pads a row of activations as `multiply` needs it. With a `given_scale`,
+  // the row holds the levels of int8 codes, which are kept. That is for products by codes, except 4-bit
+  // integers.
+  void (*prepare)(const float* row, const float* given_scale, const Matrix& weights, uint8_t* prepared);
   // `previous` and `next`, which may be null, are this thread's neighbouring products. They steer
   // prefetching.
   void (*multiply)(const Product& product, const Product* previous, const Product* next);
   int64_t (*most_few_rows)(const Matrix& weights);  // Up to this many rows, the few-row kernel is the faster.
+  bool takes_codes;                                 // Whether rows become int8.
   int64_t panel_columns;  // The many-row kernel works on so many columns at once. It divides kColumnPadding.
 };
 
@@ -73,6 +89,30 @@ struct Activation {
   float gate_softcap = 0.0f, up_softcap = 0.0f;  // 0: no cap. Only for a gated silu without a limit.
 };
 
+// What scales, zero points and the codes of rows are stored as.
+enum StoredType {
+  kStoredFloat32,
+  kStoredFloat16,
+  kStoredBFloat16,
+  kStoredE8m0,
+  kStoredE4m3,
+  kStoredE4m3Scale,  // NaN if its sign bit is set.
+  kStoredE2m1,       // Two in a byte.
+  kStoredByte,
+  kStoredByteLess128,
+  kStoredTypes,
+};
+
+// How a block's scale follows from its peak: spec/quantization.md.
+enum class ScaleRule { kOne, kPeak, kUp, kE4m3 };
+
+// A scheme for activations.
+struct Quantizer {
+  StoredType codes;
+  int64_t block;  // 0: the row. A last block may be smaller.
+  ScaleRule rule;
+};
+
 struct RowKernels {
   void (*widen[kFloatFormats])(const void* from, float* to, int64_t count);
   void (*narrow[kFloatFormats])(const float* from, void* to, int64_t count);
@@ -85,6 +125,11 @@ struct RowKernels {
                    int64_t count);
   // Writes round(row / scale) with ties away from zero, and returns scale = max |row| / 127.
   float (*quantize[kFloatFormats])(const void* row, int8_t* codes, int64_t count);
+  // to = factor * the stored values
+  void (*decode[kStoredTypes])(const void* from, float factor, float* to, int64_t count);
+  // Replaces each value by what it stands for as an E4M3 or E2M1 code. A block that is not finite becomes
+  // NaN.
+  void (*coarsen)(const Quantizer& quantizer, float calibrated_scale, float* row, int64_t count);
 };
 
 constexpr int kMostSelected = 16;

@@ -41,6 +41,26 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
   high = from_float16(pairs >> 16);
 }
 
+MOESPEC_INLINE Shorts load_signed_bytes(const uint8_t* from) {
+  typedef int8_t HalfOfBytes __attribute__((vector_size(kVectorBytes / 2)));
+  return __builtin_convertvector(load<HalfOfBytes>(from), Shorts);
+}
+
+MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) {
+  first = load_float16(reinterpret_cast<const uint8_t*>(&values));
+  second = load_float16(reinterpret_cast<const uint8_t*>(&values) + kVectorBytes / 2);
+}
+
+// Without a byte shuffle: the doubled magnitudes are 0 to 4, and then 6, 8 and 12.
+MOESPEC_INLINE Ints e2m1_bytes(Ints nibbles) {
+  typedef int8_t Bytes __attribute__((vector_size(kVectorBytes)));
+  const Bytes codes = as<Bytes>(nibbles), index = codes & 7, is_negative = codes > 7;
+  const Bytes magnitude = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
+  return as<Ints>((magnitude ^ is_negative) - is_negative + 12);
+}
+
+MOESPEC_INLINE Floats interleave_first_halves(Floats a, Floats b) { return Floats{a[0], b[0], a[1], b[1]}; }
+
 MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {
   low = Ints{a[0], b[0], a[1], b[1]};
   high = Ints{a[2], b[2], a[3], b[3]};

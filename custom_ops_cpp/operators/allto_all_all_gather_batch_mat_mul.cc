@@ -56,12 +56,12 @@ void compute(const AlltoAllAllGatherBatchMatMul& call, Context& context) {
   const Weights weights = Weights::floats(call.weight, call.attrs.transpose_weight).with_bias(call.bias);
   const std::vector<int64_t> counts(call.sizes.L, call.sizes.R);
   if (call.attrs.act_type == 0) {
-    return grouped_matmul(weights, counts.data(), dtype, rows, dtype, call.y1.memory, context);
+    return grouped_matmul(weights, counts.data(), {dtype, rows}, dtype, call.y1.memory, context);
   }
 
   const int64_t width = call.sizes.m;
   float* sums = context.scratch<float>(call.y1.size());
-  grouped_matmul(weights, counts.data(), dtype, rows, DType::kFloat32, sums, context);
+  grouped_matmul(weights, counts.data(), {dtype, rows}, DType::kFloat32, sums, context);
   for_each_row(context, call.sizes.L * call.sizes.R, width * int64_t{sizeof(float)}, [&](int64_t row, int) {
     float* values = sums + row * width;
     if (call.y3.present()) narrow_row(dtype, values, call.y3.data<Element>() + row * width, width);

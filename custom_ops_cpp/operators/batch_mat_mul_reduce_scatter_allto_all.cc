@@ -20,8 +20,8 @@ const Element* partial_product(const Call& call, const GridLayout& grid, Context
   const DType dtype = call.x.dtype;
   const std::vector<int64_t> counts(call.sizes.L, call.sizes.R);
   Element* whole = context.scratch<Element>(grid.pieces(), grid.shard_width);
-  grouped_matmul(Weights::floats(call.weight, call.attrs.transpose_weight), counts.data(), dtype,
-                 call.x.memory, dtype, whole, context);
+  grouped_matmul(Weights::floats(call.weight, call.attrs.transpose_weight), counts.data(),
+                 {dtype, call.x.memory}, dtype, whole, context);
 
   Element* pieces = context.scratch<Element>(grid.pieces(), grid.shard_width);
   const int64_t piece_bytes = grid.shard_width * int64_t{sizeof(Element)};

@@ -3,6 +3,7 @@
 
 #include "generated/signatures.h"
 #include "operators/engine/feed_forward.h"
+#include "operators/engine/formats.h"
 
 namespace moespec {
 namespace {
@@ -41,14 +42,11 @@ void compute(const Experts& call, Context& context) {
 }
 
 void compute(const QuantizedExperts& call, Context& context) {
-  if (call.attrs.weight_type != "int" || call.attrs.block_rows != 1 || call.z1.present() ||
-      call.s1.dtype != DType::kFloat32 || call.attrs.activation_scheme != "none")
-    fail("the formats and schemes of opset 2 have no kernel yet");
-  const auto weights = [&](const Tensor& codes, const Tensor& scales) {
-    return Weights::codes(codes, scales, call.attrs.bits, call.attrs.block_size,
-                          call.attrs.activation_bits == 8);
-  };
-  run_layer(call, weights(call.w1, call.s1), weights(call.w2, call.s2), context);
+  const Format format = Format::of(call.attrs);
+  run_layer(call,
+            quantized_weights(format, {call.w1, call.s1, call.z1, call.t1, call.a1},
+                              gating_named(call.attrs.gating)),
+            quantized_weights(format, {call.w2, call.s2, call.z2, call.t2, call.a2}), context);
 }
 
 }  // namespace moespec

@@ -1,24 +1,44 @@
+// RaggedMatMul and QuantizedRaggedMatMul.
 #include <cstring>
 #include <numeric>
 
 #include "generated/signatures.h"
+#include "operators/engine/formats.h"
 #include "operators/engine/grouped_matmul.h"
 #include "operators/engine/rows.h"
 
 namespace moespec {
+namespace {
+
+template <class Call>
+void multiply(const Call& call, const Weights& weights, const Tensor* row_scales, Context& context) {
+  const int64_t* counts = call.counts.template data<int64_t>();
+  const int64_t rows = call.sizes.R, width = call.sizes.N;
+  const OutputTensor& out = call.out;
+  grouped_matmul(weights.with_bias(call.bias), counts,
+                 {call.rows.dtype, call.rows.memory, row_scales, call.attrs.padded ? rows : 0}, out.dtype,
+                 out.memory, context);
+
+  // The other rows are unspecified, but should not show what the memory held before.
+  const auto clear = [&](int64_t first, int64_t end) {
+    if (first < end)
+      std::memset(element_at(out.memory, out.dtype, first * width), 0,
+                  static_cast<size_t>((end - first) * width) * size_of(out.dtype));
+  };
+  if (!call.attrs.padded) return clear(std::accumulate(counts, counts + call.sizes.E, int64_t{0}), rows);
+  for (int64_t expert = 0; expert < call.sizes.E; ++expert)
+    clear(expert * rows + counts[expert], (expert + 1) * rows);
+}
+
+}  // namespace
 
 void compute(const RaggedMatMul& call, Context& context) {
-  if (call.attrs.padded) fail("the padded layout has no kernel yet");
-  const int64_t* counts = call.counts.data<int64_t>();
-  const Weights weights = Weights::floats(call.weights, call.attrs.transB != 0).with_bias(call.bias);
-  grouped_matmul(weights, counts, call.rows.dtype, call.rows.memory, call.out.dtype, call.out.memory,
-                 context);
+  multiply(call, Weights::floats(call.weights, call.attrs.transB != 0), nullptr, context);
+}
 
-  // The later rows are unspecified, but should not show what the memory held before.
-  const int64_t used = std::accumulate(counts, counts + call.sizes.E, int64_t{0});
-  if (used == call.sizes.R) return;
-  std::memset(element_at(call.out.memory, call.out.dtype, used * call.sizes.N), 0,
-              static_cast<size_t>((call.sizes.R - used) * call.sizes.N) * size_of(call.out.dtype));
+void compute(const QuantizedRaggedMatMul& call, Context& context) {
+  const StoredMatrices stored{call.weights, call.scales, call.zeros, call.tensor_scale, call.input_scale};
+  multiply(call, quantized_weights(Format::of(call.attrs), stored), &call.row_scales, context);
 }
 
 }  // namespace moespec

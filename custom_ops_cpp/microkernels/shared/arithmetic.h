@@ -74,8 +74,13 @@ MOESPEC_INLINE Sum merge_pairs(Sum a, Sum b) {
   return as<Sum>(low) + as<Sum>(high);
 }
 
-// The many-row kernel advances by this many steps at a time. The smallest block of codes has no fewer.
-constexpr int kTickSteps = 8;
+// Adds up each pair of lanes instead: a quad holds the first pairs of a and of b, and then their second.
+template <class Sum>
+MOESPEC_INLINE Sum merge_neighbours(Sum a, Sum b) {
+  Ints low, high;
+  interleave_words(as<Ints>(a), as<Ints>(b), low, high);
+  return merge_pairs(as<Sum>(low), as<Sum>(high));
+}
 
 }  // namespace
 }  // namespace moespec

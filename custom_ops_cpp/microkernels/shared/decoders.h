@@ -1,15 +1,20 @@
 // A decoder turns a 32-bit word of stored weights, one for each column, into the steps of an arithmetic:
 //
-//   static void decode(Ints word, Floats scales, Ints (&steps)[kSteps]);
+//   static void decode(Ints word, const Block& block, Ints (&steps)[kSteps]);
 //
 // Float weights also have `load_step(words, step)`, which gives one step of a vector of words in memory.
 #pragma once
 
 #include "microkernels/shared/arithmetic.h"
-#include "microkernels/shared/rows.h"
+#include "microkernels/shared/stored_types.h"
 
 namespace moespec {
 namespace {
+
+// What turns each lane's code into a float weight: (code + offset) * scale.
+struct Block {
+  Floats scales, offsets;
+};
 
 template <class StepArithmetic, int kWeightBits, int kStepsPerWord>
 struct Decoder {
@@ -20,7 +25,13 @@ struct Decoder {
   static constexpr bool kCodes = kBits <= 8;
   static constexpr bool kInteger = Arithmetic::kInteger;
   static constexpr bool kEitherLayout = !kCodes;  // Whether the weights may be [K,N].
-  static constexpr int kZeroByte = kBits == 8 ? 0x80 : kBits == 4 ? 0x88 : 0;
+  static constexpr int kZeroByte = 0;
+  static constexpr int kMiddle = 0;            // The code of zero, in the integers that the decoder sees.
+  static constexpr bool kStoredZeros = false;  // Whether a call may give each block another.
+  static constexpr bool kE4m3 = false;
+  // The few-row kernel has one form for blocks of up to 64 weights, and one for the rest.
+  static constexpr bool kSmallBlocks = false, kLargeBlocks = true;
+  static constexpr int kSmallestBlock = 32;
   static constexpr int kPlanes = kSteps;  // See prepared_row.h.
   static MOESPEC_INLINE Ints load_step(const uint8_t* words, int) { return load<Ints>(words); }
   static void write_row(const float* row, int64_t count, uint8_t* to) {
@@ -29,7 +40,7 @@ struct Decoder {
 };
 
 struct Float32AsFloats : Decoder<SingleFloats, 32, 1> {
-  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) { steps[0] = word; }
+  static MOESPEC_INLINE void decode(Ints word, const Block&, Ints (&steps)[kSteps]) { steps[0] = word; }
 };
 
 struct Float16AsFloats : Decoder<SingleFloats, 16, 2> {
@@ -37,7 +48,7 @@ struct Float16AsFloats : Decoder<SingleFloats, 16, 2> {
   static MOESPEC_INLINE Ints load_step(const uint8_t* words, int step) {
     return as<Ints>(load_float16(words + step * kVectorBytes / 2));
   }
-  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
+  static MOESPEC_INLINE void decode(Ints word, const Block&, Ints (&steps)[kSteps]) {
     Floats low, high;
     split_float16(word, low, high);
     steps[0] = as<Ints>(low);
@@ -46,43 +57,96 @@ struct Float16AsFloats : Decoder<SingleFloats, 16, 2> {
 };
 
 struct BFloat16AsFloats : Decoder<SingleFloats, 16, 2> {
-  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
+  static MOESPEC_INLINE void decode(Ints word, const Block&, Ints (&steps)[kSteps]) {
     steps[0] = as<Ints>(as<Words>(word) << 16);
     steps[1] = word & ~0xffff;
   }
   static MOESPEC_INLINE Ints load_step(const uint8_t* words, int step) {
     Ints steps[kSteps];
-    decode(load<Ints>(words), Floats{}, steps);
+    decode(load<Ints>(words), Block{}, steps);
     return steps[step];
   }
 };
 
-template <int kCodeBits>
-struct CodesAsFloats : Decoder<SingleFloats, kCodeBits, 32 / kCodeBits> {
-  static MOESPEC_INLINE Ints decode_step(Ints word, Floats scales, int step) {
-    // Flipping a code's top bit makes it the two's complement of code - offset.
-    const Words codes = as<Words>(word) ^ (kCodeBits == 8 ? 0x80808080u : 0x88888888u);
-    const Ints value = as<Ints>(codes << (32 - kCodeBits * (step + 1))) >> (32 - kCodeBits);
-    return as<Ints>(to_floats(value) * scales);
-  }
-  static MOESPEC_INLINE void decode(Ints word, Floats scales, Ints (&steps)[32 / kCodeBits]) {
+// E4M3's levels span 18 bits, too many for any integer arithmetic here. Products come out kE4m3InFloat16
+// times too small.
+struct E4m3AsFloats : Decoder<SingleFloats, 8, 4> {
+  static constexpr bool kE4m3 = true;
+  static constexpr int kPlanes = 1;
+  static MOESPEC_INLINE void decode(Ints word, const Block& block, Ints (&steps)[kSteps]) {
+    const Shorts high_bytes[] = {as<Shorts>(as<UnsignedShorts>(word) << 8), as<Shorts>(word & ~0x00ff00ff)};
     MOESPEC_UNROLL
-    for (int step = 0; step < 32 / kCodeBits; ++step) steps[step] = decode_step(word, scales, step);
+    for (int parity = 0; parity < 2; ++parity) {
+      Floats low, high;
+      split_float16(as<Ints>(e4m3_as_float16(as<UnsignedShorts>(high_bytes[parity] >> 1))), low, high);
+      steps[parity] = as<Ints>(low * block.scales);
+      steps[parity + 2] = as<Ints>(high * block.scales);
+    }
   }
 };
 
-// A word that takes two steps gives its even codes to the first and its odd codes to the second.
+// The weight in field `index` of each word. All but the last product is exact.
+template <int kFieldBits>
+MOESPEC_INLINE Ints weight_in_field(Ints word, int index, const Block& block) {
+  const int shift = kFieldBits * index;
+  const bool is_last = shift + kFieldBits == 32;
+  const Floats field =
+      to_floats(is_last ? as<Ints>(as<Words>(word) >> shift) : word & ((1 << kFieldBits) - 1) << shift);
+  const Floats level = is_last || index == 0
+                           ? field + block.offsets
+                           : multiply_add(field, splat(1.0f / static_cast<float>(1 << shift)), block.offsets);
+  return as<Ints>(level * block.scales);
+}
+
+// These two decoders also work a step at a time, from what `unpack` makes of a word.
+template <int kCodeBits>
+struct CodesAsFloats : Decoder<SingleFloats, kCodeBits, 32 / kCodeBits> {
+  static constexpr int kZeroByte = kCodeBits == 8 ? 0x80 : 0x88, kMiddle = 1 << (kCodeBits - 1);
+  static constexpr bool kStoredZeros = true, kSmallBlocks = true;
+  static MOESPEC_INLINE Ints unpack(Ints word) { return word; }
+  static MOESPEC_INLINE Ints decode_step(Ints word, const Block& block, int step) {
+    return weight_in_field<kCodeBits>(word, step, block);
+  }
+  static MOESPEC_INLINE void decode(Ints word, const Block& block, Ints (&steps)[32 / kCodeBits]) {
+    MOESPEC_UNROLL
+    for (int step = 0; step < 32 / kCodeBits; ++step) steps[step] = decode_step(word, block, step);
+  }
+};
+
+// The even or the odd 4-bit codes, one in each byte.
+MOESPEC_INLINE Ints nibbles_of(Ints word, int parity) { return word >> 4 * parity & 0x0f0f0f0f; }
+
+struct E2m1AsFloats : Decoder<SingleFloats, 4, 8> {
+  static constexpr int kMiddle = kE2m1Bytes[0], kSmallestBlock = 16;
+  static constexpr bool kSmallBlocks = true, kLargeBlocks = false;
+  struct Bytes {
+    Ints of_parity[2];
+  };
+  static MOESPEC_INLINE Bytes unpack(Ints word) {
+    return {{e2m1_bytes(nibbles_of(word, 0)), e2m1_bytes(nibbles_of(word, 1))}};
+  }
+  static MOESPEC_INLINE Ints decode_step(const Bytes& bytes, const Block& block, int step) {
+    return weight_in_field<8>(bytes.of_parity[step % 2], step / 2, block);
+  }
+  static MOESPEC_INLINE void decode(Ints word, const Block& block, Ints (&steps)[kSteps]) {
+    const Bytes bytes = unpack(word);
+    MOESPEC_UNROLL
+    for (int step = 0; step < kSteps; ++step) steps[step] = decode_step(bytes, block, step);
+  }
+};
+
+// A word that takes two steps gives its even codes to the first and its odd codes to the second. Any byte may
+// pad the weights, as a row is padded with zeros and the products are exact.
 template <class Integers, int kCodeBits, bool kFromInt8 = false>
 struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers::kCodesPerStep> {
   static constexpr int kSteps = 32 / kCodeBits / Integers::kCodesPerStep;
-  static constexpr bool kEitherLayout = kFromInt8;
-  static constexpr int kZeroByte =
-      0;  // Any will do, as a row is padded with zeros and the products are exact.
+  static constexpr bool kEitherLayout = kFromInt8, kStoredZeros = !kFromInt8, kSmallBlocks = !kFromInt8;
   static constexpr bool kSigned = kCodeBits == 8 && Integers::kSignedCodes;
+  static constexpr int kMiddle = 1 << (kCodeBits - 1);
   // Codes are multiplied with their offset on. The row's sum times the offset is taken off afterwards.
-  static constexpr int32_t kOffset = kSigned ? 0 : 1 << (kCodeBits - 1);
+  static constexpr int kOffset = kSigned ? 0 : kMiddle;
 
-  static MOESPEC_INLINE void decode(Ints word, Floats, Ints (&steps)[kSteps]) {
+  static MOESPEC_INLINE void decode(Ints word, const Block&, Ints (&steps)[kSteps]) {
     if constexpr (kSigned != kFromInt8) word ^= ~0x7f7f7f7f;
     if constexpr (kSteps == 1) {
       steps[0] = word;
@@ -90,15 +154,13 @@ struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers:
       steps[0] = word & 0x00ff00ff;
       steps[1] = as<Ints>(as<UnsignedShorts>(word) >> 8);
     } else {
-      steps[0] = word & 0x0f0f0f0f;
-      steps[1] = (word >> 4) & 0x0f0f0f0f;
+      steps[0] = nibbles_of(word, 0);
+      steps[1] = nibbles_of(word, 1);
     }
   }
 
-  // A step in which every code stands for zero.
-  static MOESPEC_INLINE Ints zero_weights() {
-    return splat(static_cast<int32_t>(kOffset * (Integers::kCodesPerStep == 4 ? 0x01010101u : 0x00010001u)));
-  }
+  // The step that adds up a row's codes.
+  static MOESPEC_INLINE Ints ones() { return splat(Integers::kCodesPerStep == 4 ? 0x01010101 : 0x00010001); }
 
   // Arranges the activation codes that go with one vector of weights as its steps.
   static MOESPEC_INLINE void write_codes(const int8_t* __restrict codes, uint8_t* __restrict to) {
@@ -113,6 +175,17 @@ struct CodesAsIntegers : Decoder<Integers, kCodeBits, 32 / kCodeBits / Integers:
         to[kVectorBytes + i] = static_cast<uint8_t>(codes[2 * i + 1]);
       }
     }
+  }
+};
+
+template <class Integers, int kBlock>
+struct E2m1AsIntegers : CodesAsIntegers<Integers, 4> {
+  static constexpr int kOffset = kE2m1Bytes[0], kSmallestBlock = kBlock;
+  static constexpr bool kStoredZeros = false, kLargeBlocks = false;
+  static_assert(kBlock / 2 * kOffset * 128 <= INT16_MAX, "a narrow sum must hold a block");
+  static MOESPEC_INLINE void decode(Ints word, const Block&, Ints (&steps)[2]) {
+    steps[0] = e2m1_bytes(nibbles_of(word, 0));
+    steps[1] = e2m1_bytes(nibbles_of(word, 1));
   }
 };
 

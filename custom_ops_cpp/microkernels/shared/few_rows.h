@@ -11,10 +11,11 @@ namespace moespec {
 namespace {
 
 // As many rows as the registers serve. More take several passes over the same columns.
-template <class D>
-constexpr int kPassRows = D::kInteger ? 6
-                          : D::kCodes ? 4
-                                      : 3 * kTileVectors / 2;
+template <class D, class Unit>
+constexpr int kPassRows = !D::kCodes                        ? 3 * kTileVectors / 2
+                          : !D::kInteger || kSplitsQuads<D> ? 4
+                          : Unit::kIsSmall                  ? 5
+                                                            : 6;
 
 // Some rows, and some consecutive columns of each stream.
 struct Pass {
@@ -26,7 +27,9 @@ struct Pass {
 
 // Vectors of running totals for each row.
 template <class D>
-constexpr int kTotals = D::kInteger ? 1 : kStreams;
+constexpr int kTotals = kSplitsQuads<D> ? 2
+                        : D::kInteger   ? 1
+                                        : kStreams;
 
 // Multiplies one column of each stream, and prefetches from `ahead` on.
 template <class D, class Unit, int kRows>
@@ -53,12 +56,14 @@ MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kTotals<D>], Places
         Places{ahead, weights.gap}.fetch();
         ahead = afresh(ahead + static_cast<uintptr_t>(streams.fetch_step / divide_up(kLineBytes, kBytes)));
       }
-      if constexpr (D::kInteger) {
+      if constexpr (kSplitsQuads<D>) {
+        add_split_quads<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
+      } else if constexpr (D::kInteger) {
         add_codes<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
+      } else if constexpr (D::kE4m3) {
+        add_e4m3<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
       } else if constexpr (D::kCodes) {
-        Floats each[kStreams];
-        read_scales<Unit>(scales, unit_at<D, Unit>(at), streams, each);
-        add_codes_as_floats<D, Unit, kRows>(totals, weights, each, rows, at);
+        add_codes_as_floats<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
       } else {
         add_floats<D, kRows>(totals, weights, rows, at);
       }
@@ -85,7 +90,9 @@ void run_pass(const Streams& streams, const Pass& pass) {
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r, out = afresh(out + streams.out_stride)) {
       float sums[kStreams];
-      if constexpr (D::kInteger) {
+      if constexpr (kSplitsQuads<D>) {
+        sum_quads(merge_pairs(totals[r][0], totals[r][1]), sums);
+      } else if constexpr (D::kInteger) {
         sum_quads(totals[r][0], sums);
       } else {
         sum_quads(
@@ -98,7 +105,7 @@ void run_pass(const Streams& streams, const Pass& pass) {
   }
 }
 
-template <class D, class Unit, int kRows = kPassRows<D>>
+template <class D, class Unit, int kRows = kPassRows<D, Unit>>
 MOESPEC_INLINE auto pass_for(int64_t rows) -> void (*)(const Streams&, const Pass&) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return pass_for<D, Unit, kRows - 1>(rows);
@@ -110,7 +117,6 @@ template <class D>
 Streams streams_of(const Product& product, int64_t passes) {
   static constexpr float kOne = 1.0f;
   const Matrix& weights = product.weights;
-  const int64_t blocks = weights.block ? weights.depth >> __builtin_ctzll(weights.block) : 1;
   Streams streams{};
   streams.gap = product.columns / kStreams;
   streams.length = product.columns - (kStreams - 1) * streams.gap;
@@ -118,14 +124,17 @@ Streams streams_of(const Product& product, int64_t passes) {
   streams.weights = {address_of(weights.data + product.column * weights.stride),
                      static_cast<uintptr_t>(streams.gap * weights.stride)};
   streams.scales = {address_of(&kOne), 0};
-  if (D::kCodes && (weights.block || !D::kInteger)) {
-    streams.scale_bytes = 4 * blocks;
-    streams.scales = {address_of(weights.scales + product.column * blocks),
-                      static_cast<uintptr_t>(streams.gap * streams.scale_bytes)};
+  if (D::kCodes && !scales_come_last<D>(weights)) {
+    streams.scale_bytes = 4 * weights.blocks;
+    streams.scales = {address_of(product.scales), static_cast<uintptr_t>(streams.gap * streams.scale_bytes)};
   }
-  streams.last_block = blocks - 1;
-  streams.block_shift = weights.block ? __builtin_ctzll(weights.block / 32) : kOneBlockShift;
-  streams.units_at = RowLayout<D>(weights.depth, weights.block).units_at;
+  if (weights.has_zeros)
+    streams.zeros_from_scales = static_cast<int64_t>(address_of(product.zeros) - address_of(product.scales));
+  streams.last_block = weights.blocks - 1;
+  streams.block_shift = weights.block ? __builtin_ctzll(weights.block / D::kSmallestBlock) : kOneBlockShift;
+  const RowLayout<D> layout(weights);
+  streams.units_at = layout.units_at;
+  streams.sums_at = layout.sums_at;
   streams.out_stride = product.out_stride;
   streams.fetch_step = divide_up(kLineBytes, passes);
   return streams;
@@ -134,7 +143,7 @@ Streams streams_of(const Product& product, int64_t passes) {
 template <class D, class Unit>
 void stream_columns(const Product& product) {
   constexpr int64_t kFetchDistance = 6 * kLineBytes, kBatchBytes = 2048;
-  const int64_t passes = divide_up(product.row_count, kPassRows<D>);
+  const int64_t passes = divide_up(product.row_count, kPassRows<D, Unit>);
   const int64_t height = product.row_count / passes, taller = product.row_count % passes;
   const Streams streams = streams_of<D>(product, passes);
   // A single pass fetches just ahead of itself. Several reread a batch of columns, and each fetches a share

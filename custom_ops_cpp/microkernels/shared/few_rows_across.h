@@ -89,7 +89,7 @@ void add_band(const Product& product, int64_t column, int64_t columns, int64_t f
       Ints steps[B::kWords][D::kSteps];
       MOESPEC_UNROLL
       for (int word = 0; word < B::kWords; ++word)
-        D::decode(load<Ints>(band.words[word] + lane), Floats{}, steps[word]);
+        D::decode(load<Ints>(band.words[word] + lane), Block{}, steps[word]);
       for (int64_t r = 0; r < rows; ++r) {
         Sum sum{};
         MOESPEC_UNROLL
@@ -106,7 +106,7 @@ void add_band(const Product& product, int64_t column, int64_t columns, int64_t f
 // Integer sums are kept apart for one segment at a time, so that they cannot overflow. The row is one block.
 template <class D>
 void multiply_codes_across(const Product& product, int64_t column, int64_t columns) {
-  const RowLayout<D> layout(product.weights.depth, 0);
+  const RowLayout<D> layout(product.weights);
   alignas(kLineBytes) int32_t sums[kMostRowsAcross][kMostColumnsAcross];
   const int64_t padded = round_up(columns, kColumnPadding);
   for (int64_t first = 0; first < layout.words; first += layout.segment_words) {

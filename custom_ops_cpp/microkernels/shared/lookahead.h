@@ -37,7 +37,6 @@ struct Slab {
     if (!weights.transposed) {
       full_columns = product->columns;
       full_words = kChunkWords;
-
     } else {
       full_columns = round_up(divide_up(kPackedBytes, weights.stride), kPanelColumns);
       if (kPanelColumns * weights.stride > 2 * kPackedBytes) {
@@ -102,9 +101,8 @@ class Lookahead {
     if (at_ != address_of(weights.data + start) || stride_ % kLineBytes) run_ += kLineBytes;
     end_ = at_ + run_;
     if (D::kCodes && slab.word == 0) {
-      const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
-      const uintptr_t first = address_of(weights.scales + column * blocks);
-      const uintptr_t end = first + static_cast<uintptr_t>(slab.columns() * blocks) * sizeof(float);
+      const uintptr_t first = address_of(slab.product->scales + slab.column * weights.blocks);
+      const uintptr_t end = first + static_cast<uintptr_t>(slab.columns() * weights.blocks) * sizeof(float);
       for (uintptr_t line = first & -kLineBytes; line < end; line += kLineBytes) prefetch(line);
     }
   }

@@ -21,12 +21,12 @@ constexpr int step_offset(int step) {
   return step % kPlanes * kVectorBytes + step / kPlanes * 4;
 }
 
-template <class Arithmetic, int kPlanes, int kRows>
+template <class Arithmetic, int kPlanes, int kTick, int kRows>
 MOESPEC_INLINE void tick(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
                          const Ints (*steps)[kTileVectors], const uint8_t* const* rows, int64_t at) {
   constexpr int kAtOnce = Arithmetic::kCrossed ? 2 : 1;
   MOESPEC_UNROLL
-  for (int step = 0; step < kTickSteps; step += kAtOnce) {
+  for (int step = 0; step < kTick; step += kAtOnce) {
     Ints weights[kAtOnce][kTileVectors];
     MOESPEC_UNROLL
     for (int index = 0; index < kAtOnce * kTileVectors; ++index) {
@@ -62,10 +62,12 @@ MOESPEC_INLINE void tick(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
 #define MOESPEC_EACH_SUM \
   MOESPEC_UNROLL for (int r = 0; r < kRows; ++r) MOESPEC_UNROLL for (int v = 0; v < kTileVectors; ++v)
 
-template <class Arithmetic, int kPlanes, int kRows>
+template <class Arithmetic, int kPlanes, int kTick, int kRows>
 void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* out, int64_t out_stride,
                    Lookahead& ahead, Pace pace) {
   using Sum = typename Arithmetic::Sum;
+  [[maybe_unused]] constexpr bool kAreWhole =
+      kTick == 4;  // Blocks of 16 have neither halves nor zero points.
   const uint8_t* rows[kRows];
   for (int r = 0; r < kRows; ++r) rows[r] = row_list[r];
   // The running totals lie together until the last segment, so that one register addresses them all.
@@ -90,8 +92,8 @@ void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* ou
     }
     do {
       if constexpr (!kFetchesBySegment<Arithmetic>) ahead.fetch(pace);
-      tick<Arithmetic, kPlanes, kRows>(sums, steps, rows, *tick_at);
-      steps = afresh(steps + kTickSteps);
+      tick<Arithmetic, kPlanes, kTick, kRows>(sums, steps, rows, *tick_at);
+      steps = afresh(steps + kTick);
       tick_at = afresh(tick_at + 1);
     } while (tick_at != segment->end);
 
@@ -105,12 +107,19 @@ void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* ou
     keep_in_memory(totals);
     if constexpr (!Arithmetic::kInteger) {
       MOESPEC_EACH_SUM totals[r][v] += sums[r][v];
-    } else if (!Arithmetic::kNarrow || segment->part == Part::kWhole) {
-      fold_all([&](int r, int v) { return Arithmetic::widen(sums[r][v]); });
+    } else if (kAreWhole || segment->part == Part::kWhole ||
+               (!Arithmetic::kNarrow && segment->part != Part::kWithZeros)) {
+      fold_all([&](int r, int v) { return to_floats(Arithmetic::widen(sums[r][v])); });
+    } else if (!Arithmetic::kNarrow || segment->part == Part::kWithZeros) {
+      const int64_t at = afresh(segment)->at + int64_t{offsetof(Segment, sum)};
+      fold_all([&](int r, int v) {
+        return with_zero_points(to_floats(Arithmetic::widen(sums[r][v])), segment->shifts[v],
+                                splat(load<float>(rows[r] + at)));
+      });
     } else if (segment->part == Part::kFirstHalf) {
       MOESPEC_EACH_SUM carried[r][v] = Arithmetic::widen(sums[r][v]);
     } else {
-      fold_all([&](int r, int v) { return Arithmetic::widen(sums[r][v]) + carried[r][v]; });
+      fold_all([&](int r, int v) { return to_floats(Arithmetic::widen(sums[r][v]) + carried[r][v]); });
     }
     keep_in_memory(totals);
     if constexpr (Arithmetic::kNarrow) keep_in_memory(carried);
@@ -120,12 +129,12 @@ void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* ou
 
 #undef MOESPEC_EACH_SUM
 
-template <class Arithmetic, int kPlanes, int kRows = kTileRows<Arithmetic>>
-MOESPEC_INLINE auto tile_for(int64_t rows) -> decltype(&multiply_tile<Arithmetic, kPlanes, 1>) {
+template <class Arithmetic, int kPlanes, int kTick, int kRows = kTileRows<Arithmetic>>
+MOESPEC_INLINE auto tile_for(int64_t rows) -> decltype(&multiply_tile<Arithmetic, kPlanes, kTick, 1>) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_for<Arithmetic, kPlanes, kRows - 1>(rows);
+    if (rows < kRows) return tile_for<Arithmetic, kPlanes, kTick, kRows - 1>(rows);
   }
-  return multiply_tile<Arithmetic, kPlanes, kRows>;
+  return multiply_tile<Arithmetic, kPlanes, kTick, kRows>;
 }
 
 template <class D>
@@ -134,7 +143,7 @@ void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
   constexpr int64_t kChunkWords = kChunkSteps / D::kSteps;
   const Product& product = *slab.product;
   const auto pack = product.weights.transposed ? pack_chunk<D, true> : pack_chunk<D, !D::kEitherLayout>;
-  const RowLayout<D> layout(product.weights.depth, product.weights.block);
+  const RowLayout<D> layout(product.weights);
   // Tiles of nearly equal height: a last tile of one row would leave most of the arithmetic units idle.
   const int64_t tiles = divide_up(product.row_count, kTileRows<A>);
   const int64_t height = product.row_count / tiles, taller = product.row_count % tiles;
@@ -143,25 +152,23 @@ void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
   const double packing = kPackingInRows / (kPackingInRows + static_cast<double>(product.row_count));
   const int64_t panels = divide_up(slab.columns(), kPanelColumns);
   const Pace per_square = ahead.pace(panels * kTileVectors * divide_up(slab.words(), kLanes), packing);
-  const int64_t fetch_steps = kFetchesBySegment<A> ? layout.segment_words * D::kSteps : kTickSteps;
+  const int64_t fetch_steps = kFetchesBySegment<A> ? layout.segment_words * D::kSteps : kTickSteps<D>;
   const Pace per_fetch =
       ahead.pace(panels * tiles * divide_up(slab.words() * D::kSteps, fetch_steps), 1 - packing);
 
   alignas(kLineBytes) Chunk chunk;
   chunk.segment_steps = layout.segment_words * D::kSteps;
-  const bool has_halves =
-      !product.weights.block || product.weights.block > layout.segment_words * D::kWeightsPerWord;
   int64_t laid_out = -1;
   for (int64_t column = slab.column; column < slab.column + slab.columns(); column += kPanelColumns) {
     for (int64_t word = slab.word; word < slab.word + slab.words(); word += kChunkWords) {
       const int64_t words = smaller(kChunkWords, layout.words - word);
-      if (word != laid_out) lay_out(chunk, layout, has_halves, laid_out = word, words);
+      if (word != laid_out) lay_out(chunk, layout, product.weights, laid_out = word, words);
       pack(product, column, word, words, chunk, ahead, per_square);
       for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
         const int64_t rows = height + (tile < taller);
         float* out = product.out + row * product.out_stride + column;
-        tile_for<A, kTilePlanes<D>>(rows)(chunk, product.rows + row, out, product.out_stride, ahead,
-                                          per_fetch);
+        tile_for<A, kTilePlanes<D>, kTickSteps<D>>(rows)(chunk, product.rows + row, out, product.out_stride,
+                                                         ahead, per_fetch);
         row += rows;
       }
     }

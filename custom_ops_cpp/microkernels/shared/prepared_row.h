@@ -14,24 +14,30 @@ constexpr int kChunkSteps = kLanes == 16 ? 128 : 256;
 struct Segment {
   float scale;
   int32_t start;  // Where a lane's integer sum starts, to cancel the offset of the weights' codes.
+  float sum;      // of the row's codes, if the weights have zero points
 };
 
 // The few-row kernel advances by units of whole vectors. In a unit of codes, each lane has a single scale.
 template <class D, bool kSmallBlocks>
 struct UnitOf {
+  static constexpr bool kIsSmall = kSmallBlocks;
   static constexpr int kVectorWeights = kLanes * D::kWeightsPerWord;
   static constexpr int kWeights = !D::kCodes                              ? 16 * D::kWeightsPerWord
                                   : kSmallBlocks                          ? larger(32, kVectorWeights)
                                   : D::Arithmetic::kNarrow && kLanes == 4 ? 64
                                                                           : 128;
   static constexpr int kVectors = kWeights / kVectorWeights;
-  static constexpr int kParts = kSmallBlocks ? kWeights / 32 : 1;  // that may differ in scale
+  static constexpr int kParts = kSmallBlocks ? kWeights / D::kSmallestBlock : 1;  // that may differ in scale
 };
 
 template <class D, class Visit>
 MOESPEC_INLINE void with_unit(int64_t block, const Visit& visit) {
-  block == 32 || block == 64 ? visit(UnitOf<D, D::kCodes>{}) : visit(UnitOf<D, false>{});
+  block == 32 || block == 64 ? visit(UnitOf<D, D::kSmallBlocks>{}) : visit(UnitOf<D, !D::kLargeBlocks>{});
 }
+
+// Whether a quad of lanes spans two blocks, whose integer sums must stay apart.
+template <class D>
+constexpr bool kSplitsQuads = D::kInteger && D::kSmallestBlock < 4 * D::kWeightsPerWord;
 
 // What the few-row kernel needs of a quantised row for one unit, lane by lane.
 struct UnitLanes {
@@ -41,16 +47,18 @@ struct UnitLanes {
 
 // A prepared row holds 32 bits for each step, padded with zeros. The steps that go with one vector of weights
 // are sorted into planes: the first step of each word, then the second of each. A quantised row goes on with
-// its Segments, one more that holds the scale of a row that is one block, and its UnitLanes.
+// its Segments, one more that holds the scale of a row that is one block, and its UnitLanes. For weights
+// with zero points, each unit's sums of codes follow, lane by lane.
 template <class D>
 struct RowLayout {
   int64_t words;          // of stored weights in a column
   int64_t segment_words;  // a power of two
-  int64_t segments_at, units_at;
+  int64_t segments_at, units_at, sums_at;
   int64_t units = 0;
   int64_t bytes;
 
-  RowLayout(int64_t depth, int64_t block) {
+  explicit RowLayout(const Matrix& weights) {
+    const int64_t depth = weights.depth, block = weights.block;
     words = divide_up(depth, D::kWeightsPerWord);
     segment_words = D::kInteger ? (block ? block : 128) / D::kWeightsPerWord : kChunkSteps / D::kSteps;
     units_at = segments_at = round_up(words, UnitOf<D, false>::kVectors * kLanes) * D::kSteps * 4;
@@ -59,8 +67,10 @@ struct RowLayout {
       units_at = round_up(row_scale_at() + int64_t{sizeof(Segment)}, kLineBytes);
       with_unit<D>(block, [&](auto unit) { units = divide_up(depth, unit.kWeights); });
     }
+    sums_at = units_at + units * int64_t{sizeof(UnitLanes)};
     // An odd number of cache lines spreads consecutive rows over all the cache's sets.
-    bytes = (divide_up(units_at + units * int64_t{sizeof(UnitLanes)}, kLineBytes) | 1) * kLineBytes;
+    bytes =
+        (divide_up(sums_at + (weights.has_zeros ? units * kVectorBytes : 0), kLineBytes) | 1) * kLineBytes;
   }
 
   // For powers of two, where a shift saves a division.
@@ -70,8 +80,8 @@ struct RowLayout {
 };
 
 template <class D>
-int64_t prepared_bytes(int64_t depth, int64_t block) {
-  return RowLayout<D>(depth, block).bytes;
+int64_t prepared_bytes(const Matrix& weights) {
+  return RowLayout<D>(weights).bytes;
 }
 
 }  // namespace

@@ -28,10 +28,11 @@ struct Places {
 struct Streams {
   int64_t gap, length;  // In columns. The streams overlap by what is left over.
   Places weights, scales;
+  int64_t zeros_from_scales;   // In bytes, or 0 if there are no zero points.
   int64_t bytes, scale_bytes;  // of a column
   int64_t last_block;
-  int block_shift;  // From the index of 32 weights to that of their scale.
-  int64_t units_at;
+  int block_shift;  // From the index of a smallest block to that of their scale.
+  int64_t units_at, sums_at;
   int64_t out_stride;
   int64_t fetch_step;  // How far the prefetching advances for each line that is read.
 };
@@ -42,11 +43,11 @@ MOESPEC_INLINE int64_t unit_at(int64_t at) {
   return static_cast<int64_t>(static_cast<uint64_t>(at) / (Unit::kVectors * kVectorBytes * D::kSteps));
 }
 
-// The scale of each lane of a unit.
-template <class Unit>
+// The scale, or the zero point, of each lane of a unit.
+template <class D, class Unit>
 MOESPEC_INLINE void read_scales(Places column, int64_t unit, const Streams& streams,
                                 Floats (&scales)[kStreams]) {
-  const int64_t first = unit * (Unit::kWeights / 32);
+  const int64_t first = unit * (Unit::kWeights / D::kSmallestBlock);
   const Ints lanes = lane_numbers();
   MOESPEC_UNROLL
   for (int part = 0; part < Unit::kParts; ++part) {
@@ -81,22 +82,33 @@ MOESPEC_INLINE void add_floats(Floats (&totals)[kRows][kStreams], Places weights
 
 template <class D, class Unit, int kRows>
 MOESPEC_INLINE void add_codes_as_floats(Floats (&totals)[kRows][kStreams], Places weights,
-                                        const Floats (&scales)[kStreams], const uint8_t* const* rows,
-                                        int64_t at) {
+                                        Places column_scales, const uint8_t* const* rows, int64_t at,
+                                        const Streams& streams) {
+  Floats scales[kStreams], offsets[kStreams];
+  read_scales<D, Unit>(column_scales, unit_at<D, Unit>(at), streams, scales);
+  if (D::kStoredZeros && streams.zeros_from_scales) {
+    read_scales<D, Unit>(column_scales + streams.zeros_from_scales, unit_at<D, Unit>(at), streams, offsets);
+    MOESPEC_UNROLL
+    for (Floats& offset : offsets) offset = -offset;
+  } else {
+    MOESPEC_UNROLL
+    for (Floats& offset : offsets) offset = splat(-float{D::kMiddle});
+  }
   // Enough streams at once for four sums, which then do not wait for each other.
   constexpr int kTogether = kRows == 1 ? 4 : 2;
   MOESPEC_UNROLL
   for (int first = 0; first < kStreams; first += kTogether) {
     Floats sums[kTogether][kRows] = {};
     _Pragma("GCC unroll 1") for (int v = 0; v < Unit::kVectors; ++v) {
-      Ints words[kTogether];
+      decltype(D::unpack(Ints{})) words[kTogether];
       MOESPEC_UNROLL
-      for (int c = 0; c < kTogether; ++c) words[c] = load<Ints>(weights[first + c] + v * kVectorBytes);
+      for (int c = 0; c < kTogether; ++c)
+        words[c] = D::unpack(load<Ints>(weights[first + c] + v * kVectorBytes));
       MOESPEC_UNROLL
       for (int step = 0; step < D::kSteps; ++step) {
         MOESPEC_UNROLL
         for (int c = 0; c < kTogether; ++c) {
-          Ints decoded = D::decode_step(words[c], scales[first + c], step);
+          Ints decoded = D::decode_step(words[c], {scales[first + c], offsets[first + c]}, step);
           pin(decoded);
           MOESPEC_UNROLL
           for (int r = 0; r < kRows; ++r) {
@@ -112,6 +124,42 @@ MOESPEC_INLINE void add_codes_as_floats(Floats (&totals)[kRows][kStreams], Place
   }
 }
 
+// E4M3 codes are converted in their stored order, and a scale multiplies the sum over its part of the unit.
+template <class D, class Unit, int kRows>
+MOESPEC_INLINE void add_e4m3(Floats (&totals)[kRows][kStreams], Places weights, Places column_scales,
+                             const uint8_t* const* rows, int64_t at, const Streams& streams) {
+  constexpr int kTogether = kRows == 1 ? 4 : 2;
+  const int64_t part = streams.block_shift ? Unit::kWeights : D::kSmallestBlock;
+  _Pragma("GCC unroll 1") for (int64_t start = 0; start < Unit::kWeights; start += part) {
+    const int64_t block = (at / 4 + start) / D::kSmallestBlock >> streams.block_shift;
+    const Places scales = column_scales + 4 * smaller(block, streams.last_block);
+    MOESPEC_UNROLL
+    for (int first = 0; first < kStreams; first += kTogether) {
+      Floats sums[kTogether][kRows] = {};
+      int64_t k = start;
+      do {
+        MOESPEC_UNROLL
+        for (int c = 0; c < kTogether; ++c) {
+          Floats levels[2];
+          widen_float16(load_e4m3(weights[first + c] + k), levels[0], levels[1]);
+          MOESPEC_UNROLL
+          for (int index = 0; index < 2 * kRows; ++index) {
+            const int r = index % kRows, half = index / kRows;
+            pin(sums[c][r] = multiply_add(
+                    levels[half], load<Floats>(rows[r] + at + 4 * k + half * kVectorBytes), sums[c][r]));
+          }
+        }
+      } while ((k += 2 * kLanes) < start + part);
+      MOESPEC_UNROLL
+      for (int index = 0; index < kTogether * kRows; ++index) {
+        const int r = index % kRows, c = index / kRows;
+        totals[r][first + c] =
+            multiply_add(sums[c][r], splat(load<float>(scales[first + c])), totals[r][first + c]);
+      }
+    }
+  }
+}
+
 // The sums of two neighbouring streams over a unit, merged.
 template <class D, class Unit, int kRows, class Sum>
 MOESPEC_INLINE void sum_two_streams(Sum (&merged)[kRows], Places weights, int first,
@@ -124,7 +172,7 @@ MOESPEC_INLINE void sum_two_streams(Sum (&merged)[kRows], Places weights, int fi
     for (int c = 0; c < 2; ++c) {
       Ints word = load<Ints>(weights[first + c] + v * kVectorBytes), steps[D::kSteps];
       pin(word);
-      D::decode(word, Floats{}, steps);
+      D::decode(word, Block{}, steps);
       MOESPEC_UNROLL
       for (int step = 0; step < D::kSteps; ++step) {
         MOESPEC_UNROLL
@@ -138,7 +186,9 @@ MOESPEC_INLINE void sum_two_streams(Sum (&merged)[kRows], Places weights, int fi
     }
   }
   MOESPEC_UNROLL
-  for (int r = 0; r < kRows; ++r) pin(merged[r] = merge_words(sums[r][0], sums[r][1]));
+  for (int r = 0; r < kRows; ++r)
+    pin(merged[r] =
+            kSplitsQuads<D> ? merge_neighbours(sums[r][0], sums[r][1]) : merge_words(sums[r][0], sums[r][1]));
 }
 
 // The streams are merged while they are integers, which leaves one vector to convert and scale.
@@ -152,16 +202,56 @@ MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][1], Places weights, Places
   sum_two_streams<D, Unit>(right, weights, 2, rows, at);
   const int64_t unit = unit_at<D, Unit>(at),
                 lanes_at = afresh(streams.units_at + unit * int64_t{sizeof(UnitLanes)});
-  Floats each[kStreams];
-  read_scales<Unit>(column_scales, unit, streams, each);
-  const Ints stream = lane_numbers() & 3;
-  const Floats scales = stream < 2 ? (stream == 0 ? each[0] : each[1]) : (stream == 2 ? each[2] : each[3]);
+  const auto by_stream = [&](Places column) __attribute__((always_inline)) {
+    Floats each[kStreams];
+    read_scales<D, Unit>(column, unit, streams, each);
+    const Ints stream = lane_numbers() & 3;
+    return stream < 2 ? (stream == 0 ? each[0] : each[1]) : (stream == 2 ? each[2] : each[3]);
+  };
+  Floats sums[kRows];
   MOESPEC_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const uint8_t* lanes = rows[r] + lanes_at;
-    const Sum sum = merge_pairs(left[r], right[r]) + load<Sum>(lanes + offsetof(UnitLanes, starts));
-    totals[r][0] = fold(totals[r][0], D::Arithmetic::widen(sum), scales,
-                        load<Floats>(lanes + offsetof(UnitLanes, scales)));
+    const Sum starts = load<Sum>(rows[r] + lanes_at + offsetof(UnitLanes, starts));
+    sums[r] = to_floats(D::Arithmetic::widen(merge_pairs(left[r], right[r]) + starts));
+  }
+  if (D::kStoredZeros && streams.zeros_from_scales) {
+    const Floats shifts = float{D::kMiddle} - by_stream(column_scales + streams.zeros_from_scales);
+    const int64_t sums_at = streams.sums_at + unit * kVectorBytes;
+    MOESPEC_UNROLL
+    for (int r = 0; r < kRows; ++r)
+      sums[r] = with_zero_points(sums[r], shifts, load<Floats>(rows[r] + sums_at));
+  }
+  const Floats scales = by_stream(column_scales);
+  MOESPEC_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    totals[r][0] =
+        fold(totals[r][0], sums[r], scales, load<Floats>(rows[r] + lanes_at + offsetof(UnitLanes, scales)));
+  }
+}
+
+// In blocks of 16 a quad of lanes holds two sums of each stream, so there is a vector for each pair of
+// streams.
+template <class D, class Unit, int kRows>
+MOESPEC_INLINE void add_split_quads(Floats (&totals)[kRows][2], Places weights, Places column_scales,
+                                    const uint8_t* const* rows, int64_t at, const Streams& streams) {
+  using Sum = typename D::Arithmetic::Sum;
+  static_assert(kLanes <= kScalePadding);
+  const int64_t unit = unit_at<D, Unit>(at),
+                lanes_at = afresh(streams.units_at + unit * int64_t{sizeof(UnitLanes)});
+  const Places own = column_scales + 4 * Unit::kParts * unit;
+  MOESPEC_UNROLL
+  for (int pair = 0; pair < 2; ++pair) {
+    Sum sums[kRows];
+    sum_two_streams<D, Unit>(sums, weights, 2 * pair, rows, at);
+    const Floats scales =
+        interleave_first_halves(load<Floats>(own[2 * pair]), load<Floats>(own[2 * pair + 1]));
+    MOESPEC_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const uint8_t* lanes = rows[r] + lanes_at;
+      const Ints sum = D::Arithmetic::widen(sums[r] + load<Sum>(lanes + offsetof(UnitLanes, starts)));
+      totals[r][pair] =
+          fold(totals[r][pair], to_floats(sum), scales, load<Floats>(lanes + offsetof(UnitLanes, scales)));
+    }
   }
 }
 

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "microkernels/microkernels.h"
+
 #define MOESPEC_INLINE inline __attribute__((always_inline))
 #define MOESPEC_UNROLL _Pragma("GCC unroll 24")
 

@@ -30,6 +30,33 @@ __attribute__((noinline)) void copy_edge(const uint8_t* from, int64_t stride, in
   }
 }
 
+// The values of one block in each of some columns, and zeros in the other lanes. With scalar loads: the
+// gather instructions are slower on most processors that have them.
+MOESPEC_INLINE Floats gather(const float* from, int64_t step, int64_t columns) {
+#define MOESPEC_FOUR(i) \
+  from[(i) * step], from[((i) + 1) * step], from[((i) + 2) * step], from[((i) + 3) * step]
+  if (__builtin_expect(columns == kLanes, 1)) {
+#if MOESPEC_LANES == 4
+    return Floats{MOESPEC_FOUR(0)};
+#elif MOESPEC_LANES == 8
+    return Floats{MOESPEC_FOUR(0), MOESPEC_FOUR(4)};
+#else
+    return Floats{MOESPEC_FOUR(0), MOESPEC_FOUR(4), MOESPEC_FOUR(8), MOESPEC_FOUR(12)};
+#endif
+  }
+#undef MOESPEC_FOUR
+  Floats values{};
+  for (int lane = 0; lane < columns; ++lane) values[lane] = from[lane * step];
+  return values;
+}
+
+// Where a row is one block, the integer kernels leave the scales out, so that the sum before them is a whole
+// number. Zero points lie beside the scales, and are read with them.
+template <class D>
+bool scales_come_last(const Matrix& weights) {
+  return D::kInteger && weights.block == 0 && !weights.has_zeros;
+}
+
 // A strip is up to kLanes neighbouring columns of a product.
 template <class D>
 class Strip {
@@ -44,8 +71,9 @@ class Strip {
     depth_ = weights.depth;
     if constexpr (D::kCodes) {
       block_shift_ = weights.block ? __builtin_ctzll(weights.block / D::kWeightsPerWord) : kOneBlockShift;
-      blocks_ = weights.block ? depth_ / D::kWeightsPerWord >> block_shift_ : 1;
-      scales_ = weights.scales + column * blocks_;
+      blocks_ = weights.blocks;
+      scales_ = product.scales + (column - product.column) * blocks_;
+      zeros_ = weights.has_zeros ? product.zeros + (column - product.column) * blocks_ : nullptr;
     }
   }
 
@@ -89,47 +117,35 @@ class Strip {
     }
   }
 
-  MOESPEC_INLINE bool starts_block(int64_t word) const {
-    return (word >> block_shift_ << block_shift_) == word;
+  MOESPEC_INLINE int64_t block_of(int64_t word) const { return word >> block_shift_; }
+
+  // Zero in the padding.
+  MOESPEC_INLINE Floats scales(int64_t block) const {
+    return block < blocks_ ? gather(scales_ + block, blocks_, columns_) : Floats{};
   }
 
-  // The scales of the block that holds `word`; zero in the padding.
-  MOESPEC_INLINE Floats scales(int64_t word) const {
-    const int64_t block = word >> block_shift_;
-    Floats values{};
-    if (__builtin_expect(columns_ == kLanes && block < blocks_, 1)) {
-      return gather(scales_ + block, blocks_);
-    } else if (block < blocks_) {
-      for (int lane = 0; lane < columns_; ++lane) values[lane] = scales_[lane * blocks_ + block];
-    }
-    return values;
+  MOESPEC_INLINE Floats zeros(int64_t block) const {
+    return D::kStoredZeros && zeros_ && block < blocks_ ? gather(zeros_ + block, blocks_, columns_)
+                                                        : splat(float{D::kMiddle});
   }
 
  private:
-  // Scalar loads. The gather instructions are slower on most processors that have them.
-  static MOESPEC_INLINE Floats gather(const float* from, int64_t step) {
-#define MOESPEC_FOUR(i) \
-  from[(i) * step], from[((i) + 1) * step], from[((i) + 2) * step], from[((i) + 3) * step]
-#if MOESPEC_LANES == 4
-    return Floats{MOESPEC_FOUR(0)};
-#elif MOESPEC_LANES == 8
-    return Floats{MOESPEC_FOUR(0), MOESPEC_FOUR(4)};
-#else
-    return Floats{MOESPEC_FOUR(0), MOESPEC_FOUR(4), MOESPEC_FOUR(8), MOESPEC_FOUR(12)};
-#endif
-#undef MOESPEC_FOUR
-  }
-
   const uint8_t* data_;
   int64_t stride_, depth_, columns_;
-  const float* scales_;
+  const float *scales_, *zeros_;
   int64_t blocks_;
   int block_shift_;
 };
 
 // Adds an integer sum to a float total. The scales meet first: a huge one may be offset by a tiny one.
-MOESPEC_INLINE Floats fold(Floats total, Ints sum, Floats column_scales, Floats row_scales) {
-  return multiply_add(to_floats(sum), column_scales * row_scales, total);
+MOESPEC_INLINE Floats fold(Floats total, Floats sum, Floats column_scales, Floats row_scales) {
+  return multiply_add(sum, column_scales * row_scales, total);
+}
+
+// Turns a sum that took the middle code for zero into one with the stored zero point. `shifts` is the middle
+// less that point. All of these are integers below 2^24, so it is exact.
+MOESPEC_INLINE Floats with_zero_points(Floats sum, Floats shifts, Floats row_sums) {
+  return multiply_add(shifts, row_sums, sum);
 }
 
 }  // namespace

@@ -40,9 +40,14 @@ int64_t tokens_per_chunk(const FeedForward& layer, int64_t tokens, int64_t slots
   return (tokens + chunks - 1) / chunks;
 }
 
+// Whether x depends on its slot as well as its token.
+bool has_row_per_slot(const FeedForward& layer) {
+  return layer.weight_on_input || layer.first.is_calibrated_by_expert;
+}
+
 int64_t bytes_per_wave_row(const FeedForward& layer) {
   return PreparedRows::row_bytes(layer.second) + layer.second.depth() * int64_t{sizeof(float)} +
-         (layer.weight_on_input ? PreparedRows::row_bytes(layer.first) : 0) +
+         (has_row_per_slot(layer) ? PreparedRows::row_bytes(layer.first) : 0) +
          (layer.gamma ? layer.second.width * int64_t{sizeof(float)} : 0);
 }
 
@@ -73,7 +78,7 @@ class Run {
         counts_(context.scratch<int64_t>(layer.first.experts)),
         next_slot_(context.scratch<int64_t>(layer.first.experts)),
         slots_(context.scratch<Slot>(chunk_capacity_, routing.slots)),
-        x_(layer.first, layer.weight_on_input ? wave_.capacity() : chunk_capacity_, context),
+        x_(layer.first, has_row_per_slot(layer) ? wave_.capacity() : chunk_capacity_, context),
         x_rows_(context.scratch<const uint8_t*>(chunk_capacity_, routing.slots)),
         widened_(context.scratch<float>(context.thread_count(), hidden_)),
         activations_(context.scratch<float>(wave_.capacity(), inner_)),
@@ -82,7 +87,9 @@ class Run {
         h_rows_(h_.list(wave_.capacity(), context)),
         y_(layer.gamma ? context.scratch<float>(wave_.capacity(), hidden_) : nullptr),
         sums_(out_type == DType::kFloat32 ? nullptr : context.scratch<float>(chunk_capacity_, hidden_)),
-        results_(context) {}
+        results_(context),
+        first_scales_(layer.first.scales, context),
+        second_scales_(layer.second.scales, context) {}
 
   void all_chunks() {
     for (first_token_ = 0; first_token_ < tokens_.count; first_token_ += chunk_capacity_) {
@@ -91,7 +98,7 @@ class Run {
       sort_slots();
       prepare_tokens();
       for (wave_.start(counts_, layer_.first.experts); wave_.advance();) {
-        if (layer_.weight_on_input) prepare_weighted_slots();
+        if (has_row_per_slot(layer_)) prepare_slots();
         expand();
         contract();
         if (y_) add_normalised_outputs();
@@ -124,7 +131,7 @@ class Run {
       const int64_t place = next_slot_[expert]++;
       slots_[place] = {token, static_cast<int32_t>(expert),
                        routing_.weights ? routing_.weights[index] : 1.0f};
-      if (!layer_.weight_on_input) x_rows_[place] = x_.row(token);
+      if (!has_row_per_slot(layer_)) x_rows_[place] = x_.row(token);
     });
   }
 
@@ -136,7 +143,7 @@ class Run {
     for_row_ranges(chunk_tokens_, hidden_, context_, [&](int64_t first, int64_t end, int worker) {
       for (int64_t token = first; token < end; ++token) {
         const void* values = values_of(token);
-        if (!layer_.weight_on_input) x_.set(token, tokens_.dtype, values, widened_ + worker * hidden_);
+        if (!has_row_per_slot(layer_)) x_.set(token, 0, tokens_.dtype, values, widened_ + worker * hidden_);
         if (layer_.residual) {
           widen_row(tokens_.dtype, values, sums_ + token * hidden_, hidden_);
         } else {
@@ -146,12 +153,13 @@ class Run {
     });
   }
 
-  // The weight cannot wait until after the product, which might overflow without it.
-  void prepare_weighted_slots() {
+  // A weight on the input cannot wait until after the product, which might overflow without it.
+  void prepare_slots() {
     for_row_ranges(wave_.rows(), hidden_, context_, [&](int64_t first, int64_t end, int worker) {
       for (int64_t row = first; row < end; ++row) {
         const Slot& slot = slots_[wave_.first_row() + row];
-        x_.set(row, tokens_.dtype, values_of(slot.token), widened_ + worker * hidden_, slot.weight);
+        x_.set(row, slot.expert, tokens_.dtype, values_of(slot.token), widened_ + worker * hidden_,
+               layer_.weight_on_input ? slot.weight : 1.0f);
         x_rows_[wave_.first_row() + row] = x_.row(row);
       }
     });
@@ -172,17 +180,18 @@ class Run {
     context_.parallel_for(tasks_.size(), [&](int64_t index, int worker) {
       const Task& task = tasks_[index];
       const Group& group = wave_.group(task.group);
-      expand_columns(group, task.column, task.column + task.columns, results_.of(worker));
+      expand_columns(group, task.column, task.column + task.columns, worker);
       // Quantising needs whole blocks, so it falls to whichever thread completes the group.
       if (__atomic_sub_fetch(columns_left_ + task.group, task.columns, __ATOMIC_ACQ_REL) > 0) return;
       for (int64_t row = group.first_row; row < group.first_row + group.rows; ++row) {
-        h_.set(row, activations_ + row * inner_);
+        h_.set(row, group.expert, activations_ + row * inner_);
       }
     });
   }
 
-  void expand_columns(const Group& group, int64_t first, int64_t end, float* results) const {
-    const int64_t step = ResultBuffers::columns_for(group.rows),
+  void expand_columns(const Group& group, int64_t first, int64_t end, int worker) const {
+    float* results = results_.of(worker);
+    const int64_t step = ResultBuffers::columns_for(group.rows, layer_.first),
                   stride = ResultBuffers::stride_for(group.rows);
     const auto finish = [&](const Product& product, int64_t completed_column) {
       scale_and_add_bias(product, group);
@@ -193,19 +202,21 @@ class Run {
                  columns);
       }
     };
-    Pipeline<int64_t, decltype(finish)> pipeline(kernels_.products[layer_.first.scheme], finish);
+    Pipeline<int64_t, decltype(finish)> pipeline(layer_.first, first_scales_.of(worker), finish);
     const Matrix weights = layer_.first.matrix(group.expert);
     const bool few = layer_.first.counts_as_few(group.rows);
     const uint8_t* const* rows = x_rows_ + wave_.first_row() + group.first_row;
     for (int64_t column = first; column < end; column += step) {
       const int64_t columns = std::min(step, end - column);
       if (layer_.gating == Gating::kConcat) {
-        pipeline.push({weights, column, columns, rows, group.rows, few, results, stride}, -1);
-        pipeline.push({weights, inner_ + column, columns, rows, group.rows, few, results + step, stride},
+        pipeline.push(group.expert, {weights, column, columns, rows, group.rows, few, results, stride}, -1);
+        pipeline.push(group.expert,
+                      {weights, inner_ + column, columns, rows, group.rows, few, results + step, stride},
                       column);
       } else {
         const int64_t factor = layer_.gating == Gating::kInterleaved ? 2 : 1;
-        pipeline.push({weights, factor * column, factor * columns, rows, group.rows, few, results, stride},
+        pipeline.push(group.expert,
+                      {weights, factor * column, factor * columns, rows, group.rows, few, results, stride},
                       column);
       }
     }
@@ -246,15 +257,16 @@ class Run {
     context_.parallel_for(tasks_.size() * shares, [&](int64_t index, int worker) {
       const int64_t share = index % shares;
       contract_columns(tasks_[index / shares], chunk_tokens_ * share / shares,
-                       chunk_tokens_ * (share + 1) / shares, results_.of(worker));
+                       chunk_tokens_ * (share + 1) / shares, worker);
     });
   }
 
-  void contract_columns(const Task& task, int64_t first_token, int64_t end_token, float* results) const {
+  void contract_columns(const Task& task, int64_t first_token, int64_t end_token, int worker) const {
+    float* results = results_.of(worker);
     const auto finish = [&](const Product& product, const Part& part) {
       y_ ? keep_outputs(product, part) : add_to_tokens(product, part);
     };
-    Pipeline<Part, decltype(finish)> pipeline(kernels_.products[layer_.second.scheme], finish);
+    Pipeline<Part, decltype(finish)> pipeline(layer_.second, second_scales_.of(worker), finish);
     const auto before = [](const Slot& slot, int64_t token) { return slot.token < token; };
     for (int64_t index = 0; index < wave_.group_count(); ++index) {
       const Group& group = wave_.group(index);
@@ -263,9 +275,10 @@ class Run {
       const Slot* all = slots_of(group);
       const Slot* slots = std::lower_bound(all, all + group.rows, first_token, before);
       const int64_t rows = std::lower_bound(slots, all + group.rows, end_token, before) - slots;
-      const int64_t step = ResultBuffers::columns_for(rows), end = task.column + task.columns;
+      const int64_t step = ResultBuffers::columns_for(rows, layer_.second), end = task.column + task.columns;
       for (int64_t column = task.column; rows > 0 && column < end; column += step) {
         pipeline.push(
+            group.expert,
             {layer_.second.matrix(group.expert), column, std::min(step, end - column),
              h_rows_ + group.first_row + (slots - all), rows, few, results, ResultBuffers::stride_for(rows)},
             {group.expert, slots});
@@ -339,7 +352,7 @@ class Run {
   int64_t* const counts_;
   int64_t* const next_slot_;
   Slot* const slots_;             // of the chunk, by expert and then by token
-  const PreparedRows x_;          // the chunk's tokens, or with weight_on_input the wave's slots
+  const PreparedRows x_;          // the chunk's tokens, or the wave's slots
   const uint8_t** const x_rows_;  // one a slot
   float* const widened_;
   float* const activations_;     // [wave rows, I]
@@ -349,6 +362,7 @@ class Run {
   float* const y_;  // [wave rows, H], with a norm
   float* sums_;     // [chunk tokens, H]: the output itself if that is float32
   const ResultBuffers results_;
+  const ScaleBuffers first_scales_, second_scales_;
 };
 
 }  // namespace

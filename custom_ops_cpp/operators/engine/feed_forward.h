@@ -8,8 +8,6 @@
 
 namespace moespec {
 
-enum class Gating { kNone, kConcat, kInterleaved };
-
 struct FeedForward {
   Weights first;
   Weights second;

@@ -7,8 +7,8 @@
 
 namespace moespec {
 
-void grouped_matmul(const Weights& weights, const int64_t* counts, DType row_type, const void* rows,
-                    DType out_type, void* out, Context& context) {
+void grouped_matmul(const Weights& weights, const int64_t* counts, const GroupedRows& rows, DType out_type,
+                    void* out, Context& context) {
   const int64_t total = std::accumulate(counts, counts + weights.experts, int64_t{0});
   if (total == 0) return;
   const Microkernels& kernels = microkernels();
@@ -19,7 +19,12 @@ void grouped_matmul(const Weights& weights, const int64_t* counts, DType row_typ
   const uint8_t* const* row_list = prepared.list(wave.capacity(), context);
   float* widened = context.scratch<float>(context.thread_count(), depth);
   const ResultBuffers results(context);
+  const ScaleBuffers scales(weights.scales, context);
   TaskList tasks(wave.capacity(), context);
+  struct Source {
+    int64_t expert, row;
+  };
+  Source* sources = context.scratch<Source>(wave.capacity());
 
   const auto finish = [&](const Product& product, const Group& group) {
     float buffer[ResultBuffers::kMostColumns];
@@ -27,26 +32,39 @@ void grouped_matmul(const Weights& weights, const int64_t* counts, DType row_typ
     for (int64_t r = 0; r < group.rows; ++r) {
       float* result = product.out + r * product.out_stride;
       if (bias) kernels.rows.scale_and_shift(result, 1.0f, bias, product.columns);
-      const int64_t row = wave.first_row() + group.first_row + r;
+      const int64_t row = sources[group.first_row + r].row;
       narrow_row(out_type, result, element_at(out, out_type, row * width + product.column), product.columns);
     }
   };
 
   for (wave.start(counts, weights.experts); wave.advance();) {
+    for (int64_t index = 0; index < wave.group_count(); ++index) {
+      const Group& group = wave.group(index);
+      const int64_t first = rows.capacity ? group.expert * rows.capacity + group.rows_before
+                                          : wave.first_row() + group.first_row;
+      for (int64_t r = 0; r < group.rows; ++r) sources[group.first_row + r] = {group.expert, first + r};
+    }
     for_row_ranges(wave.rows(), depth, context, [&](int64_t first, int64_t end, int worker) {
-      for (int64_t row = first; row < end; ++row) {
-        const void* values = element_at(rows, row_type, (wave.first_row() + row) * depth);
-        prepared.set(row, row_type, values, widened + worker * depth);
+      float* buffer = widened + worker * depth;
+      for (int64_t index = first; index < end; ++index) {
+        const auto [expert, row] = sources[index];
+        if (rows.dtype == DType::kUInt8) {
+          prepared.set_from_codes(index, expert, static_cast<const uint8_t*>(rows.values), *rows.scales, row,
+                                  buffer);
+        } else {
+          prepared.set(index, expert, rows.dtype, element_at(rows.values, rows.dtype, row * depth), buffer);
+        }
       }
     });
     tasks.cut_each_group(wave, weights, width);
     context.parallel_for(tasks.size(), [&](int64_t index, int worker) {
       const Task& task = tasks[index];
       const Group& group = wave.group(task.group);
-      const int64_t step = ResultBuffers::columns_for(group.rows), end = task.column + task.columns;
-      Pipeline<Group, decltype(finish)> pipeline(kernels.products[weights.scheme], finish);
+      const int64_t step = ResultBuffers::columns_for(group.rows, weights), end = task.column + task.columns;
+      Pipeline<Group, decltype(finish)> pipeline(weights, scales.of(worker), finish);
       for (int64_t column = task.column; column < end; column += step) {
-        pipeline.push({weights.matrix(group.expert), column, std::min(step, end - column),
+        pipeline.push(group.expert,
+                      {weights.matrix(group.expert), column, std::min(step, end - column),
                        row_list + group.first_row, group.rows, weights.counts_as_few(group.rows),
                        results.of(worker), ResultBuffers::stride_for(group.rows)},
                       group);

@@ -63,7 +63,7 @@ bool Waves::advance() {
     }
     const int64_t rows = left / ((left + most_rows - 1) / most_rows);
     if (rows_ + rows > capacity_) break;
-    groups_[group_count_++] = {expert_, rows_, rows};
+    groups_[group_count_++] = {expert_, rows_, rows, taken_from_expert_};
     rows_ += rows;
     taken_from_expert_ += rows;
   }

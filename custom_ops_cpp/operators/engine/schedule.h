@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/context.h"
+#include "microkernels/isa.h"
 #include "operators/engine/weights.h"
 
 namespace moespec {
@@ -14,6 +15,7 @@ struct Group {
   int64_t expert;
   int64_t first_row;  // within the wave
   int64_t rows;
+  int64_t rows_before;  // of the same expert
 };
 
 // Rows that are sorted by expert, taken a bounded number at a time so that their intermediates stay in the
@@ -76,13 +78,17 @@ class ResultBuffers {
   static constexpr int64_t kMostColumns = 512;
 
   // The widest product for so many rows. A row of the buffer has room for two such, side by side.
-  static int64_t columns_for(int64_t rows) { return rows <= kFewRows ? kMostColumns : kFewestColumns; }
-  static int64_t stride_for(int64_t rows) { return 2 * columns_for(rows) + kSkew; }
+  static int64_t columns_for(int64_t rows, const Weights& weights) {
+    return std::min(room_for(rows), weights.scales.most_columns());
+  }
+  static int64_t stride_for(int64_t rows) { return 2 * room_for(rows) + kSkew; }
 
   explicit ResultBuffers(Context& context) : memory_(context.scratch<float>(context.thread_count(), kSize)) {}
   float* of(int worker) const { return memory_ + worker * kSize; }
 
  private:
+  static int64_t room_for(int64_t rows) { return rows <= kFewRows ? kMostColumns : kFewestColumns; }
+
   static constexpr int64_t kFewRows = 32, kFewestColumns = 128;
   static constexpr int64_t kSkew = 16;  // Keeps the rows out of each other's cache sets.
   static constexpr int64_t kSize =
@@ -107,10 +113,17 @@ void for_row_ranges(int64_t rows, int64_t row_length, Context& context, const Bo
 template <class Tag, class Finish>
 class Pipeline {
  public:
-  Pipeline(const ProductKernels& kernels, const Finish& finish) : kernels_(kernels), finish_(finish) {}
+  Pipeline(const Weights& weights, float* scale_buffer, const Finish& finish)
+      : kernels_(microkernels().products[weights.scheme]),
+        scales_(weights.scales),
+        scale_buffer_(scale_buffer),
+        finish_(finish) {}
 
-  void push(const Product& product, const Tag& tag) {
+  // The product lacks only its scales.
+  void push(int64_t expert, Product product, const Tag& tag) {
+    scales_.locate(expert, scale_buffer_, product);
     run_pending(&product);
+    scales_.decode(expert, scale_buffer_, product);
     pending_ = product;
     tag_ = tag;
   }
@@ -126,6 +139,8 @@ class Pipeline {
   }
 
   const ProductKernels& kernels_;
+  const BlockScales& scales_;
+  float* const scale_buffer_;
   const Finish& finish_;
   Product previous_{}, pending_{};
   Tag tag_{};

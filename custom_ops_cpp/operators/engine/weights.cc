@@ -11,6 +11,7 @@ Weights dense(Scheme scheme, const Tensor& values, bool transposed) {
   first.depth = values.dim(transposed ? 2 : 1);
   first.stride = values.dim(2) * static_cast<int64_t>(size_of(values.dtype));
   first.transposed = transposed;
+  first.blocks = 1;
   return {scheme, first, values.dim(0), values.dim(transposed ? 1 : 2)};
 }
 
@@ -21,20 +22,17 @@ Weights Weights::floats(const Tensor& values, bool transposed) {
   return dense(kSchemeOf[format_of(values.dtype)], values, transposed);
 }
 
-Weights Weights::codes(const Tensor& codes, const Tensor& scales, int64_t bits, int64_t block,
-                       bool quantize_rows) {
-  const Scheme by_codes = bits == 8 ? kCodes8ByCodes : kCodes4ByCodes;
-  const Scheme by_floats = bits == 8 ? kCodes8ByFloats : kCodes4ByFloats;
-  Weights weights = dense(quantize_rows ? by_codes : by_floats, codes, true);
+Weights Weights::codes(Scheme scheme, const Tensor& codes, int64_t bits, int64_t block) {
+  Weights weights = dense(scheme, codes, true);
   weights.first.depth *= 8 / bits;
-  weights.first.scales = scales.data<float>();
   weights.first.block = block;
+  if (block) weights.first.blocks = (weights.depth() + block - 1) / block;
   return weights;
 }
 
 Weights Weights::int8(const Tensor& values, const Tensor& scales, bool transposed) {
   Weights weights = dense(kInt8ByCodes, values, transposed);
-  weights.first.scales = scales.data<float>();
+  weights.scales = {scales.memory, DType::kFloat32, weights.width};
   return weights;
 }
 
@@ -48,7 +46,6 @@ Weights Weights::with_bias(const Tensor& values) const {
 Matrix Weights::matrix(int64_t expert) const {
   Matrix matrix = first;
   matrix.data += expert * (first.transposed ? width : first.depth) * first.stride;
-  if (first.scales) matrix.scales += expert * width * (first.block ? first.depth / first.block : 1);
   return matrix;
 }
 

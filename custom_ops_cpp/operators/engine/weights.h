@@ -4,6 +4,7 @@
 
 #include "core/tensor.h"
 #include "microkernels/microkernels.h"
+#include "operators/engine/block_scales.h"
 
 namespace moespec {
 
@@ -16,12 +17,15 @@ struct Weights {
   int64_t width;  // N
   const void* bias = nullptr;
   DType bias_type = DType::kUndefined;
+  BlockScales scales{};
+  const Quantizer* quantizer = nullptr;  // The scheme of the rows that meet these weights, if they have one.
+  const float* calibrated_scales = nullptr;
+  bool is_calibrated_by_expert = false;
 
   // Float weights [E,K,N], or [E,N,K] if `transposed`.
   static Weights floats(const Tensor& values, bool transposed);
-  // Offset codes [E, N, K * bits / 8] with scales [E,N,blocks].
-  static Weights codes(const Tensor& codes, const Tensor& scales, int64_t bits, int64_t block,
-                       bool quantize_rows);
+  // Codes [E, N, K * bits / 8], whose scales the caller adds.
+  static Weights codes(Scheme scheme, const Tensor& codes, int64_t bits, int64_t block);
   // int8 weights [E,K,N], or [E,N,K] if `transposed`, with scales [E,N]. Rows are always quantised.
   static Weights int8(const Tensor& values, const Tensor& scales, bool transposed);
 
@@ -30,6 +34,9 @@ struct Weights {
 
   int64_t depth() const { return first.depth; }
   Matrix matrix(int64_t expert) const;
+  float calibrated_scale(int64_t expert) const {
+    return calibrated_scales ? calibrated_scales[is_calibrated_by_expert ? expert : 0] : 1.0f;
+  }
   // Whether a group of so many rows goes to the few-row kernel.
   bool counts_as_few(int64_t rows) const;
   // Widens some columns of an expert's bias into `buffer` and returns it, or null if there is no bias.
