@@ -25,18 +25,51 @@ from torch.nn import functional
 from moespec.backends.cuda import CudaBackend, CudaInterpreterBackend
 from moespec.backends.torch import TorchDeviceBackend
 from moespec.errors import MoespecError
-from moespec.kernels.plain.experts import experts as float32_experts
+from moespec.kernels import plain
 from moespec.kernels.tensors import TorchTensors
 from moespec.spec.registry import operator
 
-ATTRS = operator("Experts").with_defaults({})
-TARGET = 1.3
-# bfloat16 roundings give about 0.004. A route that is further from float32 is not worth timing.
-LARGEST_ERROR = 0.01
+ATTRS = {
+    "Experts": operator("Experts").with_defaults({}),
+    "QuantizedExperts": operator("QuantizedExperts").with_defaults(
+        {
+            "bits": 8,
+            "weight_type": "e4m3",
+            "block_rows": 128,
+            "block_size": 128,
+            "activation_scheme": "fp8_block",
+        }
+    ),
+}
+# A route that is further from float32 is not worth timing. bfloat16 roundings give about 0.004. In FP8 they
+# also move some codes of h, while a route that left the quantisation out would be about 0.045 away.
+LARGEST_ERROR = {"Experts": 0.01, "QuantizedExperts": 0.03}
 # What a shard is given of the host's memory and of the GPU's.
 SHARD_BYTES = 3 * 2**30
 
 Round = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Route:
+    """A way to compute the operator from a batch's tokens and routing, and these weights."""
+
+    name: str
+    op: str
+    matrices: TorchTensors
+    compute: Callable[[TorchTensors], Tensor]
+
+    def __call__(self, batch: TorchTensors) -> Tensor:
+        return self.compute(batch | self.matrices)
+
+
+@dataclass(frozen=True)
+class Contest:
+    title: str
+    ours: Route
+    rival: Route
+    target: float
+    """The speed-up that we aim at on an H100."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +104,7 @@ def grouped_mm_route(tensors: TorchTensors) -> Tensor:
     return torch.bmm(weights.to(y.dtype)[:, None], by_slot)[:, 0]
 
 
-def eager(route: Callable[[TorchTensors], Tensor], batches: list[TorchTensors]) -> Round:
+def eager(route: Route, batches: list[TorchTensors]) -> Round:
     """One call for each batch, queued back to back."""
 
     def calls() -> None:
@@ -81,7 +114,7 @@ def eager(route: Callable[[TorchTensors], Tensor], batches: list[TorchTensors]) 
     return calls
 
 
-def graph(route: Callable[[TorchTensors], Tensor], batches: list[TorchTensors]) -> Round:
+def graph(route: Route, batches: list[TorchTensors]) -> Round:
     """The same without Python's share, as a server that replays CUDA graphs sees it."""
     captured = torch.cuda.CUDAGraph()
     with torch.cuda.graph(captured):
@@ -112,86 +145,116 @@ def ceilings(plan: Plan, device: torch.device) -> tuple[float, float]:
     return source.nbytes / read, 2 * size**3 / product
 
 
-def roofline_seconds(batch: TorchTensors, bandwidth: float, rate: float) -> float:
-    """The longer of moving x, out and each chosen expert once, and of the multiplications."""
-    w1, w2, ids = batch["w1"][0], batch["w2"][0], batch["ids"]
-    moved = len(ids.unique()) * (w1.nbytes + w2.nbytes) + 2 * batch["x"].nbytes
-    return max(moved / bandwidth, 2 * ids.numel() * (w1.numel() + w2.numel()) / rate)
+def roofline_seconds(route: Route, batch: TorchTensors, bandwidth: float, rate: float) -> float:
+    """The longer of moving x, out and each chosen expert once, and of the multiplications.
+
+    FP8 products are taken to run at twice the rate of bfloat16.
+    """
+    expert, ids = {name: tensor[0] for name, tensor in route.matrices.items()}, batch["ids"]
+    moved = len(ids.unique()) * sum(tensor.nbytes for tensor in expert.values()) + 2 * batch["x"].nbytes
+    operations = 2 * ids.numel() * (expert["w1"].numel() + expert["w2"].numel())
+    return max(moved / bandwidth, operations / (rate * 2 / expert["w1"].element_size()))
 
 
-def draw(plan: Plan, device: torch.device) -> dict[int, list[TorchTensors]]:
-    """For each number of tokens, batches with uniform random routing over the same weights."""
-
-    def normal(*shape: int, scale: float = 1.0) -> Tensor:
-        return (torch.randn(shape, device=device) * scale).bfloat16()
-
-    def batch(tokens: int) -> TorchTensors:
-        logits, ids = torch.randn(tokens, plan.experts, device=device).topk(plan.k)
-        x = normal(tokens, plan.hidden)
-        return {"x": x, "ids": ids.int(), "weights": logits.softmax(dim=1), "w1": w1, "w2": w2}
-
-    torch.manual_seed(0)
-    w1 = normal(plan.experts, 2 * plan.inner, plan.hidden, scale=plan.hidden**-0.5)
-    w2 = normal(plan.experts, plan.hidden, plan.inner, scale=plan.inner**-0.5)
-    return {tokens: [batch(tokens) for _ in range(plan.batches)] for tokens in plan.tokens}
-
-
-def check(name: str, route: Callable[[TorchTensors], Tensor], batch: TorchTensors) -> None:
-    expected = float32_experts({**batch, "x": batch["x"].float()}, ATTRS)["out"]
-    error = float((route(batch) - expected).norm() / expected.norm())
-    if not error <= LARGEST_ERROR:
-        raise MoespecError(f"{name} is {error:.3g} away from float32 at {len(expected)} tokens")
-
-
-def compare(
-    backend: TorchDeviceBackend, batches: list[TorchTensors], repeats: int
-) -> dict[str, tuple[float, float]]:
-    """The seconds of our call and of grouped_mm's, for each way of launching them."""
-    routes: dict[str, Callable[[TorchTensors], Tensor]] = {
-        "moespec": lambda batch: backend.compute("Experts", batch, ATTRS)["out"],
-        "grouped_mm": grouped_mm_route,
+def draw_matrices(plan: Plan, device: torch.device) -> TorchTensors:
+    shapes = {"w1": (2 * plan.inner, plan.hidden), "w2": (plan.hidden, plan.inner)}
+    return {
+        name: (torch.randn(plan.experts, *shape, device=device) * shape[1] ** -0.5).bfloat16()
+        for name, shape in shapes.items()
     }
-    for name, route in routes.items():
-        check(name, route, batches[0])
+
+
+def draw_batch(plan: Plan, tokens: int, device: torch.device) -> TorchTensors:
+    """Tokens with uniform random routing."""
+    logits, ids = torch.randn(tokens, plan.experts, device=device).topk(plan.k)
+    x = torch.randn(tokens, plan.hidden, device=device).bfloat16()
+    return {"x": x, "ids": ids.int(), "weights": logits.softmax(dim=1)}
+
+
+def in_fp8_blocks(matrices: TorchTensors) -> TorchTensors:
+    """The codes and scales, in blocks of 128 x 128. Gate and up each have their own."""
+    stored = {}
+    for layer, parts in ((1, 2), (2, 1)):
+        weights = torch.unflatten(matrices[f"w{layer}"].float(), 1, (parts, -1))
+        scales = functional.max_pool2d(weights.abs(), 128, ceil_mode=True) / 448
+        spread = scales.repeat_interleave(128, 2).repeat_interleave(128, 3)
+        codes = (weights / spread[:, :, : weights.shape[2], : weights.shape[3]]).to(torch.float8_e4m3fn)
+        stored |= {f"w{layer}": codes.view(torch.uint8).flatten(1, 2), f"s{layer}": scales.flatten(1, 2)}
+    return stored
+
+
+def contests(backend: TorchDeviceBackend, matrices: TorchTensors) -> list[Contest]:
+    def ours(name: str, op: str, matrices: TorchTensors) -> Route:
+        return Route(name, op, matrices, lambda tensors: backend.compute(op, tensors, ATTRS[op])["out"])
+
+    bfloat16 = ours("moespec in bfloat16", "Experts", matrices)
+    fp8 = ours("moespec in FP8", "QuantizedExperts", in_fp8_blocks(matrices))
+    return [
+        Contest("bfloat16", bfloat16, Route("grouped_mm", "Experts", matrices, grouped_mm_route), 1.3),
+        Contest("FP8 blocks", fp8, bfloat16, 1.5),
+    ]
+
+
+def check(route: Route, batch: TorchTensors) -> None:
+    expected = plain.run(route.op, batch | route.matrices | {"x": batch["x"].float()}, ATTRS[route.op])["out"]
+    error = float((route(batch) - expected).norm() / expected.norm())
+    if not error <= LARGEST_ERROR[route.op]:
+        raise MoespecError(f"{route.name} is {error:.3g} away from float32 at {len(expected)} tokens")
+
+
+def compare(contest: Contest, batches: list[TorchTensors], repeats: int) -> dict[str, tuple[float, float]]:
+    """The seconds of our call and of the rival's, for each way of launching them."""
+    routes, device = (contest.ours, contest.rival), batches[0]["x"].device
+    for route in routes:
+        check(route, batches[0])
     launchers = {"eager": eager}
     # Elsewhere torch's grouped_mm reads the offsets on the host, which a graph cannot hold.
-    if backend.device.type == "cuda" and torch.cuda.get_device_capability(backend.device)[0] in (9, 10):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10):
         launchers["CUDA graph"] = graph
     times = {}
     for name, launch in launchers.items():
-        ours, theirs = seconds([launch(route, batches) for route in routes.values()], backend.device, repeats)
+        ours, theirs = seconds([launch(route, batches) for route in routes], device, repeats)
         times[name] = ours / len(batches), theirs / len(batches)
     return times
 
 
 def benchmark(backend: TorchDeviceBackend, plan: Plan, page: Path) -> int:
-    bandwidth, rate = ceilings(plan, backend.device)
+    device = backend.device
+    bandwidth, rate = ceilings(plan, device)
     lines = [
-        f"# bfloat16 Experts, H = {plan.hidden}, I = {plan.inner}, E = {plan.experts}, k = {plan.k}",
+        f"# Experts, H = {plan.hidden}, I = {plan.inner}, E = {plan.experts}, k = {plan.k}",
         "",
         *(["A rehearsal. These times say nothing about any GPU.", ""] if backend.simulated else []),
         *(f"- {key}: {value}" for key, value in backend.describe().items()),
-        f"- measured ceilings: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s",
-        "",
-        f"| Tokens | Launch | moespec, us | grouped_mm, us | Speed-up | {TARGET}x | Roofline, us |",
-        "|---:|---|---:|---:|---:|---|---:|",
+        f"- measured ceilings: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s in bfloat16",
     ]
+    torch.manual_seed(0)
+    sizes = {
+        tokens: [draw_batch(plan, tokens, device) for _ in range(plan.batches)] for tokens in plan.tokens
+    }
     failures = []
-    for tokens, batches in draw(plan, backend.device).items():
-        try:
-            least = statistics.mean(roofline_seconds(batch, bandwidth, rate) for batch in batches)
-            times = compare(backend, batches, plan.repeats)
-        except (
-            Exception
-        ) as error:  # Triton's errors have no common base, and the other sizes are still wanted.
-            failures += ["", f"{tokens} tokens could not be timed: {type(error).__name__}: {error}"]
-            continue
-        for launch, (ours, theirs) in times.items():
-            verdict = "met" if theirs / ours >= TARGET else "missed"
-            lines.append(
-                f"| {tokens} | {launch} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / ours:.2f}x "
-                f"| {verdict} | {least * 1e6:,.1f} |"
-            )
+    for contest in contests(backend, draw_matrices(plan, device)):
+        names = f"{contest.ours.name}, us | {contest.rival.name}, us"
+        lines += [
+            f"\n## {contest.title}\n",
+            f"| Tokens | Launch | {names} | Speed-up | {contest.target}x | Roofline, us |",
+            "|---:|---|---:|---:|---:|---|---:|",
+        ]
+        for tokens, batches in sizes.items():
+            # Triton's errors have no common base, and the other sizes are still wanted.
+            try:
+                times = compare(contest, batches, plan.repeats)
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}"
+                failures += ["", f"{contest.title} at {tokens} tokens could not be timed: {reason}"]
+                continue
+            least = statistics.mean(roofline_seconds(contest.ours, each, bandwidth, rate) for each in batches)
+            for launch, (ours, theirs) in times.items():
+                verdict = "met" if theirs / ours >= contest.target else "missed"
+                lines.append(
+                    f"| {tokens} | {launch} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / ours:.2f}x "
+                    f"| {verdict} | {least * 1e6:,.1f} |"
+                )
     page.write_text("\n".join(lines + failures) + "\n")
     print(page.read_text(), flush=True)
     return 1 if failures else 0
