@@ -1,6 +1,5 @@
 """Corrections to Triton's interpreter, so that the kernels need no second version of any line for it."""
 
-import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -9,6 +8,8 @@ import ml_dtypes
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
+
+from .shortcuts import take_shortcuts
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -22,10 +23,8 @@ def repair() -> None:
     _repair_extremes()
     _repair_masks()
     _repair_loops()
-    _skip_repeated_patching()
-    # Outside debug mode these overflow checks are computed, at great cost, and then never looked at.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    _silence_numpy()
+    take_shortcuts()
 
 
 def _repair_narrow_floats() -> None:
@@ -89,21 +88,12 @@ def _repair_loops() -> None:
     interpreter._patch_lang_tensor = patch
 
 
-def _skip_repeated_patching() -> None:
-    """Each call of a helper such as tl.sum patches all of triton.language again, which is slow."""
-    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
-    scopes: dict[str, Any] = {}
+def _silence_numpy() -> None:
+    """A GPU overflows and meets NaN in silence, and masked lanes do both."""
+    launch = interpreter.GridExecutor.__call__
 
-    def patch_once(function: Any) -> Any:
-        if function.__module__ not in scopes:
-            scopes[function.__module__] = patch_language(function)
-        return scopes[function.__module__]
-
-    def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> None:
-        scopes.clear()
-        # A GPU overflows and meets NaN in silence, and masked lanes do both.
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    def silent_launch(self: Any, *args: Any, **kwargs: Any) -> None:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning), np.errstate(all="ignore"):
             launch(self, *args, **kwargs)
 
-    interpreter._patch_lang = patch_once
-    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.GridExecutor.__call__ = silent_launch
