@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from moespec.backends.torch.base import TorchDeviceBackend, require
@@ -19,6 +19,7 @@ class _TritonBackend(TorchDeviceBackend):
     opset = kernels.OPSET
     supports = all_dtypes(kernels.OPERATORS, opset)
     limits = {"TopKRouter": (f"E <= {kernels.MOST_ROUTED_EXPERTS}",)}
+    options: Sequence[str] = ("fp8_accumulator",)
     views = True
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
@@ -44,6 +45,9 @@ class CudaBackend(_TritonBackend):
         major, minor = torch.cuda.get_device_capability(self.device)
         if major < 8:
             raise Unavailable(f"the kernels need compute capability 8.0 or later, not {major}.{minor}")
+        if major != 9:
+            # Only Hopper's kernels multiply in FP8, so the others are held to float32 sums.
+            self.options = [option for option in self.options if option != "fp8_accumulator"]
 
     def describe(self) -> Mapping[str, str]:
         import torch
@@ -56,7 +60,7 @@ class CudaTf32Backend(CudaBackend):
     """float32 products on the tensor cores, declared as such."""
 
     name = "cuda-tf32"
-    options = ("tf32",)
+    options = ("fp8_accumulator", "tf32")
 
 
 class CudaInterpreterBackend(_TritonBackend):

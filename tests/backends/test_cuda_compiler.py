@@ -6,7 +6,10 @@ from importlib.util import find_spec
 import pytest
 
 from moespec.conformance.cases import suite
+from moespec.spec.counterexamples import example
+from moespec.spec.registry import operators
 from support import devices
+from support.quantized import quantized_signature
 
 pytestmark = pytest.mark.skipif(
     not (find_spec("torch") and find_spec("triton")), reason="needs the extra cuda"
@@ -73,15 +76,41 @@ def test_experts_run_pipelined_on_tensor_cores_without_waiting_for_the_host(laun
         assert launch.spilled_bytes == 0
 
 
-@pytest.mark.parametrize(("bits", "block", "tokens"), [(4, 32, 1), (4, 128, 4096), (8, 0, 512)])
-def test_quantized_experts_run_on_tensor_cores(launches, bits, block, tokens):
-    signature = experts(tokens, "float16")
-    for number, outputs, depth in ((1, 2 * INNER, HIDDEN), (2, HIDDEN, INNER)):
-        signature[f"w{number}"] = ("uint8", (EXPERTS, outputs, depth * bits // 8))
-        signature[f"s{number}"] = ("float32", (EXPERTS, outputs, depth // (block or depth)))
-    for launch in products(launches("QuantizedExperts", signature, {"bits": bits, "block_size": block})):
+@pytest.mark.parametrize(
+    ("name", "scheme", "tokens"),
+    [("int8", "none", 512), ("int4", "none", 1), ("mxfp8", "none", 1), ("nvfp4", "nvfp4", 4096)],
+)
+def test_weights_are_decoded_on_their_way_to_16_bit_tensor_cores(launches, name, scheme, tokens):
+    found = launches("QuantizedExperts", *quantized_signature(experts(tokens, "float16"), name, scheme))
+    for launch in products(found):
         assert uses(launch, "mma", "f32.f16")
         assert uses(launch, "cp.async")
+        # The smallest E8M0 scale is subnormal in float32.
+        assert not uses(launch, "mul", "ftz")
+        assert launch.spilled_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "scheme", "tokens"),
+    [
+        (90, "fp8_block", "fp8_block", 1),
+        (90, "fp8_block", "fp8_block", 4096),
+        (90, "fp8_row", "fp8_static", 512),
+        (80, "fp8_block", "fp8_block", 4096),
+    ],
+)
+def test_fp8_meets_fp8_on_hopper_s_tensor_cores_alone(launches, architecture, name, scheme, tokens):
+    found = launches("QuantizedExperts", *quantized_signature(experts(tokens), name, scheme))
+    for launch in products(found):
+        assert uses(launch, "wgmma.mma_async", "f32.e4m3.e4m3") == (architecture == 90)
+        assert uses(launch, "mma", "bf16") == (architecture == 80)
+        assert uses(launch, "cp.async.cg")
+        assert launch.spilled_bytes == 0
+        # Each instruction adds 32 products, and the first of four starts from zero.
+        assert launch.continues_sum == (False, True, True, True) * (architecture == 90)
+    for launch in found:
+        casts = launch.kernel == "_quantize" and architecture == 90
+        assert uses(launch, "cvt.rn.satfinite.e4m3x2.f32") == casts
 
 
 @pytest.mark.parametrize(("transposed", "tokens"), [(0, 32), (1, 4096)])
@@ -131,18 +160,30 @@ def test_sizes_of_one_compile_although_triton_turns_them_into_constants(launches
     assert {"_scatter_rows", "_quantize_rows", "_combine"} <= {launch.kernel for launch in found}
 
 
-def cases_on_meta_tensors(tier):
-    """An unpadded GateDispatchPartial launches what a padded one does, but reads its number of rows back."""
-    return [case for case in suite(tier) if not case.breaks and case.attrs.get("use_pad", 1)]
+def steps_of_some_calls():
+    """Calls that launch the kernels which an operator needs only for some inputs."""
+    routed = {"expert_map": ("int32", (EXPERTS,)), "gamma": ("float32", (EXPERTS, HIDDEN))}
+    codes = {"rows": ("uint8", (1, 1)), "weights": ("uint8", (1, 1, 1)), "scales": ("float32", (1, 1, 1))}
+    codes |= {"counts": ("int64", (1,)), "row_scales": ("float32", (1, 1))}
+    return [
+        ("Experts", experts(1) | routed, {"norm_epsilon": 1.0, "gate_softcap": 1.0}),
+        ("QuantizedExperts", *quantized_signature(experts(4096), "fp8_block", "fp8_block")),
+        ("QuantizedRaggedMatMul", codes, {"bits": 8, "activation_scheme": "int8_token"}),
+        ("TopKRouter", {"logits": ("float16", (1, 1)), "given_ids": ("int32", (1, 1))}, {"k": 1}),
+    ]
 
 
 def test_every_kernel_compiles(launches):
-    """One case an operator, or with MOESPEC_COMPILE_TIER set, every variant that this tier launches."""
-    tier = os.environ.get("MOESPEC_COMPILE_TIER")
-    cases = (
-        cases_on_meta_tensors(tier)
-        if tier
-        else {case.op: case for case in cases_on_meta_tensors("quick")}.values()
-    )
-    found = [launch for case in cases for launch in launches(case.op, case.signatures()[0], dict(case.attrs))]
-    assert {launch.kernel for launch in found} == devices.kernel_names()
+    """One call an operator, or with MOESPEC_COMPILE_TIER set, every variant that this tier launches too."""
+    tier, calls = os.environ.get("MOESPEC_COMPILE_TIER"), steps_of_some_calls()
+    if tier:
+        # An unpadded GateDispatchPartial launches what a padded one does, but reads its number of rows back.
+        cases = [case for case in suite(tier) if not case.breaks and case.attrs.get("use_pad", 1)]
+        calls += [(case.op, case.signatures()[0], dict(case.attrs)) for case in cases]
+    for op in operators():
+        if op.name not in ("Experts", "QuantizedExperts", "QuantizedRaggedMatMul"):
+            inputs, attrs = example(op.name, attrs={"use_pad": 1} if "use_pad" in op.attributes else {})
+            calls.append(
+                (op.name, {name: (each.dtype.name, each.shape) for name, each in inputs.items()}, attrs)
+            )
+    assert {launch.kernel for call in calls for launch in launches(*call)} == devices.kernel_names()

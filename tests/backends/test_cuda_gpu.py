@@ -2,10 +2,12 @@
 
 import pytest
 
+from moespec.backends.cuda import CudaBackend
 from moespec.conformance import assert_conforms
 from moespec.spec.registry import operator, operators
 from support.bodies import random_call
 from support.devices import TILE_EDGES, layer
+from support.quantized import FP8_TILE_EDGES, quantized_layer
 
 torch = pytest.importorskip("torch")
 
@@ -26,7 +28,8 @@ def on_gpu(inputs):
 
 def assert_result(op, inputs, attrs, result):
     results = result if isinstance(result, tuple) else (result,)
-    assert_conforms(op, inputs, attrs, dict(zip(operator(op).outputs, map(to_numpy, results), strict=True)))
+    outputs = dict(zip(operator(op).outputs, map(to_numpy, results), strict=True))
+    assert_conforms(op, inputs, attrs, outputs, options=CudaBackend().options)
 
 
 @pytest.mark.parametrize("op", [op.name for op in operators() if not op.is_distributed])
@@ -43,6 +46,23 @@ def test_each_operator_conforms_eagerly_and_compiled(op):
 def test_every_tile_is_right_at_its_ragged_edges(dtype, sizes):
     inputs = layer(dtype, *sizes)
     assert_result("Experts", inputs, {}, torch.ops.moespec.experts(**on_gpu(inputs)))
+
+
+@pytest.mark.parametrize("sizes", FP8_TILE_EDGES.values(), ids=FP8_TILE_EDGES)
+def test_every_fp8_tile_is_right_at_its_ragged_edges(sizes):
+    inputs, attrs = quantized_layer("fp8_block", "fp8_block", "bfloat16", *sizes)
+    out = torch.ops.moespec.quantized_experts(**on_gpu(inputs), **attrs)
+    assert_result("QuantizedExperts", inputs, attrs, out)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_neither_the_cast_to_fp8_nor_a_clamp_hides_a_non_finite_value(value):
+    inputs, attrs = quantized_layer(
+        "fp8_row", "fp8_static", "bfloat16", 3, 64, 64, 2, activation="relu", limit=1.0
+    )
+    inputs["ids"][:], inputs["x"][1, 5] = 0, value
+    out = torch.ops.moespec.quantized_experts(**on_gpu(inputs), **attrs)
+    assert out.isnan().sum(dim=1).tolist() == [0, 64, 0]
 
 
 @pytest.mark.parametrize("tokens", [1, 90])

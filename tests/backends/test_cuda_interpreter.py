@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from moespec import MoespecError
-from moespec.backends.cuda import CudaBackend
+from moespec.backends.cuda import CudaBackend, CudaTf32Backend
 from moespec.conformance import Unavailable
 from moespec.conformance.judge import judge
 from support import devices
@@ -80,6 +80,12 @@ def test_a_rank_takes_its_own_gpu_and_nccl(pretended_gpu, monkeypatch):
     assert backend.describe().items() >= {"device": "Pretended (cuda:1)", "architecture": "sm_90"}.items()
 
 
+@pytest.mark.parametrize(("capability", "declared"), [((8, 0), False), ((9, 0), True), ((10, 0), False)])
+def test_the_fp8_accumulator_is_declared_only_where_it_is_used(pretended_gpu, capability, declared):
+    pretended_gpu.get_device_capability.return_value = capability
+    assert set(CudaTf32Backend().options) == {"tf32", *["fp8_accumulator"] * declared}
+
+
 @pytest.mark.parametrize(
     ("environment", "capability", "reason"),
     [
@@ -135,22 +141,6 @@ def test_offsets_past_2_to_the_31_do_not_wrap(process):
         np.testing.assert_array_equal(got, expected)
 
 
-@pytest.mark.parametrize("tokens", [1, 9])
-@pytest.mark.parametrize("wild", [-(2**31), -2, 4, 2**31 - 1])
-def test_an_id_out_of_range_adds_nothing_and_touches_no_memory(process, tokens, wild):
-    inputs = layer("float32", tokens, 16, 16, 4)
-    inputs["ids"][:, 0] = -1
-    expected = interpret(process, "Experts", inputs, {})["out"]
-    inputs["ids"][:, 0] = wild
-    np.testing.assert_array_equal(interpret(process, "Experts", inputs, {})["out"], expected)
-
-
-def test_wild_counts_are_clamped_to_the_rows(process):
-    weights = np.arange(1, 4, dtype=np.float32).reshape(3, 1, 1)
-    inputs = {"rows": np.ones((4, 1), np.float32), "weights": weights, "counts": np.array([-5, 2**62, 2**62])}
-    assert interpret(process, "RaggedMatMul", inputs, {})["out"].tolist() == [[2]] * 4
-
-
 def test_tf32_is_used_only_when_declared(process):
     inputs = layer("float32", 20, 64, 32, 2)
     outputs = [interpret(process, "Experts", inputs, {}, ("tf32",))]
@@ -182,5 +172,6 @@ def test_the_gpu_script_leaves_a_table_and_a_certificate(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     table = (tmp_path / "benchmark.md").read_text()
     assert "say nothing about any GPU" in table
-    assert "| 16 | eager |" in table
+    assert table.count("| 16 | eager |") == 2
+    assert "FP8 blocks" in table
     assert devices.report_in(tmp_path / "certificate")["backend"]["simulated"]

@@ -4,12 +4,12 @@ import sys
 import numpy as np
 import pytest
 
-from moespec.backends.torch import TorchBackend
-from moespec.conformance import Unavailable
+from moespec.backends.torch import TorchBackend, TorchDeviceBackend
+from moespec.conformance import Unavailable, all_dtypes
 from moespec.conformance.memory import laid_out
 from moespec.errors import MoespecError
 from moespec.spec.registry import operator, operators
-from moespec.spec.tensors import BFLOAT16
+from moespec.spec.tensors import dtype_of
 from support.devices import moespec, report_in
 
 torch = pytest.importorskip("torch")
@@ -63,13 +63,14 @@ def test_a_missing_library_gives_the_install_command(missing, adapter, extra):
     assert f"pip install 'moespec[{extra}]'" in done.stderr
 
 
-def test_every_bit_pattern_survives_the_way_to_torch_and_back():
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", np.uint16), ("float8_e4m3fn", np.uint8)])
+def test_every_bit_pattern_survives_the_way_to_torch_and_back(dtype, bits):
     from moespec.kernels.tensors import to_numpy, to_torch
 
-    array = np.arange(2**16, dtype=np.uint16).view(BFLOAT16).reshape(256, 256).T[::-1]
+    array = np.arange(2**16).astype(bits).view(dtype_of(dtype)).reshape(256, 256).T[::-1]
     array.flags.writeable = False
     tensor = to_torch(array)
-    assert tensor.dtype == torch.bfloat16
+    assert tensor.dtype == getattr(torch, dtype)
     assert tensor.is_contiguous()
     assert to_numpy(tensor).tobytes() == array.tobytes()
 
@@ -107,6 +108,19 @@ def test_other_kernels_do_not_inherit_the_claim_of_views():
     assert not type("Mine", (type("Mixin", (), own), TorchBackend), {}).views
 
 
+def test_other_kernels_stay_at_opset_1_unless_they_claim_more():
+    own = {"compute": lambda self, op, tensors, attrs: {}}
+    for base, body, opset in [
+        (TorchDeviceBackend, own | {"supports": all_dtypes()}, 1),
+        (TorchBackend, own, 1),
+        (TorchBackend, own | {"supports": dict(TorchBackend.supports)}, 1),
+        (TorchBackend, own | {"opset": 2}, 2),
+        (TorchBackend, {"name": "renamed"}, 2),
+    ]:
+        mine = type("Mine", (base,), body)
+        assert (mine.opset, mine.supports) == (opset, all_dtypes(opset=opset))
+
+
 def test_an_output_on_another_device_is_noticed():
     class Stray(TorchBackend):
         def compute(self, op, tensors, attrs):
@@ -132,9 +146,10 @@ def test_float32_precision_follows_the_declaration_and_is_restored(options, expe
     assert matmul.fp32_precision == before
 
 
-def test_equal_logits_tie_exactly_wherever_they_stand():
+@pytest.mark.parametrize("score", ["sigmoid", "sqrt_softplus"])
+def test_equal_logits_tie_exactly_wherever_they_stand(score):
     logits = np.repeat(np.linspace(-9, 9, 500, dtype=np.float32)[:, None], 37, axis=1)
-    attrs = operator("TopKRouter").with_defaults({"k": 2, "score": "sigmoid"})
+    attrs = operator("TopKRouter").with_defaults({"k": 2, "score": score})
     backend = TorchBackend("cpu")
     for row in logits:
         assert backend.run("TopKRouter", {"logits": row[None]}, attrs)["ids"].tolist() == [[0, 1]]

@@ -102,6 +102,19 @@ def _toward_zero(values):
     return np.where(np.abs(nearest) > np.abs(values), np.nextafter(nearest, np.float32(0)), nearest)
 
 
+def _hopper_fp8_dot(a, b):
+    """32 products and the running sum are aligned to the largest and cut to 14 bits, and so is their sum."""
+    result = np.zeros((len(a), b.shape[1]), np.float32)
+    live = np.ix_(a.any(axis=1) | np.isnan(b).any(), b.any(axis=0) | np.isnan(a).any())
+    a, b, running = a[live[0][:, 0]].T[:, :, None], b[:, None, live[1][0]], result[live]
+    for first in range(0, len(b), 32):
+        terms = np.concatenate([running[None], a[first : first + 32] * b[first : first + 32]])
+        unit = np.ldexp(np.float32(1), np.frexp(np.abs(terms).max(axis=0))[1] - 14)
+        running = ((np.trunc(terms / unit).sum(axis=0) * unit).view(np.int32) & -(1 << 10)).view(np.float32)
+    result[live] = running
+    return result
+
+
 @functools.cache
 def _make_strict():
     import torch
@@ -109,7 +122,8 @@ def _make_strict():
     from triton.runtime import interpreter
 
     # torch.empty now gives NaN or the largest integer, so reading what was never written shows.
-    torch.use_deterministic_algorithms(True)
+    # The public function also imports torch's compiler, which takes every worker a second.
+    torch._C._set_deterministic_algorithms(True)
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     launch, dot = interpreter.GridExecutor.__call__, builder.create_dot
     load, store = builder.create_masked_load, builder.create_masked_store
@@ -137,7 +151,12 @@ def _make_strict():
     def tensor_core_dot(self, a, b, total, precision, *rest):
         if a.dtype == tl.int8 or (a.dtype == tl.float32 and precision.name == "IEEE"):
             return dot(self, a, b, total, precision, *rest)
+        is_fp8 = a.dtype.is_fp8()
         a, b = (self.cast_impl(each, tl.float32).data for each in (a, b))
+        if is_fp8:
+            assert len(b) <= 128
+            assert not total.data.any(), "a sum stays on the FP8 tensor cores for more than one step"
+            return handle(_hopper_fp8_dot(a, b), tl.float32)
         if precision.name == "TF32":
             a, b = ((each.view(np.int32) & -(1 << 13)).view(np.float32) for each in (a, b))
         result = total.data
@@ -154,10 +173,18 @@ def _make_strict():
     builder.create_exp = lambda _, x: handle(np.exp2(x.data * np.float32(np.log2(np.e))), tl.float32)
 
 
-def interpret(op, inputs, attrs, options=()):
+def interpret(op, inputs, attrs, options=(), hopper=True):
     backend = StrictInterpreterBackend()
     backend.options = options
-    return backend.run(op, inputs, operator(op).with_defaults(attrs))
+    with mock.patch("moespec.kernels.triton.tiles.is_hopper", return_value=hopper):
+        return backend.run(op, inputs, operator(op).with_defaults(attrs))
+
+
+def interpret_on_zeros(*call):
+    import torch
+
+    with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+        return interpret(*call)
 
 
 def run_planted_fault(fault):
@@ -177,7 +204,7 @@ def interpret_far_offsets():
     from moespec.kernels.triton import run
 
     def vast(last, count):
-        tensor = torch.from_numpy(np.empty((count, *last.shape), np.float16))
+        tensor = torch.from_numpy(np.empty((count, *last.shape), last.numpy().dtype))
         tensor[-1] = last
         return tensor
 
@@ -187,8 +214,16 @@ def interpret_far_offsets():
         weights, matrices = torch.ones(1, 1), vast(w, experts)
         ids, index = (torch.tensor([[count - 1]], dtype=torch.int32) for count in (experts, rows))
         layer = {"x": x, "ids": ids, "weights": weights, "w1": matrices, "w2": matrices}
+        codes = vast((w * 64).to(torch.float8_e4m3fn).view(torch.uint8), experts)
+        scales = vast(torch.full((2, 2), 1 / 64), experts)
+        fp8_layer = layer | {"w1": codes, "w2": codes, "s1": scales, "s2": scales}
+        fp8 = {"gating": "none", "bits": 8, "weight_type": "e4m3", "block_rows": 128, "block_size": 128}
         return [
-            run("Experts", layer, operator("Experts").with_defaults({"gating": "none"}))["out"].numpy(),
+            *(
+                run("QuantizedExperts", fp8_layer, fp8 | {"activation_scheme": scheme})["out"].numpy()
+                for scheme in ("none", "fp8_block")
+            ),
+            run("Experts", layer, {"gating": "none"})["out"].numpy(),
             run("Combine", {"rows": vast(x[0], rows), "weights": weights, "index": index}, {})["out"].numpy(),
         ]
 
@@ -202,6 +237,8 @@ class Launch:
     shared_bytes: int
     spilled_bytes: int
     instructions: frozenset[str]
+    continues_sum: tuple[bool, ...]
+    """For each of Hopper's FP8 instructions, whether it adds to its accumulator or overwrites it."""
 
 
 def compile_call(architecture, op, signature, attrs, tf32=False):
@@ -210,6 +247,7 @@ def compile_call(architecture, op, signature, attrs, tf32=False):
     The tensors are meta tensors, which have no values: anything that would wait for the device raises.
     """
     os.environ.pop("TRITON_INTERPRET", None)
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
     import torch
     from triton.backends.compiler import GPUTarget
     from triton.runtime import jit
@@ -269,8 +307,13 @@ def _describe(compiled):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     opcodes = re.findall(r"^\s*(?:@!?%?\w+\s+)?([a-z][a-z0-9_.]+)", compiled.asm["ptx"], re.MULTILINE)
+    # The operand after the two matrices is a predicate, or 0 to ignore what the accumulator holds.
+    flags = re.findall(r"wgmma\.mma_async\S+e4m3 .*, (\S+), 1, 1;", compiled.asm["ptx"])
+    continues = tuple(flag != "0" for flag in flags)
     stack = int(re.search(r"STACK:(\d+)", usage)[1])
-    return Launch(compiled.name, compiled.hash, compiled.metadata.shared, stack, frozenset(opcodes))
+    return Launch(
+        compiled.name, compiled.hash, compiled.metadata.shared, stack, frozenset(opcodes), continues
+    )
 
 
 def kernel_names():

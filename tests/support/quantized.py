@@ -21,6 +21,13 @@ FORMATS = {
     "mxfp4": (_FP4 | {"block_size": 32}, "uint8", False),
     "nvfp4": (_FP4 | {"block_size": 16}, "float8_e4m3fn", False),
 }
+# Tokens, H, I and E of a layer that ends inside each of the FP8 product's tiles, and inside a block.
+FP8_TILE_EDGES = {
+    "one token": (1, 144, 144, 2),
+    "64 rows": (40, 144, 144, 2),
+    "128 rows": (130, 144, 144, 1),
+    "unaligned": (9, 131, 133, 2),
+}
 
 
 def _stored(random, name, shape, gating="none"):

@@ -13,6 +13,7 @@ from moespec.spec.counterexamples import counterexamples
 from moespec.spec.onnx.model import node_attrs
 from moespec.spec.registry import operator, operators
 from support.bodies import random_call, run_stock
+from support.quantized import quantized_layer, quantized_product
 
 torch = pytest.importorskip("torch")
 
@@ -66,6 +67,12 @@ def test_attributes_by_position_and_flags_as_booleans():
     torch.testing.assert_close(weights.sum(1), torch.full([3], 3.0))
 
 
+@pytest.mark.parametrize("op", [op.name for op in operators(1) if not op.is_distributed])
+def test_opset_1_s_arguments_keep_their_places(op):
+    first = [*operator(op, 1).inputs, *operator(op, 1).attributes]
+    assert [argument.name for argument in torch_op(op).default._schema.arguments][: len(first)] == first
+
+
 def test_strided_tensors_and_parameters():
     inputs, attrs = random_call("Experts", "bfloat16")
     tensors = tensors_of(inputs)
@@ -110,8 +117,8 @@ def test_wrong_attributes_are_named(attrs, words):
 
 
 def test_a_dtype_that_numpy_lacks_is_a_broken_constraint():
-    with pytest.raises(moespec.ConstraintError, match="float8_e4m3fn"):
-        torch.ops.moespec.top_k_router(torch.zeros(3, 8, dtype=torch.float8_e4m3fn), k=2)
+    with pytest.raises(moespec.ConstraintError, match="float4_e2m1fn_x2"):
+        torch.ops.moespec.top_k_router(torch.empty(3, 8, dtype=torch.float4_e2m1fn_x2), k=2)
 
 
 def test_meta_tensors_give_shapes_and_static_errors():
@@ -177,7 +184,7 @@ def test_every_operator_exports_to_its_node_with_a_dynamic_number_of_tokens():
     model = torch.onnx.export(module, (example, {}), dynamo=True, dynamic_shapes=(dynamic,)).model_proto
 
     ours = [node for node in model.graph.node if node.domain == "ai.moespec"]
-    assert [(node.op_type, node_attrs(node)) for node in ours] == [
+    assert [(node.op_type, operator(node.op_type).with_defaults(node_attrs(node))) for node in ours] == [
         (op, operator(op).with_defaults(attrs)) for op, (_, attrs) in traced.items()
     ]
     portable = moespec.attach_functions(model)
@@ -190,6 +197,50 @@ def test_every_operator_exports_to_its_node_with_a_dynamic_number_of_tokens():
             assert_conforms(op, inputs, attrs, {name: next(results) for name in operator(op).outputs})
 
 
+class Nvfp4Layer(torch.nn.Module):
+    """A router of opset 1, and then two operators of opset 2 whose scales are float8."""
+
+    def __init__(self, layer, product):
+        super().__init__()
+        self.layer_attrs, self.product_attrs = layer[1], product[1] | {"padded": 1}
+        self.stored = torch.nn.ParameterDict(
+            {
+                name: torch.nn.Parameter(to_torch(layer[0][name]), False)
+                for name in ["w1", "s1", "t1", "a1", "w2", "s2", "t2", "a2"]
+            }
+        )
+
+    def forward(self, x, product):
+        ids, weights = torch.ops.moespec.top_k_router(x[:, :2], k=1)
+        return (
+            torch.ops.moespec.quantized_experts(
+                x, ids, weights, **dict(self.stored.items()), **self.layer_attrs
+            ),
+            torch.ops.moespec.quantized_ragged_matmul(**product, **self.product_attrs),
+        )
+
+
+def test_float8_scales_and_out_type_reach_a_compiled_graph_and_a_file():
+    pytest.importorskip("onnxscript")
+    layer = quantized_layer("nvfp4", "nvfp4", "float32", 5, 32, 32, 2)
+    product = quantized_product("nvfp4", "nvfp4", "float16", [3, 2], 32, 8, codes=True)
+    for name in ("rows", "row_scales"):
+        product[0][name] = product[0][name].reshape(2, 3, -1)
+    product[0]["counts"][:] = 3
+    module, x, codes = Nvfp4Layer(layer, product).eval(), to_torch(layer[0]["x"]), tensors_of(product[0])
+    eager = module(x, codes)
+    assert_conforms("QuantizedRaggedMatMul", product[0], module.product_attrs, {"out": to_numpy(eager[1])})
+    torch.testing.assert_close(torch.compile(module, backend="aot_eager", fullgraph=True)(x, codes), eager)
+
+    model = torch.onnx.export(module, (x, codes, {}), dynamo=True).model_proto
+    assert {each.domain: each.version for each in model.opset_import}["ai.moespec"] == 2
+    assert model.graph.output[1].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    arrays = [layer[0]["x"], *product[0].values()]
+    feeds = {value.name: array for value, array in zip(model.graph.input, arrays, strict=True)}
+    outputs = moespec.run(moespec.session(model), feeds).values()
+    torch.testing.assert_close(tuple(map(to_torch, outputs)), eager)
+
+
 def test_the_example_agrees_in_torch_and_in_both_runtimes(tmp_path, capsys):
     pytest.importorskip("onnxscript")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "capacity_limited_layer.py"))
@@ -199,6 +250,9 @@ def test_the_example_agrees_in_torch_and_in_both_runtimes(tmp_path, capsys):
         "TopKRouter, RandomRouting, GateDispatchPartial, RaggedMatMul, RaggedMatMul, Combine"
     )
     assert len(comparisons) == 2
+    assert {each.domain: each.version for each in onnx.load(tmp_path / "layer.onnx").opset_import}[
+        "ai.moespec"
+    ] == 1
     assert all(float(line.split()[-1]) < 1e-4 for line in comparisons)
 
     # Compiled whole, though the number of rows depends on the data; and a full expert drops the last token.

@@ -12,7 +12,7 @@ from .tiles import cdiv
 _BLOCK = 512
 
 
-@triton.jit(do_not_specialize=["tokens", "k", "first", "end", "capacity", "reverse"])
+@triton.jit(do_not_specialize=["tokens", "k", "first", "end", "experts", "capacity", "reverse"])
 def _admit(
     ids: tl.tensor,
     weights: tl.tensor,
@@ -24,6 +24,7 @@ def _admit(
     k: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    experts: tl.tensor,
     capacity: tl.tensor,
     reverse: tl.tensor,
     BLOCK: tl.constexpr,
@@ -37,7 +38,10 @@ def _admit(
     behind = tl.load(queue_starts + expert + 1, mask=held, other=0) - 1 - row
     kept = held & (tl.where(reverse != 0, behind, ahead) < capacity)
     tl.store(kept_ids + slot, tl.where(kept, expert, -1), mask=exists)
-    tl.store(kept_weights + slot, tl.load(weights + slot, mask=kept, other=0), mask=exists)
+    weight = tl.load(weights + slot, mask=kept, other=0)
+    tl.store(
+        kept_weights + slot, tl.where((expert < -1) | (expert >= experts), float("nan"), weight), mask=exists
+    )
 
 
 def admit(ids: Tensor, weights: Tensor, queues: Sorted, attrs: Attrs) -> tuple[Tensor, Tensor]:
@@ -47,6 +51,7 @@ def admit(ids: Tensor, weights: Tensor, queues: Sorted, attrs: Attrs) -> tuple[T
         *(ids, weights, queues.index, queues.starts, kept_ids, kept_weights, *ids.shape),
         first=attrs["expert_start_index"],
         end=attrs["expert_end_index"],
+        experts=attrs["num_experts"],
         capacity=min(attrs["capacity"], ids.numel()),
         reverse=int(attrs["reverse_token_drop"]),
         BLOCK=_BLOCK,

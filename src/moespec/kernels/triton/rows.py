@@ -69,7 +69,10 @@ def _combine(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Keys from `low` to `high` have a row. One that is neither -1 nor below `known` makes its token NaN."""
+    """Keys from `low` to `high` have a row. One below -1, or from `known` on, makes its token NaN.
+
+    Combine does not read the index of a slot whose weight is 0. Experts, which goes `by_slot`, reads every id.
+    """
     token, column = _tile(width, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     # Eight slots at a time, so that their loads are in flight together.
@@ -79,8 +82,9 @@ def _combine(
         present = (token < tokens)[:, None] & (place < k)
         key = tl.load(keys + slot, mask=present, other=-1)
         weight = tl.where(weighted != 0, tl.load(weights + slot, mask=present, other=0), 1.0)
-        live = (key >= low) & (key < high) & ((by_slot != 0) | (weight != 0))
-        weight = tl.where((key < -1) | (key >= known), float("nan"), tl.where(live, weight, 0.0))
+        read = (by_slot != 0) | (weight != 0)
+        live = read & (key >= low) & (key < high)
+        weight = tl.where(read & ((key < -1) | (key >= known)), float("nan"), tl.where(live, weight, 0.0))
         row = tl.where(by_slot != 0, slot, key.to(tl.int64))
         address = rows + row[:, :, None] * width + column[None, None, :]
         values = tl.load(address, mask=live[:, :, None] & (column < width)[None, None, :], other=0)

@@ -15,7 +15,7 @@ class Sorted:
     order: Tensor
     """Row -> slot. The slots of no expert come last."""
     index: Tensor
-    """Slot -> row, or -1."""
+    """Slot -> row, or -1, or what was asked for a stray."""
     starts: Tensor
     """Each expert's first row, and then the number of rows."""
 
@@ -30,7 +30,7 @@ def _keys(
     return tl.where(slot < slots, key, 2**30)
 
 
-@triton.jit(do_not_specialize=["slots", "blocks", "first", "experts"])
+@triton.jit(do_not_specialize=["slots", "blocks", "first", "experts", "stray"])
 def _sort(
     ids: tl.tensor,
     order: tl.tensor,
@@ -40,6 +40,7 @@ def _sort(
     blocks: tl.tensor,
     first: tl.tensor,
     experts: tl.tensor,
+    stray: tl.tensor,
     EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
@@ -61,12 +62,13 @@ def _sort(
         row = next_row[:, None] + tl.cumsum(mine.to(tl.int32), axis=1) - 1
         slots_by_expert = tl.broadcast_to(slot, (EXPERTS, SLOTS))
         tl.store(order + row, slots_by_expert, mask=mine)
-        tl.store(index + slots_by_expert, tl.where(expert[:, None] < experts, row, -1), mask=mine)
+        no_row = tl.where(tl.load(ids + slot, mask=slot < slots, other=-1) == -1, -1, stray)
+        tl.store(index + slots_by_expert, tl.where(expert[:, None] < experts, row, no_row), mask=mine)
         next_row += tl.sum(mine.to(tl.int32), axis=1)
 
 
-def sort_slots(ids: Tensor, experts: int, first: int = 0) -> Sorted:
-    """A stable sort of the slots whose id is in [first, first + experts)."""
+def sort_slots(ids: Tensor, experts: int, first: int = 0, stray: int = -1) -> Sorted:
+    """A stable sort of the slots whose id is in [first, first + experts). Any other but -1 is a `stray`."""
     slots = ids.numel()
     result = Sorted(
         ids.new_empty(slots), torch.empty_like(ids), ids.new_empty(experts + 1, dtype=torch.int64)
@@ -74,6 +76,7 @@ def sort_slots(ids: Tensor, experts: int, first: int = 0) -> Sorted:
     expert_block, slot_block = (16, 256) if slots <= 1024 else (1, 4096)
     _sort[(cdiv(experts + 1, expert_block),)](
         *(ids, result.order, result.index, result.starts, slots, cdiv(slots, slot_block), first, experts),
+        stray=stray,
         EXPERTS=expert_block,
         SLOTS=slot_block,
         num_warps=8,

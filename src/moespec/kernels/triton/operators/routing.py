@@ -44,14 +44,15 @@ def gate_dispatch_partial(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     }
 
 
-def index_and_counts(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    by_expert = sort_slots(ids, experts)
+def index_and_counts(ids: Tensor, experts: int, stray: int = -1) -> tuple[Tensor, Tensor]:
+    by_expert = sort_slots(ids, experts, stray=stray)
     return by_expert.index, by_expert.starts.diff()
 
 
 def dispatch(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     x = tensors["x"]
-    index, counts = index_and_counts(tensors["ids"], attrs["num_experts"])
+    # An id out of range gets an index out of range, of which Combine makes NaN.
+    index, counts = index_and_counts(tensors["ids"], attrs["num_experts"], stray=-2)
     rows = scatter_rows(x, index, x.new_empty(index.numel(), x.shape[1]))
     return {"rows": rows, "index": index, "counts": counts}
 
