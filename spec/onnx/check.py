@@ -1,4 +1,4 @@
-"""Finding every constraint that a model's nodes are known to break."""
+"""Finding every constraint that a model's nodes are known to break, and every body that has gone stale."""
 
 import dataclasses
 from collections import ChainMap
@@ -17,6 +17,7 @@ from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.schema import Operator
 from .graphs import inline_callers_of
 from .model import DOMAINS, declared_types, dtype_name, node_attrs, node_inputs
+from .overloads import AttachedBodies
 from .schemas import infer_past_errors
 from .soundness import require_sound
 
@@ -42,7 +43,8 @@ def check_model(model: onnx.ModelProto) -> list[CheckedNode]:
     require_sound(model)
     imports = [*(entry for each in model.functions for entry in each.opset_import), *model.opset_import]
     versions = {entry.domain: entry.version for entry in imports}
-    return list(_check_graph(_with_inferred_types(model).graph, {}, "", versions))
+    model = _with_inferred_types(model)
+    return list(_check_graph(model.graph, {}, "", versions, AttachedBodies(model.functions)))
 
 
 def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -56,7 +58,11 @@ def _with_inferred_types(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _check_graph(
-    graph: onnx.GraphProto, outer: Mapping[str, TensorInfo], path: str, versions: Mapping[str, int]
+    graph: onnx.GraphProto,
+    outer: Mapping[str, TensorInfo],
+    path: str,
+    versions: Mapping[str, int],
+    bodies: AttachedBodies,
 ) -> Iterator[CheckedNode]:
     declared = declared_types(graph)
     inputs = {each.name for each in graph.input}
@@ -74,10 +80,11 @@ def _check_graph(
     for position, node in enumerate(graph.node):
         where = path + (node.name or f"#{position}")
         if node.domain in DOMAINS:
-            yield CheckedNode(where, node.op_type, tuple(_check_node(node, known, versions.get(node.domain))))
+            errors = tuple(_check_node(node, known, versions.get(node.domain)))
+            yield CheckedNode(where, node.op_type, errors or tuple(_check_body(node, known, bodies)))
         for attribute in node.attribute:
             for subgraph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _check_graph(subgraph, known, f"{where}/{attribute.name}/", versions)
+                yield from _check_graph(subgraph, known, f"{where}/{attribute.name}/", versions, bodies)
 
 
 def _with_data(info: TensorInfo, tensor: onnx.TensorProto) -> TensorInfo:
@@ -112,6 +119,13 @@ def _check_node(
         op = operator(op.name, version)
     call = Call(op, inputs, attrs)
     yield from list(broken_constraints(call)) or _wrong_outputs(op, call, node, known)
+
+
+def _check_body(
+    node: onnx.NodeProto, known: Mapping[str, TensorInfo], bodies: AttachedBodies
+) -> Iterator[MoespecError]:
+    if fault := bodies.fault(node, node_attrs(node), node_inputs(node, known)):
+        yield MoespecError(f"{fault}: call moespec.attach_functions again")
 
 
 def _wrong_outputs(

@@ -1,8 +1,7 @@
 """Gives a model's moespec nodes their bodies in standard ONNX, as local functions or in place."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -14,10 +13,12 @@ from moespec.spec.call import UNKNOWN, Call
 from moespec.spec.constraints import broken_constraints
 from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.schema import Operator
-from .bodies import OLDEST_OPSET, body, has_body
+from .bodies import OLDEST_OPSET, body, dtype_facts, has_body
 from .bodies.builder import Builder, Value
+from .dtypes import our_nodes_with_dtypes
 from .graphs import inline_callers_of, nodes, remove, scopes
 from .model import DOMAINS, STANDARD_OPSET, element_type, imported_opsets, node_attrs
+from .overloads import overload, signature
 from .soundness import require_sound
 
 _IR_WITH_OVERLOADS = 10
@@ -35,15 +36,18 @@ def attach_functions(model: ModelProto) -> ModelProto:
     """
     result = _prepared(model)
     opsets = imported_opsets(model)
-    attached: dict[Operator, set[str]] = defaultdict(set)
-    for node in (node for node in nodes(result.graph) if node.domain in DOMAINS):
-        call = _Node.of(node, opsets)
+    attached: dict[Operator, dict[str, str]] = defaultdict(dict)
+    for node, dtype in our_nodes_with_dtypes(result):
+        call = _Node.of(node, opsets, dtype)
+        node.ClearField("overload")
         if has_body(node.op_type, call.attrs):
-            node.overload = call.overload()
-            if node.overload not in attached[call.op]:
-                attached[call.op].add(node.overload)
-                result.functions.append(call.function(_ensure_standard_opset(result)))
+            overloads, purpose = attached[call.op], signature(call.attrs, call.inputs)
+            if purpose not in overloads:
+                function = call.function(_ensure_standard_opset(result))
+                function.overload = overloads[purpose] = overload(purpose, function)
+                result.functions.append(function)
                 result.ir_version = max(result.ir_version, _IR_WITH_OVERLOADS)
+            node.overload = overloads[purpose]
     for op, overloads in attached.items():
         if len(overloads) > 1:
             result.functions.append(_tripwire(op, _ensure_standard_opset(result)))
@@ -53,13 +57,13 @@ def attach_functions(model: ModelProto) -> ModelProto:
 def lower(model: ModelProto) -> ModelProto:
     """A copy of the model with each of our nodes replaced by its body, and nothing of ours left."""
     result = _prepared(model)
-    opsets = imported_opsets(model)
-    prefixes = _unused_prefixes(result.graph)
+    opsets, prefixes = imported_opsets(model), _unused_prefixes(result.graph)
+    calls = iter([_Node.of(node, opsets, dtype) for node, dtype in our_nodes_with_dtypes(result)])
 
     def expand(node: NodeProto) -> list[NodeProto]:
         if node.domain not in DOMAINS:
             return [node]
-        call = _Node.of(node, opsets)
+        call = next(calls)
         if not has_body(node.op_type, call.attrs):
             why = "communicates between ranks, which standard ONNX cannot do"
             raise NoBodyError(f"{_describe(node)} {why if call.op.is_distributed else 'has no body'}")
@@ -80,11 +84,11 @@ class _Node:
     """All that a body depends on."""
 
     op: Operator  # the version that the model imports
-    attrs: dict[str, Any]
+    attrs: dict[str, Any]  # with the defaults, and the facts about dtypes
     inputs: dict[str, str]  # from formal to actual name, without the absent ones
 
     @classmethod
-    def of(cls, node: NodeProto, opsets: dict[str, int]) -> "_Node":
+    def of(cls, node: NodeProto, opsets: dict[str, int], dtype: Callable[[str], str | None]) -> "_Node":
         """Raises if the node is wrong whatever its inputs' types and shapes may be."""
         op = operator(node.op_type, opsets.get(node.domain, OPSET_VERSION))
         if node.domain != op.domain:
@@ -93,19 +97,25 @@ class _Node:
             detail = f"{_describe(node)} has {len(node.input)} inputs and {len(node.output)} outputs"
             raise ConstraintError(op.constraints[0].id, f"{detail}, more than the operator")
         inputs = {formal: actual for formal, actual in zip(op.inputs, node.input, strict=False) if actual}
-        attrs = node_attrs(node)
+        attrs = op.with_defaults(node_attrs(node))
         for error in broken_constraints(Call(op, dict.fromkeys(inputs, UNKNOWN), attrs)):
             raise ConstraintError(error.constraint, f"{error.detail} in {_describe(node)}")
-        return cls(op, op.with_defaults(attrs), inputs)
 
-    def overload(self) -> str:
-        return hashlib.sha256(repr((sorted(self.attrs.items()), list(self.inputs))).encode()).hexdigest()[:16]
+        def known_dtype(formal: str) -> str:
+            if found := dtype(inputs[formal]):
+                return found
+            raise NoBodyError(
+                f"the body of {_describe(node)} depends on the type of {inputs[formal]!r}, which cannot be "
+                "inferred: declare it in the graph's value_info"
+            )
+
+        return cls(op, {**attrs, **dtype_facts(op.name, attrs, inputs, known_dtype)}, inputs)
 
     def function(self, opset: int) -> FunctionProto:
         steps = body(
             self.op.name, self.attrs, {name: name for name in self.inputs}, list(self.op.outputs), "_"
         )
-        return _function(self.op, self.overload(), steps, opset)
+        return _function(self.op, "", steps, opset)
 
 
 def _tripwire(op: Operator, opset: int) -> FunctionProto:

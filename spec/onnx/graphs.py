@@ -10,11 +10,16 @@ from moespec.errors import MoespecError
 Scope: TypeAlias = GraphProto | FunctionProto
 
 
+def subgraphs(scope: Scope) -> Iterator[GraphProto]:
+    """Those of the scope's own nodes."""
+    for attribute in (attribute for node in scope.node for attribute in node.attribute):
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
 def scopes(*roots: Scope) -> Iterator[Scope]:
     """Each root, after every subgraph under it, inner ones first."""
     for root in roots:
-        for attribute in (attribute for node in root.node for attribute in node.attribute):
-            yield from scopes(*([attribute.g] if attribute.HasField("g") else attribute.graphs))
+        yield from scopes(*subgraphs(root))
         yield root
 
 

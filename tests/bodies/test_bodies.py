@@ -17,13 +17,13 @@ from moespec.runtime import run
 from moespec.spec.onnx.bodies import BODIES
 from moespec.spec.registry import operator
 from moespec.spec.tensors import dtype_of
-from support.bodies import random_call, run_stock
+from support.bodies import quantized_call, random_call, run_stock
 from support.in_process import check_backend
 
 # The calls here are small or empty on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::moespec.conformance.judge.ConformanceWarning")
 
-EVERY_DTYPE = [(op, dtype) for op in BODIES for dtype in operator(op).dtypes]
+EVERY_DTYPE = [(op, dtype) for op in BODIES for dtype in operator(op).dtypes if dtype != "uint8"]
 
 
 def with_open_sizes(model):
@@ -35,7 +35,9 @@ def with_open_sizes(model):
 
 @pytest.mark.parametrize("op", BODIES)
 def test_the_quick_tier_passes(op):
-    results = list(check_backend(OnnxFunctionsBackend(), suite("quick", ops=[op])))
+    results = list(
+        check_backend(OnnxFunctionsBackend(), suite("quick", ops=[op], opset=moespec.OPSET_VERSION))
+    )
     assert {result.status for result in results} - {"outside"} == {"passed"}, results
 
 
@@ -82,6 +84,27 @@ def test_doubling_overflows_in_the_type_of_the_input():
 
 
 @pytest.mark.parametrize(
+    ("scheme", "element", "top"), [("fp8_static", "float8_e4m3fn", 448), ("mxfp4", "float4_e2m1fn", 6)]
+)
+def test_every_level_and_tie_rounds_as_in_ml_dtypes(scheme, element, top):
+    levels = np.arange(256 if top > 6 else 16, dtype=np.uint8).view(element).astype(np.float32)
+    levels = np.unique(levels[~np.isnan(levels)])
+    ties = (levels[1:] + levels[:-1]) / 2
+    values = np.concatenate([levels, ties, np.nextafter(ties, -top), np.nextafter(ties, top)])
+    inputs, attrs = quantized_call("QuantizedRaggedMatMul", "int8", scheme, R=len(values), E=1, N=1, B=32)
+    # The second column makes each block's scale 1, and the matrix picks the first.
+    inputs["rows"][:] = 0
+    inputs["rows"][:, 0], inputs["rows"][:, 1] = values, top
+    inputs["counts"][:], inputs["scales"][:], inputs["weights"][:] = (
+        len(values),
+        1,
+        128 + (np.arange(32) == 0),
+    )
+    out = OnnxFunctionsBackend().run("QuantizedRaggedMatMul", inputs, attrs)["out"]
+    np.testing.assert_array_equal(out[:, 0], values.astype(element).astype(np.float32))
+
+
+@pytest.mark.parametrize(
     ("op", "dtype", "stored", "attrs"),
     [
         ("Experts", "float32", "float32", {}),
@@ -90,12 +113,17 @@ def test_doubling_overflows_in_the_type_of_the_input():
         ("Experts", "float16", "float16", {}),
         ("QuantizedExperts", "float32", "uint8", {"bits": 8}),
         ("QuantizedExperts", "float16", "uint8", {"bits": 4, "block_size": 32}),
+        ("QuantizedExperts", "float32", "mxfp4", {}),
+        ("QuantizedExperts", "float32", "nvfp4", {}),
     ],
 )
 def test_work_and_memory_follow_the_experts_that_have_tokens(op, dtype, stored, attrs, tmp_path):
     sizes = {"T": 8, "k": 2, "L": 32, "H": 64, "N": 128}
-    inputs, attrs = random_call(op, dtype, sizes=sizes, attrs=attrs, omit=("b1", "b2"))
-    inputs |= {name: inputs[name].astype(dtype_of(stored)) for name in ("w1", "w2")}
+    if stored.endswith("fp4"):
+        inputs, attrs = quantized_call(op, stored, **sizes)
+    else:
+        inputs, attrs = random_call(op, dtype, sizes=sizes, attrs=attrs, omit=("b1", "b2"))
+        inputs |= {name: inputs[name].astype(dtype_of(stored)) for name in ("w1", "w2")}
     inputs["ids"][:] = [5, 17]
     feeds = {name: inputs[name] for name in ("x", "ids", "weights")}
     model = moespec.attach_functions(moespec.make_model(op, inputs, attrs, set(inputs) - set(feeds)))

@@ -193,8 +193,8 @@ def test_too_old_an_opset_is_refused_with_the_remedy(rewrite):
 @both
 def test_a_later_version_of_our_domain_is_refused(rewrite):
     model = moespec.make_model("TopKRouter", {"logits": LOGITS}, {"k": 2})
-    model.opset_import[1].version = 2
-    with pytest.raises(moespec.MoespecError, match=r"imports ai\.moespec 2; .* upgrade moespec"):
+    model.opset_import[1].version = 99
+    with pytest.raises(moespec.MoespecError, match=r"imports ai\.moespec 99; .* upgrade moespec"):
         rewrite(model)
 
 
@@ -254,10 +254,9 @@ def test_external_data_need_not_be_loaded(rewrite, tmp_path):
 
 
 def test_the_kernels_take_over_the_same_file():
-    # Only the kernel checks ids: the body takes this one for another shard's.
+    # A body's refusal is onnxruntime's own error, and a kernel's is ours.
     inputs, attrs = random_call("Experts")
     inputs["ids"][0, 0] = 99
     model = moespec.attach_functions(moespec.make_model("Experts", inputs, attrs))
-    assert run_stock(model, inputs)["out"].shape == inputs["x"].shape
-    with pytest.raises(moespec.ConstraintError, match=r"Experts\.C\d+"):
+    with pytest.raises(moespec.ConstraintError, match=r"Experts\.C\d+: .*99"):
         moespec.run(moespec.session(model), inputs)

@@ -14,6 +14,8 @@ UINT8, INT32, INT64 = TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64
 
 # A Python int is an int64 constant, a float a float32 one, and a list an int64 vector.
 Operand: TypeAlias = "Value | int | float | list[int] | np.generic"
+# As the end of a slice.
+END = 2**62
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +67,14 @@ class Value:
         """With one more axis, of length 1, at the end."""
         return self.builder.Unsqueeze(self, [-1])
 
+    def taint(self) -> "Value":
+        """0 where the value is finite and NaN elsewhere. Adding it restores a NaN that a clamp has lost."""
+        return self - self
+
+    def is_uint8(self) -> "Value":
+        """A scalar that runtimes fold, for an input that may be uint8 or of a float type."""
+        return self.builder.CastLike(0.5, self).to(FLOAT) < 0.25
+
 
 class Builder:
     """Collects nodes: ``g.MatMul(a, b)`` adds one and returns its output. Every new name has ``prefix``."""
@@ -90,6 +100,12 @@ class Builder:
 
     def arange(self, length: Value) -> Value:
         return self.Range(0, self.Squeeze(length), 1)
+
+    def require(self, holds: Value, message: str) -> Value:
+        """Fail with the message unless the scalar ``holds``. The caller must use the result, an int64 0."""
+        zero = self.Gather([0], self.Not(holds).to(INT64))
+        self.nodes[-1].name += f" {message}"
+        return zero
 
     def loop(
         self, trips: Value, initial: Value, carried_type: TypeProto, step: Callable[[Value, Value], Value]

@@ -1,13 +1,12 @@
 """The body of DispatchFFNCombine on one rank. It keeps c1, c2 and y in float32, as the operator permits."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from moespec.spec.tensors import Attrs
 from .activations import activate, gate_and_up
 from .builder import FLOAT, INT32, INT64, UINT8, Builder, Value
-from .slots import over_runs, run_starts, sort_slots, weighted_sum
+from .elements import peak
+from .slots import Take, over_runs, run_starts, sort_slots, weighted_sum
 
 _OFFSET = 128
 
@@ -35,15 +34,15 @@ def dispatch_ffn_combine(
         zero = np.uint8(_OFFSET)
         return g.MatMulInteger(_unsigned(codes), _unsigned(matrix), zero, zero).to(FLOAT) * scales[expert]
 
-    def compute(expert: Value, take: Callable[[Value], Value]) -> Value:
+    def compute(expert: Value, take: Take) -> Value:
         rows = x[take(tokens)].to(FLOAT)
-        s1 = _peak(g, rows) / 127.0
+        s1 = _scale(g, rows)
         z = product(_round_away(g, rows / _nonzero(g, s1)), weight1, scale1, expert) * s1
         gate, up = gate_and_up(g, z, "concat")
         if limit:
-            gate, up = g.Min(gate, limit), g.Clip(up, -limit, limit)
+            gate, up = g.Min(gate, limit) + gate.taint(), g.Clip(up, -limit, limit) + up.taint()
         h = activate(g, gate, "silu") * up
-        s2 = _peak(g, h) / 127.0
+        s2 = _scale(g, h)
         return product(g.Round(h / _nonzero(g, s2)), weight2, scale2, expert) * s2
 
     rows = over_runs(g, g.Min(slots.counts, room), x.size(1), compute)
@@ -51,9 +50,9 @@ def dispatch_ffn_combine(
     return [g.CastLike(out, x), slots.counts.to(INT32)]
 
 
-def _peak(g: Builder, rows: Value) -> Value:
-    # ReduceMax changed its signature in opset 18, and TopK did not.
-    return g.node("TopK", 2, g.Abs(rows), [1])[0]
+def _scale(g: Builder, rows: Value) -> Value:
+    """NaN for a row that is not finite, since its codes cannot say so."""
+    return peak(g, rows) / 127.0 + g.ReduceSum(rows.taint(), [1])
 
 
 def _nonzero(g: Builder, scale: Value) -> Value:

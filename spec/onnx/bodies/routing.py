@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from moespec.spec.tensors import Attrs
-from .builder import DOUBLE, FLOAT, INT32, Builder, Value
+from .builder import DOUBLE, FLOAT, INT32, INT64, Builder, Value
 
 
 def scores_of(g: Builder, logits: Value, function: str) -> Value:
@@ -17,7 +17,12 @@ def scores_of(g: Builder, logits: Value, function: str) -> Value:
     wide = logits.to(DOUBLE)
     if function == "softmax":
         return g.Softmax(wide, axis=-1)
-    return g.Reciprocal(g.Exp(g.Neg(wide)) + np.float64(1))
+    if function == "sigmoid":
+        return g.Reciprocal(g.Exp(g.Neg(wide)) + np.float64(1))
+    # log(1 + small) would lose all of a very small term, which is then its own logarithm.
+    small = g.Exp(g.Neg(g.Abs(wide)))
+    rest = g.Where(small < np.float64(1e-8), small, g.Log(small + np.float64(1)))
+    return g.Sqrt(g.Max(wide, np.float64(0)) + rest)
 
 
 def top_k(g: Builder, values: Value, k: Value | list[int]) -> list[Value]:
@@ -28,16 +33,31 @@ def top_k(g: Builder, values: Value, k: Value | list[int]) -> list[Value]:
     return [g.Slice(result, [0], [-1]).reshape(g.Shape(values, end=-1), k) for result in results]
 
 
-def top_k_router(g: Builder, attrs: Attrs, logits: Value, bias: Value | None = None) -> list[Value]:
+def top_k_router(
+    g: Builder, attrs: Attrs, logits: Value, bias: Value | None = None, given_ids: Value | None = None
+) -> list[Value]:
     scores = scores_of(g, logits, attrs["score"])
-    selection = scores.to(FLOAT) if bias is None else scores.to(FLOAT) + bias
+    if given_ids is None:
+        selection = (logits if attrs["bias_on_logits"] else scores).to(FLOAT)
+        ids = _choose(g, attrs, selection if bias is None else selection + bias)
+        weights = g.GatherElements(scores, ids, axis=1)
+    else:
+        ids = given_ids.to(INT64)
+        weights = g.Where(ids >= 0, g.GatherElements(scores, ids, axis=1), np.float64(0))
+    if attrs["normalize"]:
+        weights = weights / (g.ReduceSum(weights, [1]) + np.float64(attrs["epsilon"] or 1e-300))
+    # A softmax is NaN for just those rows whose weights are unspecified.
+    softmax = scores if attrs["score"] == "softmax" else scores_of(g, logits, "softmax")
+    spoiled = g.ReduceSum(softmax, [1]).to(FLOAT).taint()
+    if bias is not None:
+        spoiled = spoiled + g.ReduceSum(bias.taint())
+    return [ids.to(INT32), (weights * np.float64(attrs["scale"])).to(FLOAT) + spoiled]
+
+
+def _choose(g: Builder, attrs: Attrs, selection: Value) -> Value:
     if attrs["top_groups"] < attrs["num_groups"]:
         selection = _within_best_groups(g, attrs, selection)
-    _, ids = top_k(g, selection, [attrs["k"]])
-    weights = g.GatherElements(scores, ids, axis=1)
-    if attrs["normalize"]:
-        weights = weights / g.Max(g.ReduceSum(weights, [1]), np.finfo(np.float64).tiny)
-    return [ids.to(INT32), (weights * np.float64(attrs["scale"])).to(FLOAT)]
+    return top_k(g, selection, [attrs["k"]])[1]
 
 
 def _within_best_groups(g: Builder, attrs: Attrs, selection: Value) -> Value:

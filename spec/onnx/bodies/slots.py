@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from onnx import helper
 
 from .builder import FLOAT, Builder, Operand, Value
 
 FLOAT_MATRIX = helper.make_tensor_type_proto(FLOAT, [None, None])
+Take: TypeAlias = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,24 @@ def run_starts(g: Builder, counts: Value) -> Value:
 
 
 def over_runs(
-    g: Builder, counts: Value, width: Value, compute: Callable[[Value, Callable[[Value], Value]], Value]
+    g: Builder,
+    counts: Value,
+    width: Value,
+    compute: Callable[[Value, Take], Value],
+    starts: Value | None = None,
 ) -> Value:
     """Stack the float32 rows ``compute(expert, take)`` of each expert that has any, after a row of zeros.
 
-    ``take`` slices that expert's run out of a tensor in sorted order. The row of zeros stands for every
-    slot that adds nothing.
+    ``take`` slices that expert's run out of a tensor in sorted order, whose runs touch unless ``starts``
+    is given. The row of zeros stands for every slot that adds nothing.
     """
     busy = g.NonZero(counts).flat()
-    starts = run_starts(g, counts).column()
-    ends = starts + counts.column()
+    begins = (starts or run_starts(g, counts)).column()
+    ends = begins + counts.column()
 
     def step(iteration: Value, blocks: Value) -> Value:
         expert = busy[iteration]
-        start, end = starts[expert], ends[expert]
+        start, end = begins[expert], ends[expert]
         return g.SequenceInsert(blocks, compute(expert, lambda rows: g.Slice(rows, start, end, [0])))
 
     first = g.SequenceConstruct(g.full(g.Concat([1], width, axis=0), 0.0))

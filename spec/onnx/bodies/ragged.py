@@ -1,0 +1,76 @@
+"""Bodies of the products of rows that are sorted by expert."""
+
+from collections.abc import Callable
+
+from moespec.spec.onnx.model import element_type
+from moespec.spec.tensors import Attrs
+from .builder import FLOAT, Builder, Value
+from .layers import float_layer, quantized_layer
+from .schemes import SCHEMES, calibrated_scale
+from .slots import Take, over_runs, run_starts
+
+
+def ragged_mat_mul(
+    g: Builder, attrs: Attrs, rows: Value, weights: Value, counts: Value, bias: Value | None = None
+) -> list[Value]:
+    layer = float_layer(g, weights, bias, transposed=attrs["transB"])
+    width, flat = weights.size(1 if attrs["transB"] else 2), _unpadded(g, attrs, rows)
+    out = _products(g, attrs, rows, counts, width, lambda expert, take: layer(take(flat).to(FLOAT), expert))
+    return [g.CastLike(out, rows)]
+
+
+def quantized_ragged_mat_mul(
+    g: Builder,
+    attrs: Attrs,
+    rows: Value,
+    weights: Value,
+    scales: Value,
+    counts: Value,
+    bias: Value | None = None,
+    zeros: Value | None = None,
+    tensor_scale: Value | None = None,
+    row_scales: Value | None = None,
+    input_scale: Value | None = None,
+) -> list[Value]:
+    """``attrs`` also has ``rows_are_codes``."""
+    layer = quantized_layer(g, attrs, weights, scales, zeros, tensor_scale, bias)
+    scheme, are_codes = SCHEMES.get(attrs["activation_scheme"]), attrs["rows_are_codes"]
+    as_written = rows.is_uint8() if are_codes else g.Not(rows.is_uint8())
+    counts = counts + g.require(as_written, f"this body is for rows of {'codes' if are_codes else 'floats'}")
+    if row_scales is not None:
+        # Slice does not take E4M3.
+        row_scales = _unpadded(g, attrs, row_scales.to(FLOAT) if input_scale is not None else row_scales)
+    flat = _unpadded(g, attrs, rows)
+
+    def compute(expert: Value, take: Take) -> Value:
+        own, calibrated = take(flat), calibrated_scale(g, input_scale, expert)
+        if scheme is None:
+            return layer(own.to(FLOAT), expert)
+        if are_codes:
+            return layer(scheme.decoded(g, own, row_scales and take(row_scales), calibrated), expert)
+        return layer(scheme.coarsened(g, own.to(FLOAT), calibrated), expert)
+
+    out = _products(g, attrs, rows, counts, weights.size(1), compute)
+    return [out.to(element_type(attrs["out_type"])) if are_codes else g.CastLike(out, rows)]
+
+
+def _unpadded(g: Builder, attrs: Attrs, rows: Value) -> Value:
+    """As a matrix, in which each expert's rows follow one another."""
+    return g.Flatten(rows, axis=2) if attrs["padded"] else rows
+
+
+def _products(
+    g: Builder,
+    attrs: Attrs,
+    rows: Value,
+    counts: Value,
+    width: Value,
+    compute: Callable[[Value, Take], Value],
+) -> Value:
+    """In float32 and in the layout of ``rows``, with zeros where no expert owns the row."""
+    if not attrs["padded"]:
+        row = g.arange(rows.size(0))
+        return over_runs(g, counts, width, compute)[g.Where(row < g.ReduceSum(counts), row + 1, 0)]
+    place = g.arange(rows.size(1))
+    products = over_runs(g, counts, width, compute, starts=g.arange(rows.size(0)) * rows.size(1))
+    return products[g.Where(place < counts.column(), run_starts(g, counts).column() + place + 1, 0)]
