@@ -1,11 +1,13 @@
 """The families that differ most. benchmarks/export/families.py runs them all."""
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
 import moespec
 from moespec.generation import Generation, TextModel, text
+from moespec.spec.onnx import graphs
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -36,6 +38,14 @@ GROUPED = {"score": b"sigmoid", "num_groups": 4, "top_groups": 2, "group_score":
         ("phimoe", {"num_hidden_layers": 1, "rope_parameters": LONGROPE}, None, {}, set()),
         # Ungated experts between state-space layers.
         ("nemotron_h", {}, {"score": b"sigmoid"}, {"gating": b"none", "activation": b"relu2"}, {"Scan"}),
+        # A norm after each expert, and an epsilon in the router.
+        (
+            "ergo",
+            {},
+            {"epsilon": float(np.float32(1e-20))},
+            {"norm_epsilon": float(np.float32(1e-12))},
+            set(),
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -47,7 +57,7 @@ def test_a_family_matches_torch(family, settings, router, experts, other_ops, tm
     for session in (onnxruntime.InferenceSession(path), moespec.session(path)):
         assert max(compare(model, session).values()) < 1e-4
     onnx.checker.check_model(path, full_check=True)
-    nodes = onnx.load(path, load_external_data=False).graph.node
+    nodes = list(graphs.nodes(onnx.load(path, load_external_data=False).graph))
     attrs = {n.op_type: {a.name: onnx.helper.get_attribute_value(a) for a in n.attribute} for n in nodes}
     assert sum(node.op_type == "Experts" for node in nodes) == report.expert_layers
     assert report.expert_layers == sum(hasattr(module, "has_gate") for module in model.modules())

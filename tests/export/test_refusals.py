@@ -39,7 +39,6 @@ def test_a_dense_model_is_refused_before_its_weights_are_read(tmp_path):
 
 
 def test_what_the_opset_cannot_express_is_named(tmp_path):
-    refused(tiny_model("ergo"), tmp_path, "ErgoExperts.*has_post_expert_norm")
     refused(tiny_model("mixtral", hidden_act="mish"), tmp_path, "MixtralExperts.*Mish")
 
 

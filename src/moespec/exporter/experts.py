@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from moespec.errors import ConstraintError
 from moespec.spec.reference import reference
 from .errors import ExportError
 
 # transformers' `use_experts_implementation` sets these on every module of its common interface.
 _LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
-# Beyond any clamp in use, and still small enough for float32 products.
-_FAR = 2.0**20
+# Its cube is near the end of float32's range.
+_FAR = 2.0**40
+# Below any clamp in use.
+_SMALL = 0.25
 
 Gate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -29,6 +32,8 @@ class ExpertLayer:
     transposed: bool
     """The matrices are [experts, in, out]."""
     attrs: dict[str, Any]
+    gamma: torch.Tensor | None = None
+    """The gain of a norm after each expert."""
 
 
 def expert_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -46,41 +51,66 @@ def expert_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def describe(module: Any) -> ExpertLayer:
-    if getattr(module, "has_post_expert_norm", False):
-        raise ExportError(
-            f"{type(module).__name__} normalises each expert's output (has_post_expert_norm), "
-            "which opset 1 cannot express"
-        )
+    """It runs parts of the module, so a twin must have its weights."""
     if getattr(module, "_is_expert_parallel", False):
         raise ExportError(f"{type(module).__name__} holds one rank's experts only; load the whole model")
     first = "gate_up_proj" if module.has_gate else "up_proj"
+    inner, hidden = module.down_proj.shape[1:] if module.is_transposed else module.down_proj.shape[:0:-1]
+    attrs, gamma = _identify_gate(module, inner), None
+    if getattr(module, "has_post_expert_norm", False):
+        gamma, attrs["norm_epsilon"] = _identify_norm(module, len(module.down_proj), hidden)
     return ExpertLayer(
         w1=getattr(module, first),
         w2=module.down_proj,
         biases=(getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (),
         transposed=module.is_transposed,
-        attrs=_identify_gate(module, width=module.down_proj.shape[1 if module.is_transposed else 2]),
+        attrs=attrs,
+        gamma=gamma,
     )
+
+
+def _identify_norm(module: Any, experts: int, width: int) -> tuple[torch.Tensor, float]:
+    """The gain and the epsilon of the norm after each expert."""
+
+    def norm(y: torch.Tensor) -> torch.Tensor:
+        normed: torch.Tensor = module._apply_post_expert_norm(y.clone(), torch.arange(experts))
+        return normed.double()
+
+    # The epsilon vanishes beside a huge row, and a tiny row beside the epsilon.
+    ones = torch.ones(experts, width)
+    gamma = norm(ones * _FAR)
+    epsilon = _tidy(float(gamma.norm() / norm(ones / _FAR).norm() / _FAR) ** 2)
+    noise = torch.randn(experts, width, generator=torch.Generator().manual_seed(0))
+    for y in (noise * 10.0**power for power in range(-10, 13, 2)):
+        specified = y / (y.double().square().mean(1, keepdim=True) + epsilon).sqrt() * gamma
+        if not (epsilon > 1e-22 and torch.allclose(norm(y), specified, rtol=1e-5, atol=0)):
+            raise ExportError(
+                f"the norm after each expert of {type(module).__name__} is not one that Experts can express"
+            )
+    return gamma.float(), epsilon
 
 
 def _identify_gate(module: Any, width: int) -> dict[str, Any]:
     """The attributes under which the specification's reference agrees with the module's gate function."""
     gating = "none" if not module.has_gate else "concat" if module.is_concatenated else "interleaved"
     gate = _elementwise(module, gating, width)
-    magnitudes = torch.cat([torch.linspace(0.1, 12, 18), torch.tensor([20, 50, 300, 1e4])]).double()
-    axis = torch.cat([-magnitudes, magnitudes])
+    magnitudes = torch.cat(
+        [torch.linspace(0.1, 12, 18), torch.logspace(-12, 12, 32), torch.tensor([50, _FAR])]
+    )
+    axis = torch.cat([-magnitudes, torch.zeros(1), magnitudes]).double()
     g, u = torch.cartesian_prod(axis, axis).T
-    observed = gate(g, u).numpy()
+    observed, ones = gate(g, u), torch.ones_like(g)
+    # The second term allows for float32 cancellation, in an activation's negative tail and in up's offset.
+    size_of_up = gate(ones, u).abs() + gate(ones, 0 * u).abs()
+    allowed = 1e-5 * observed.abs() + 1e-6 * g.abs().clamp(max=1) * size_of_up
     for candidate in _candidates(gate, gated=module.has_gate):
         attrs = {"gating": gating, **candidate}
-        # The absolute term allows for float32 cancellation in an activation's negative tail.
-        allowed = 1e-5 * np.abs(observed) + 1e-6 * (1 + u.abs().numpy())
-        if (np.abs(_specified_gate(g, u, attrs) - observed) <= allowed).all():
+        if observed.isfinite().all() and ((_specified_gate(g, u, attrs) - observed).abs() <= allowed).all():
             return attrs
     activation = getattr(module, "act_fn", None)
     named = "" if activation is None else f" ({getattr(activation, '__name__', type(activation).__name__)})"
     raise ExportError(
-        f"the gate function of {type(module).__name__}{named} is not one that opset 1 can express"
+        f"the gate function of {type(module).__name__}{named} is not one that Experts can express"
     )
 
 
@@ -106,29 +136,46 @@ def _candidates(gate: Gate, gated: bool) -> Iterator[dict[str, Any]]:
     def at(g: float, u: float) -> float:
         return float(gate(*torch.tensor([[g], [u]], dtype=torch.float64)))
 
-    small = 0.25
-    activated, shared = at(small, 0), {}
-    if gated:
-        base, activated = activated, (at(small, small) - activated) / small
-        if not 0 < activated < math.inf:
-            return
-        limit = (at(small, _FAR) - base) / activated
-        shared = {"up_offset": _tidy(base / activated), "limit": _tidy(limit) if limit < _FAR / 2 else 0.0}
-    activations: list[dict[str, Any]] = [{"activation": name} for name in _ACTIVATIONS]
-    if small / 2 < activated < small:
-        alpha = math.log(activated / (small - activated)) / small
-        activations.append({"activation": "silu", "alpha": _tidy(alpha)})
-    clamps = [{}, {"limit_after_activation": 1}] if shared.get("limit") else [{}]
-    for activation, clamp in itertools.product(activations, clamps):
-        yield {**activation, **{name: value for name, value in shared.items() if value}, **clamp}
+    if not gated:
+        yield from _activations(at(_SMALL, 0))
+        return
+    base = at(_SMALL, 0)
+    rise, reach = at(_SMALL, _SMALL) - base, at(_SMALL, _FAR) - base
+    if not 0 < rise <= reach < math.inf:
+        return
+    # From 0 to _SMALL, up has a slope of 1 under a clamp, and a little less under a soft cap.
+    ways = [("limit", _SMALL * reach / rise)]
+    if 1 / _FAR < _SMALL * rise / reach and rise < reach:
+        ways.append(("up_softcap", _SMALL / math.atanh(rise / reach)))
+    for name, bound in ways:
+        activated = reach / bound
+        up = {"up_offset": _tidy(base / activated), name: _tidy(bound) if bound < _FAR / 2 else 0.0}
+        up = {key: value for key, value in up.items() if value}
+        clamps = [{}, {"limit_after_activation": 1}] if "limit" in up else [{}]
+        for activation, clamp in itertools.product(_activations(activated), clamps):
+            yield {**activation, **up, **clamp}
+        cap = at(_FAR, _SMALL) / (rise + base) * activated if rise + base else 0
+        if 0 < cap < _FAR / 2:
+            for activation in _activations(activated * _SMALL / (cap * math.tanh(_SMALL / cap))):
+                yield {**activation, **up, "gate_softcap": _tidy(cap)}
+
+
+def _activations(at_small: float) -> Iterator[dict[str, Any]]:
+    """Every activation, and the silu that has this value at `_SMALL`."""
+    yield from ({"activation": name} for name in _ACTIVATIONS)
+    if _SMALL / 2 < at_small < _SMALL:
+        yield {"activation": "silu", "alpha": _tidy(math.log(at_small / (_SMALL - at_small)) / _SMALL)}
 
 
 def _tidy(value: float) -> float:
     return float(f"{value:.6g}")
 
 
-def _specified_gate(g: torch.Tensor, u: torch.Tensor, attrs: dict[str, Any]) -> Any:
-    """One expert of inner width 1, whose matrices pass (g, u) straight to the gate and its result out."""
+def _specified_gate(g: torch.Tensor, u: torch.Tensor, attrs: dict[str, Any]) -> torch.Tensor:
+    """One expert of inner width 1, whose matrices pass (g, u) straight to the gate and its result out.
+
+    NaN if the attributes do not go together.
+    """
     count, identity = len(g), np.eye(2, dtype=np.float32)[None]
     inputs = {
         "x": torch.stack([g, u], dim=1).float().numpy(),
@@ -137,4 +184,7 @@ def _specified_gate(g: torch.Tensor, u: torch.Tensor, attrs: dict[str, Any]) -> 
         "w1": identity[:, :1] if attrs["gating"] == "none" else identity,
         "w2": identity[:, :, :1],
     }
-    return reference("Experts", inputs, attrs)["out"][:, 0]
+    try:
+        return torch.from_numpy(reference("Experts", inputs, attrs)["out"][:, 0])
+    except ConstraintError:
+        return torch.full_like(g, math.nan)

@@ -98,15 +98,11 @@ class Lowering:
     def _routing(self, node: ir.Node) -> Sequence[ir.Value]:
         _, ids, weights = operands(node)
         build, experts = self._build, len(self._layers[node.attributes["layer"].as_string()].w1)
-        router = identify_router(self._model, ids, weights, experts)
+        router = identify_router(self._model, build, ids, weights, experts)
         if router is None:
             return build("Cast", ids, to=ir.DataType.INT32), weights
         self._result.routers += 1
-        logits = router.logits
-        if len(logits.shape or ()) != 2:
-            logits = build("Reshape", logits, build.integers(-1, experts))
-        inputs = [logits] if router.bias is None else [logits, build.constant(router.bias)]
-        outputs = build.many("TopKRouter", inputs, 2, domain=_DOMAIN, **router.attrs)
+        outputs = build.many("TopKRouter", router.inputs(build, experts), 2, domain=_DOMAIN, **router.attrs)
         for output, dtype in zip(outputs, (ir.DataType.INT32, ir.DataType.FLOAT), strict=True):
             output.dtype, output.shape = dtype, ir.Shape([None, router.attrs["k"]])
         return outputs
@@ -119,7 +115,11 @@ class Lowering:
         if quantizer is not None:
             attrs = attrs | {"bits": quantizer.bits, "block_size": quantizer.block_size, "activation_bits": 8}
         op_type = "Experts" if quantizer is None else "QuantizedExperts"
-        return [self._build(op_type, *operands(node), *stored, domain=_DOMAIN, **attrs)]
+        inputs: list[ir.Value | None] = [*operands(node), *stored]
+        if (gamma := self._layers[name].gamma) is not None:
+            inputs += [None] * (list(operator(op_type).inputs).index("gamma") - len(inputs))
+            inputs.append(self._build.constant(gamma.numpy()))
+        return [self._build(op_type, *inputs, domain=_DOMAIN, **attrs)]
 
     def _store_experts(self, name: str) -> tuple[list[ir.Value], Quantizer | None]:
         layer, quantizer = self._layers[name], self._storage.quantizer

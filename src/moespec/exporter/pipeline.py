@@ -154,7 +154,8 @@ def _write_graph(
     model: PreTrainedModel, stage: Path, storage: Storage, fuse: bool, tell: Progress
 ) -> tuple[Lowered, list[str]]:
     twin = Twin(model)
-    layers = {name: describe(module) for name, module in expert_modules(twin.model).items()}
+    with twin.with_weights():
+        layers = {name: describe(module) for name, module in expert_modules(twin.model).items()}
     tell("Tracing the model")
     graph, matrices = trace(twin, fuse and fusions.fused_attention_is_available())
     with (stage / DATA_FILE).open("wb") as file:

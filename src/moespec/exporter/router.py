@@ -1,7 +1,6 @@
-"""Recognising TopKRouter in a traced graph, by running the graph's own routing on probe logits."""
+"""Recognising TopKRouter in a traced graph: cutting out the graph's own routing, to run it on probes."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,22 +9,29 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from moespec.errors import ConstraintError
-from moespec.spec.reference import reference
 from moespec.spec.tensors import Array
 from . import markers
-from .builder import operands, static_size
+from .builder import Builder, operands, static_size
+from .router_probe import ROWS, Routing, equal_call
+from .small_values import spell_out_sigmoids
 
-_PROBE_ROWS = 384
-# A near tie can spoil one draw. A different rule spoils them all.
-_DRAWS = 3
+_SCORERS = ("Softmax", "Sigmoid", "Softplus", "TopK")
 
 
 @dataclass(frozen=True)
 class Router:
     logits: ir.Value
     bias: Array | None
+    given_ids: ir.Value | None
     attrs: dict[str, Any]
+
+    def inputs(self, build: Builder, experts: int) -> list[ir.Value | None]:
+        logits = self.logits
+        if len(logits.shape or ()) != 2:
+            logits = build("Reshape", logits, build.integers(-1, experts))
+        if self.given_ids is not None:
+            return [logits, None, build("Cast", self.given_ids, to=ir.DataType.INT32)]
+        return [logits] if self.bias is None else [logits, build.constant(self.bias)]
 
 
 def _is_heavy(node: ir.Node) -> bool:
@@ -48,108 +54,111 @@ def ancestors(values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = _is_
     return list(ordered)
 
 
-def identify_router(model: ir.Model, ids: ir.Value, weights: ir.Value, experts: int) -> Router | None:
-    """The TopKRouter call that gives `ids` and `weights`, or None if no call does."""
-    scorers = [node for node in ancestors([ids, weights]) if node.op_type in ("Softmax", "Sigmoid", "TopK")]
-    if not scorers or static_size(logits := operands(scorers[0])[0], -1) != experts:
-        return None
-    source = logits.producer()
-    nodes = ancestors([ids, weights], lambda node: node is source or _is_heavy(node))
-    nodes = [node for node in nodes if node is not source]
-    read = dict.fromkeys(value for node in nodes for value in operands(node) if value is not logits)
-    constants = [value for value in read if value.producer() is None and value.const_value is not None]
-    inputs = [value for value in read if value.is_graph_input()]
-    # Token inputs are read for their shapes. Anything else makes the routing more than a function of logits.
-    if any(map(_is_heavy, nodes)) or any(value.dtype != ir.DataType.INT64 for value in inputs):
-        return None
-
-    route = _runner(model, nodes, logits, inputs, constants, [ids, weights])
-    arrays = [value.const_value.numpy() for value in constants if value.const_value is not None]
-    biases = [array.reshape(-1) for array in arrays if array.size == experts and array.dtype == np.float32]
-    for seed in range(_DRAWS):
-        probe = _probe_logits(seed, experts)
-        their_ids, their_weights = route(probe)
-        for bias, attrs in itertools.product([*biases, None], _candidates(nodes, their_ids.shape[1])):
-            if (scale := _matching_scale(probe, bias, attrs, their_ids, their_weights)) is not None:
-                return Router(logits, bias, {**attrs, "scale": _exact(scale, arrays)})
+def identify_router(
+    model: ir.Model, build: Builder, ids: ir.Value, weights: ir.Value, experts: int
+) -> Router | None:
+    """The TopKRouter call that gives `ids` and `weights`. If none does, their own nodes are fit to keep."""
+    candidates = _unscored(ancestors([weights]), experts)
+    spell_out_sigmoids(build, ancestors([ids, weights]))
+    k = static_size(ids, -1)
+    for logits in reversed(candidates):
+        has_given_ids = logits.producer() not in ancestors([ids])
+        fed = [logits, ids] if has_given_ids else [logits]
+        if k and (nodes := _function_of(fed, [ids, weights])):
+            call = equal_call(_routing(model, nodes, fed, [ids, weights], experts, k))
+            return call and Router(logits, call[0], ids if has_given_ids else None, call[1])
     return None
 
 
-def _probe_logits(seed: int, experts: int) -> Array:
-    random = np.random.default_rng(seed)
-    spread = random.choice([0.3, 1.0, 2.5], (_PROBE_ROWS, 1))
-    centre = random.choice([-1.0, 0.0], (_PROBE_ROWS, 1))
-    return np.asarray(centre + spread * random.standard_normal((_PROBE_ROWS, experts)), np.float32)
+def _unscored(nodes: list[ir.Node], experts: int) -> list[ir.Value]:
+    """The values that may be the logits: a float for each expert, which nothing has scored or ranked yet."""
+    scored: set[ir.Node | None] = set()
+    for node in nodes:
+        if node.op_type in _SCORERS or (not _is_heavy(node) and scored.intersection(node.predecessors())):
+            scored.add(node)
+    values = (value for node in nodes if node not in scored for value in node.outputs)
+    return [
+        value for value in values if value.dtype == ir.DataType.FLOAT and static_size(value, -1) == experts
+    ]
 
 
-def _runner(
-    model: ir.Model,
-    nodes: list[ir.Node],
-    logits: ir.Value,
-    inputs: list[ir.Value],
-    constants: list[ir.Value],
-    outputs: list[ir.Value],
-) -> Callable[[Array], list[Array]]:
+def _function_of(fed: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node] | None:
+    """The nodes between the two. None if the outputs depend on more than constants and the tokens' shapes."""
+    sources = {value.producer() for value in fed}
+    nodes = ancestors(outputs, lambda node: node in sources or _is_heavy(node))
+    nodes = [node for node in nodes if node not in sources]
+    for value in _free_values(nodes, fed):
+        if value.const_value is None and not (value.is_graph_input() and value.dtype == ir.DataType.INT64):
+            return None
+        if value.const_value is None and any(
+            user.op_type != "Shape" for user in value.consumers() if user in nodes
+        ):
+            return None
+    return None if any(map(_is_heavy, nodes)) else nodes
+
+
+def _free_values(nodes: list[ir.Node], fed: list[ir.Value]) -> list[ir.Value]:
+    read = dict.fromkeys(value for node in nodes for value in operands(node))
+    return [value for value in read if value.producer() not in nodes and value not in fed]
+
+
+def _routing(
+    model: ir.Model, nodes: list[ir.Node], fed: list[ir.Value], outputs: list[ir.Value], experts: int, k: int
+) -> Routing:
+    free, logits = _free_values(nodes, fed), fed[0]
+    session = _session(model, nodes, [*fed, *free], outputs)
+    feeds = {
+        str(v.name): v.const_value.numpy() if v.const_value else np.ones((1, ROWS), np.int64) for v in free
+    }
+    floats = {name: array for name, array in feeds.items() if array.dtype == np.float32}
+    batch_axes = (1,) * (len(logits.shape or ()) - 2)
+
+    def run(probe: Array, vectors: dict[str, Array], given_ids: Array | None) -> Sequence[Array]:
+        changes = {name: vector.reshape(feeds[name].shape) for name, vector in vectors.items()}
+        changes[str(logits.name)] = probe.reshape(*batch_axes, *probe.shape)
+        if given_ids is not None:
+            changes[str(fed[1].name)] = given_ids
+        results: list[Array] = session.run(None, feeds | changes)
+        return results
+
+    return Routing(
+        run,
+        experts,
+        k,
+        has_given_ids=len(fed) > 1,
+        vectors={name: array.reshape(-1) for name, array in floats.items() if array.size == experts},
+        scalars=[float(array.item()) for array in floats.values() if array.size == 1],
+        groupings=list(_groupings(nodes, experts)),
+    )
+
+
+def _session(
+    model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
+) -> onnxruntime.InferenceSession:
     def declare(value: ir.Value) -> onnx.ValueInfoProto:
         return onnx.helper.make_tensor_value_info(str(value.name), int(value.dtype or 0), None)
 
-    graph = onnx.helper.make_graph(
-        [ir.serde.serialize_node(node) for node in nodes],
-        "router",
-        [declare(value) for value in (logits, *inputs)],
-        [declare(value) for value in outputs],
-        [onnx.numpy_helper.from_array(v.const_value.numpy(), v.name) for v in constants if v.const_value],
-    )
+    steps = [ir.serde.serialize_node(node) for node in nodes]
+    graph = onnx.helper.make_graph(steps, "router", list(map(declare, inputs)), list(map(declare, outputs)))
     opset = onnx.helper.make_opsetid("", model.opset_imports[""])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(
+    return onnxruntime.InferenceSession(
         onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=[opset]).SerializeToString(),
         options,
         providers=["CPUExecutionProvider"],
     )
-    feeds = {value.name: np.ones((1, _PROBE_ROWS), np.int64) for value in inputs}
-    batch_axes = (1,) * (len(logits.shape or ()) - 2)
-    return lambda probe: session.run(None, {**feeds, logits.name: probe.reshape(*batch_axes, *probe.shape)})
 
 
-def _candidates(nodes: list[ir.Node], k: int) -> Iterator[dict[str, Any]]:
+def _groupings(nodes: list[ir.Node], experts: int) -> Iterator[tuple[int, int]]:
     """Any TopK among the nodes may be the one that chooses groups."""
-    groupings: list[dict[str, Any]] = [{}]
     for node in nodes:
         if node.op_type == "TopK":
             scores, count = operands(node)
             groups = static_size(scores, node.attributes.get_int("axis", -1))
-            if groups and count.const_value and (kept := int(count.const_value.numpy().item())) < groups:
-                groupings += [
-                    {"num_groups": groups, "top_groups": kept, "group_score": rule}
-                    for rule in ("top2_sum", "max")
-                ]
-    for grouping, score, normalize in itertools.product(groupings, ("softmax", "sigmoid"), (0, 1)):
-        yield {"k": k, "score": score, "normalize": normalize, **grouping}
-
-
-def _matching_scale(
-    logits: Array, bias: Array | None, attrs: dict[str, Any], ids: Array, weights: Array
-) -> float | None:
-    """The scale under which these attributes give every row the same experts with the same weights."""
-    try:
-        ours = reference("TopKRouter", {"logits": logits} | ({} if bias is None else {"bias": bias}), attrs)
-    except ConstraintError:
-        return None
-    our_order, their_order = ours["ids"].argsort(axis=1), ids.argsort(axis=1)
-    if not np.array_equal(np.sort(ours["ids"]), np.sort(ids)):
-        return None
-    our_weights = np.take_along_axis(ours["weights"], our_order, axis=1)
-    their_weights = np.take_along_axis(weights, their_order, axis=1)
-    scale = float(their_weights.sum(dtype=np.float64) / our_weights.sum(dtype=np.float64))
-    # onnxruntime's sigmoid has a small absolute error, which normalising magnifies.
-    return (
-        scale if scale > 0 and np.allclose(scale * our_weights, their_weights, 2e-5, 1e-6 * scale) else None
-    )
-
-
-def _exact(scale: float, constants: list[Array]) -> float:
-    """A measured scale is usually 1 or one of the graph's constants."""
-    known = [1.0, *(float(array.item()) for array in constants if array.size == 1)]
-    return next((value for value in known if abs(value - scale) <= 1e-5 * scale), scale)
+            if (
+                groups
+                and count.const_value
+                and (kept := int(count.const_value.numpy().item())) < groups < experts
+            ):
+                yield groups, kept

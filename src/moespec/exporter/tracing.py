@@ -4,13 +4,13 @@ import inspect
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript.optimizer
 import torch
 
 from moespec.generation.folder import PAST_PREFIX, present_name
 from .cache import TensorCache, grows
 from .errors import ExportError, first_line
 from .positions import tabulate_rotary_embeddings
+from .small_values import optimize
 from .substitutes import Substitutes
 from .twin import Twin
 
@@ -78,7 +78,7 @@ def trace(twin: Twin, fuse: bool) -> tuple[ir.Model, dict[ir.Value, str]]:
 
     matrices = _lift_matrices(model.graph, twin)
     _read_batch_size_from_ids(model.graph)
-    onnxscript.optimizer.optimize(model)
+    optimize(model)
     _name_dimensions(model.graph, state, vocabulary=logits.shape[-1])
     return model, matrices
 
