@@ -58,7 +58,7 @@ class _Translator:
             case ast.Compare(left, ops, comparators):
                 sides = [self._number(side) for side in (left, *comparators)]
                 links = zip(ops, sides, sides[1:], strict=False)
-                return reduce(g.And, (getattr(g, _NODES[type(op)])(a, b) for op, a, b in links))
+                return reduce(g.And, [g.node(_NODES[type(op)], 1, a, b)[0] for op, a, b in links])
             case ast.Call(args=[elements]) if function_name(node) == "all":
                 return g.ReduceSum(g.Not(self.condition(elements)).to(INT64).flat(), keepdims=0) < 1
         raise NotImplementedError(f"no body can check {ast.unparse(node)}")
