@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python benchmarks/export/families.py [FAMILY]...
 
-Results are kept in --results, so an interrupted run goes on where it stopped. Named families run again.
+It needs moespec[export,genai]. Results are kept in --results, so an interrupted run goes on
+where it stopped. Named families run again.
 """
 
 import argparse
@@ -20,11 +21,13 @@ import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import moespec
+from support.genai import genai_error
 from support.tiny_models import compare, tiny_model
 
 ROOT = Path(__file__).resolve().parents[2]
 TOLERANCE = 1e-4
 WAYS = ("prefill", "padded batch", "cached decode")
+LIBRARIES = ("transformers", "torch", "onnxruntime", "onnxruntime-genai")
 
 INTRODUCTION = """# Model families
 
@@ -40,6 +43,9 @@ worse of the two; a match is {tolerance:g} or less. Prefill is 1 token and 150 t
 has 0, 5 and 12 pads on the left. Cached decode is four steps after a padded prompt, with torch using its
 own cache.
 
+**{in_genai} of them** also match in onnxruntime-genai, on our kernels. There a batch of two prompts, padded
+on the right, gets two more tokens; and one prompt gets two tokens and then a second turn of four.
+
     PYTHONPATH=tests python benchmarks/export/families.py
 
 Versions: {versions}.
@@ -49,8 +55,8 @@ Versions: {versions}.
 "Standard" means that a probe found something other than TopKRouter or GroupQueryAttention, so the model's own
 code was kept in standard operators. A Scan is a linear-attention or state-space layer.
 
-| Family | Router | Attention | Prefill | Padded batch | Cached decode |
-|---|---|---|---|---|---|
+| Family | Router | Attention | Prefill | Padded batch | Cached decode | genai |
+|---|---|---|---|---|---|---|
 """
 
 
@@ -81,6 +87,10 @@ def try_family(family: str, model_class: Any) -> dict[str, Any]:
         runs = [
             compare(model, load(path, options)) for load in (onnxruntime.InferenceSession, moespec.session)
         ]
+        try:
+            in_genai: float | str = genai_error(model, Path(folder))
+        except RuntimeError as error:
+            in_genai = " ".join(str(error).split())
         graph = path.read_bytes()
     attention = ["fused" if b"GroupQueryAttention" in graph else "standard"] + ["Scan"] * (
         b"scan_input" in graph
@@ -89,19 +99,32 @@ def try_family(family: str, model_class: Any) -> dict[str, Any]:
         "router": {report.expert_layers: "TopKRouter", 0: "standard"}.get(report.routers, "both"),
         "attention": ", ".join(attention),
         "errors": [float(np.max([run[way] for run in runs])) for way in WAYS],
+        "genai": in_genai,
     }
+
+
+def matches(error: float | str) -> bool:
+    return isinstance(error, float) and error <= TOLERANCE
+
+
+def cell(error: float | str) -> str:
+    """A string is the reason why it did not run."""
+    if isinstance(error, str):
+        return f"**Does not run:** {error}"
+    return f"{error:.0e}" if matches(error) else f"**{error:.0e}, no match**"
 
 
 def page(results: dict[str, dict[str, Any]]) -> str:
     exported = {family: result for family, result in results.items() if "errors" in result}
     text = INTRODUCTION.format(
-        matching=sum(all(error <= TOLERANCE for error in result["errors"]) for result in exported.values()),
+        matching=sum(all(map(matches, result["errors"])) for result in exported.values()),
+        in_genai=sum(matches(result["genai"]) for result in exported.values()),
         total=len(results),
         tolerance=TOLERANCE,
-        versions=", ".join(f"{name} {version(name)}" for name in ("transformers", "torch", "onnxruntime")),
+        versions=", ".join(f"{name} {version(name)}" for name in LIBRARIES),
     )
     for family, result in exported.items():
-        errors = [f"{e:.0e}" if e <= TOLERANCE else f"**{e:.0e}, no match**" for e in result["errors"]]
+        errors = map(cell, [*result["errors"], result["genai"]])
         text += f"| {' | '.join([family, result['router'], result['attention'], *errors])} |\n"
     text += "\n## Refused\n\n| Family | Reason |\n|---|---|\n"
     return text + "".join(f"| {f} | {r['refused']} |\n" for f, r in results.items() if "refused" in r)

@@ -30,7 +30,10 @@ def rewrite(
     require_sound(model)
     files = dict.fromkeys(_data_file(source, tensor) for tensor in _external_tensors(model))
     target_data = target.with_name(f"{target.name}.data")
-    copies_data = bool(files) and source.parent.resolve() != target.parent.resolve()
+    # onnxruntime follows no link out of the folder of a model that is a file itself.
+    folder = target.parent.resolve()
+    shares_data = source.parent.resolve() == folder and all(file.is_relative_to(folder) for file in files)
+    copies_data = bool(files) and not shares_data
     written = [target_data, target] if copies_data else [target]
     for path in written:
         if path.resolve() in files:
@@ -91,8 +94,7 @@ def _data_file(model_path: Path, tensor: TensorProto) -> Path:
     if "\0" in location:
         raise MoespecError(f"tensor {tensor.name!r} is stored in {location!r}, which is no file name")
     file = Path(os.path.realpath(model_path.parent / location))
-    # The second folder is where a download cache keeps the files that its links point to.
-    if not any(file.is_relative_to(f) for f in (model_path.parent.resolve(), model_path.resolve().parent)):
+    if not any(file.is_relative_to(folder) for folder in _own_folders(model_path)):
         raise MoespecError(f"tensor {tensor.name!r} names {file}, which is outside the model's folder")
     if not file.is_file():
         raise MoespecError(f"tensor {tensor.name!r} is stored in {file}, which is missing")
@@ -103,6 +105,17 @@ def _data_file(model_path: Path, tensor: TensorProto) -> Path:
     ):
         raise MoespecError(f"tensor {tensor.name!r} does not lie within {file}, which may be cut short")
     return file
+
+
+def _own_folders(model_path: Path) -> Iterator[Path]:
+    """Where a model's weights may lie. A download cache has links in the folder, and files elsewhere."""
+    folder = model_path.parent.resolve()
+    yield folder
+    yield model_path.resolve().parent
+    # huggingface_hub has CACHE/models--NAME/snapshots/REVISION/, and blobs/ for that model and for all.
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            yield from ((owner / "blobs").resolve() for owner in parent.parents[:2])
 
 
 def _concatenate(files: list[Path], path: Path) -> dict[Path, int]:

@@ -4,13 +4,12 @@ import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
 
 from moespec import MoespecError
-from moespec.generation import Decoder, Generation, Sampler, TextModel
+from moespec.generation import Decoder, Generation, TextModel
 from moespec.text import plain_text
 
 
@@ -21,7 +20,7 @@ def test_the_command_gives_the_text_of_transformers_without_importing_it(checkpo
     messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Grüß Gott"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     output = AutoModelForCausalLM.from_pretrained(checkpoint).generate(**inputs, max_new_tokens=20)
-    expected = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    expected = tokenizer.decode(output[0, inputs.input_ids.shape[1] :])
 
     program = "import sys; sys.modules.update(torch=None, transformers=None)\n"
     program += "from moespec.cli.main import main; main()"
@@ -29,7 +28,8 @@ def test_the_command_gives_the_text_of_transformers_without_importing_it(checkpo
     result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, check=True)
     assert result.stdout.decode() == plain_text(expected) + "\n"
     assert re.fullmatch(
-        r"prompt: \d+ tokens, .*; generated: 20 tokens, [\d.]+ tokens/s\n", result.stderr.decode()
+        r"prompt: \d+ tokens, .*; generated: 20 tokens, [\d.]+ tokens/s; stopped at --max-new-tokens\n",
+        result.stderr.decode(),
     )
 
 
@@ -48,11 +48,22 @@ def test_a_cache_kept_in_place_equals_one_that_is_copied(exported):
 def test_generation_stops_at_an_end_token_and_at_the_last_position(exported):
     model = TextModel(exported)
     prompt = [1 + index % 200 for index in range(1497)]  # fed in two pieces
-    tokens = list(model.tokens(Generation(prompt), 100))
-    assert len(tokens) == 4
-    assert tokens[0] == model.decoder().step([prompt]).argmax()
+    tokens = list(model.tokens(run := Generation(prompt), 100))
+    assert (len(tokens), run.stop_reason) == (4, "context_full")
+    assert tokens[0] == Decoder(model.session).step([prompt]).argmax()
     model.manifest = dataclasses.replace(model.manifest, eos_token_ids=[tokens[0]])
-    assert list(model.tokens(Generation(prompt), 100)) == []
+    assert (list(model.tokens(run := Generation(prompt), 100)), run.stop_reason) == ([], "end_token")
+
+
+@pytest.mark.parametrize("keep", [0, 1, 6, 99])
+def test_a_step_in_pieces_equals_one_that_is_whole(exported, keep):
+    session, ids = TextModel(exported).session, np.arange(28).reshape(2, 14)
+    mask = np.arange(14) >= np.array([[0], [7]])
+    whole, pieces = (Decoder(session, batch=2, piece=piece) for piece in (None, 4))
+    for new in (slice(0, 9), slice(9, 14)):
+        expected, got = (each.step(ids[:, new], mask[:, new], keep) for each in (whole, pieces))
+        real = mask[:, new][:, -keep:]
+        np.testing.assert_allclose(got[real], expected[real], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +86,7 @@ def test_a_bad_prompt(exported, prompt, match):
         ({"ids": [[1, 2]], "mask": [[1]]}, "mask"),
         ({"ids": [[1, 2]], "mask": [[1, 2]]}, "mask"),
         ({"ids": [[1, 2]], "keep": -1}, "keep"),
+        ({"ids": [[1] * 1501]}, "takes 1500"),
     ],
 )
 def test_a_bad_step_leaves_the_cache_as_it_was(exported, arguments, match):
@@ -100,9 +112,13 @@ def test_a_character_is_streamed_whole(exported):
     [
         ("moespec.json", None, "not a finished export"),
         ("moespec.json", "{", "not JSON at line 1"),
-        ("moespec.json", {"version": 2}, "format version 2.*upgrade moespec"),
-        ("moespec.json", {"version": "1"}, "damaged"),
-        ("moespec.json", {"files": ["../elsewhere"]}, "damaged"),
+        ("moespec.json", {"version": 3}, "format version 3.*upgrade moespec"),
+        ("moespec.json", {"version": "1"}, "at version"),
+        ("moespec.json", {"files": ["../elsewhere"]}, "at files"),
+        ("moespec.json", {"files": ["a/../../elsewhere"]}, "at files"),
+        ("moespec.json", {"digests": {}}, "at digests"),
+        ("generation_config.json", '{"top_k": 5,}', "generation_config.json is not JSON"),
+        ("generation_config.json", {"top_p": "0.9"}, "generation_config.json: top_p must be"),
         ("model.onnx.data", None, "lost its model.onnx.data"),
         ("model.onnx.data", "cut short", "cannot load"),
         ("tokenizer.json", None, "without a tokenizer"),
@@ -124,28 +140,3 @@ def test_a_damaged_folder(exported, tmp_path, name, content, match):
 
     with pytest.raises(MoespecError, match=match):
         generate()
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, [0, 1, 0, 0]),
-        ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 0.5}, np.array([1, 16, 4, 9]) / 30),
-        ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"temperature": 1, "top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
-    ],
-)
-def test_sampling_follows_the_distribution(options, expected):
-    sampler, logits = Sampler(**options, seed=0), np.log(np.float32([0.1, 0.4, 0.2, 0.3]))
-    counts = Counter(sampler(logits) for _ in range(4000))
-    assert set(counts) == set(np.flatnonzero(expected))
-    np.testing.assert_allclose([counts[token] / 4000 for token in range(4)], expected, atol=0.03)
-
-
-@pytest.mark.parametrize(
-    "options", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}]
-)
-def test_bad_sampling_options(options):
-    with pytest.raises(MoespecError):
-        Sampler(**options)

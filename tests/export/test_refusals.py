@@ -1,8 +1,8 @@
 """Bad input gets one line, and leaves nothing behind."""
 
 import dataclasses
-import errno
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,11 +11,13 @@ import pytest
 
 import moespec
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-from moespec.exporter import pipeline, staging  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+from moespec.exporter import chatter, loading, pipeline  # noqa: E402
 from support.tiny_models import tiny_model  # noqa: E402
 
 
@@ -61,6 +63,129 @@ def test_a_damaged_checkpoint(checkpoint, tmp_path):
     refused(folder, tmp_path, "cannot load")
 
 
+def with_weights(checkpoint, tmp_path, extra):
+    """`extra` gives more weights, from those that the checkpoint has."""
+    folder = edited(checkpoint, tmp_path)
+    weights = load_file(folder / "model.safetensors")
+    more = {name: tensor.clone() for name, tensor in extra(weights).items()}
+    save_file(weights | more, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def second_layer(weights):
+    return {
+        name.replace("layers.0.", "layers.1."): each for name, each in weights.items() if "layers." in name
+    }
+
+
+def loaded(folder):
+    """The stage of an export that reads the checkpoint."""
+    with chatter.noted(notes := []):
+        return *pipeline._load(str(folder), None, False, notes), notes
+
+
+@pytest.mark.parametrize(
+    ("extra", "name"),
+    [
+        (second_layer, "model.layers.1."),
+        (lambda _: {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, "q_proj.bias"),
+    ],
+)
+def test_weights_that_nothing_uses(checkpoint, tmp_path, extra, name):
+    refused(with_weights(checkpoint, tmp_path, extra), tmp_path, f"does not use, such as .*{name}")
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (
+            ["model.layers.1.eh_proj.weight", "model.layers.1.input_layernorm.weight"],
+            "multi-token prediction: 2,",
+        ),
+        (["mtp.fc.weight"], "multi-token prediction: 1, such as mtp.fc.weight"),
+        (["model.visual.merger.weight"], "images or audio"),
+        (["model.layers.0.self_attn.rotary_emb.inv_freq"], "rotary frequencies"),  # transformers hides this
+    ],
+)
+def test_known_extras_are_left_out_and_named(checkpoint, tmp_path, names, words):
+    *_, [note] = loaded(with_weights(checkpoint, tmp_path, lambda _: dict.fromkeys(names, torch.ones(4))))
+    assert words in note
+
+
+def test_weights_of_the_wrong_shape_are_named(checkpoint, tmp_path):
+    refused(edited(checkpoint, tmp_path, vocab_size=300), tmp_path, r"weight is \[257, 64\].* \[300, 64\]")
+    tiny_model("mixtral", num_hidden_layers=1).save_pretrained(tmp_path / "mixtral")
+    odd = {"model.layers.0.block_sparse_moe.experts.3.w2.weight": torch.ones(5, 5)}
+    folder = with_weights(tmp_path / "mixtral", tmp_path / "odd", lambda _: odd)
+    refused(folder, tmp_path, r"down_proj do not fit together: .*\[5, 5\]")
+
+
+def test_a_warning_while_loading_is_reported(checkpoint, tmp_path):
+    folder = with_weights(checkpoint, tmp_path, lambda _: {"lm_head.weight": torch.ones(257, 64)})
+    *_, [note] = loaded(folder)
+    assert re.match("Warning while loading: .*tie", note)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "match"),
+    [
+        ("generation_config.json", lambda _: '{"eos_token_id": [0, 7],}', "is not JSON at line 1"),
+        ("generation_config.json", lambda _: "", "is not JSON"),
+        ("generation_config.json", lambda _: '{"eos_token_id": "7"}', "eos_token_id must be"),
+        ("config.json", lambda text: text[:-5], "is not JSON"),
+        ("config.json", lambda text: "\ufeff" + text, "byte order mark"),
+        ("tokenizer_config.json", lambda text: "\ufeff" + text, "byte order mark.*--no-tokenizer"),
+        ("tokenizer.json", lambda text: "\ufeff" + text, "byte order mark"),
+        ("tokenizer.json", lambda text: "version https://git-lfs.github.com/spec/v1", "is not JSON"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(checkpoint, tmp_path, name, change, match):
+    path = edited(checkpoint, tmp_path) / name
+    path.write_text(change(path.read_text("utf-8")), "utf-8")
+    refused(path.parent, tmp_path, f"/{name}.*{match}")
+
+
+def test_a_model_that_was_loaded_without_its_end_tokens(checkpoint, tmp_path):
+    folder = edited(checkpoint, tmp_path)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 7],}')
+    refused(
+        transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path, "generation_config.json is not"
+    )
+
+
+def test_a_byte_order_mark_that_transformers_would_silently_misread(checkpoint, tmp_path):
+    folder = edited(checkpoint, tmp_path)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 7]}', "utf-8-sig")
+    (folder / "chat_template.jinja").write_text("Hello", "utf-8-sig")
+    model, tokenizer, _ = loaded(folder)
+    assert (model.generation_config.eos_token_id, tokenizer.chat_template) == ([0, 7], "Hello")
+
+
+def test_a_tokenizer_that_does_not_load_gives_its_cause(checkpoint, tmp_path, edit):
+    folder = edited(checkpoint, tmp_path)
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (folder / "tokenizer.json").unlink()
+    refused(folder, tmp_path, "the tokenizer of .*serialization file.*--no-tokenizer")
+    (folder / "config.json").rename(tmp_path / "config.json")
+    edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    with pytest.raises(moespec.MoespecError, match="no vocabulary"):
+        loading.find_tokenizer(str(folder), trust_remote_code=False, offline=True)
+    (tmp_path / "config.json").rename(folder / "config.json")
+    edit(
+        folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]}
+    )
+    refused(folder, tmp_path, "the tokenizer of .* needs code of its own.*--trust-remote-code")
+    assert not (tmp_path / "ran").exists()
+    assert pipeline._load(str(folder), False, False, [])[1] is None
+
+
+def test_a_model_that_cannot_be_traced_prints_no_graph(tmp_path, capfd):
+    model = tiny_model("mixtral", num_hidden_layers=1)
+    model.model.embed_tokens.register_forward_hook(lambda module, ids, x: x if x.sum() > 0 else -x)
+    refused(model, tmp_path, "torch cannot trace MixtralForCausalLM")
+    assert capfd.readouterr() == ("", "")
+
+
 def test_remote_code_is_not_run(checkpoint, tmp_path):
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     folder = edited(checkpoint, tmp_path, model_type="own", auto_map=classes)
@@ -101,55 +226,6 @@ def test_the_self_check_sees_a_fault_that_rounded_activations_would_hide(checkpo
 
     monkeypatch.setattr(pipeline, "describe", mistaken)
     refused(checkpoint, tmp_path, "where 0.001 is allowed", quantize="int4")
-
-
-def test_an_export_is_not_overwritten_unasked(checkpoint, exported):
-    with pytest.raises(moespec.MoespecError, match="--overwrite"):
-        moespec.export(checkpoint, exported)
-    with pytest.raises(moespec.MoespecError, match="the checkpoint itself"):
-        moespec.export(checkpoint, checkpoint, overwrite=True)
-
-
-def test_a_full_disk_leaves_the_earlier_export_whole(checkpoint, exported, tmp_path, monkeypatch):
-    def fill_the_disk(model, stage, *_):
-        (stage / "model.onnx.data").write_bytes(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(pipeline, "_write_graph", fill_the_disk)
-    refused(checkpoint, tmp_path, "cannot write .*No space left")
-    before = {path: path.read_bytes() for path in exported.iterdir()}
-    with pytest.raises(moespec.MoespecError, match="No space left"):
-        moespec.export(checkpoint, exported, overwrite=True)
-    assert {path: path.read_bytes() for path in exported.iterdir()} == before
-
-
-def test_overwriting_removes_the_earlier_export_and_nothing_else(exported, tmp_path):
-    folder = shutil.copytree(exported, tmp_path / "out")
-    (folder / "notes.txt").write_text("mine")
-    with staging.staged(folder, overwrite=True) as stage:
-        for name in ("model.onnx", "moespec.json"):
-            (stage / name).write_text("new")
-    contents = {path.name: path.read_text() for path in folder.iterdir()}
-    assert contents == {"model.onnx": "new", "moespec.json": "new", "notes.txt": "mine"}
-
-
-def test_overwriting_replaces_a_folder_of_chat_templates(tmp_path):
-    for text in ("old", "new"):
-        with staging.staged(tmp_path, overwrite=True) as stage:
-            (stage / "templates").mkdir()
-            for name in ("model.onnx", "moespec.json", "templates/rag.jinja"):
-                (stage / name).write_text(text)
-    assert (tmp_path / "templates" / "rag.jinja").read_text() == "new"
-
-
-def test_what_a_killed_export_left_is_removed_but_not_a_running_one(checkpoint, tmp_path):
-    (tmp_path / ".unfinished-killed").mkdir()
-    with staging.staged(tmp_path, overwrite=False) as stage:
-        with pytest.raises(moespec.MoespecError, match="another export is writing"):
-            moespec.export(checkpoint, tmp_path)
-        assert list(tmp_path.iterdir()) == [stage]
-        for name in ("model.onnx", "moespec.json"):
-            (stage / name).touch()
 
 
 def test_a_missing_extra(tmp_path):

@@ -1,6 +1,7 @@
 """Adding nodes to an ONNX graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -43,6 +44,9 @@ class Builder:
     def integers(self, *values: int) -> ir.Value:
         return self.constant(np.array(values, np.int64))
 
+    def scalar(self, value: int) -> ir.Value:
+        return self.constant(np.array(value, np.int64))
+
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         self.graph.register_initializer(value)
@@ -51,6 +55,30 @@ class Builder:
 
 def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
+
+
+def replace(graph: ir.Graph, node: ir.Node, values: Sequence[ir.Value]) -> None:
+    for old, new in zip(node.outputs, values, strict=True):
+        new.type, new.shape = old.type, old.shape
+        if old.is_graph_output():
+            new.name = old.name
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+
+
+@contextmanager
+def rerouted(*values: ir.Value) -> Iterator[dict[ir.Value, ir.Value]]:
+    """The block names a stand-in for each value. Nodes from before the block then read that instead."""
+    uses = {value: list(value.uses()) for value in values}
+    stand_ins: dict[ir.Value, ir.Value] = {}
+    yield stand_ins
+    for value, stand_in in stand_ins.items():
+        for node, index in uses[value]:
+            node.replace_input_with(index, stand_in)
+
+
+def inputs_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    return {str(value.name): value for value in graph.inputs}
 
 
 def static_size(value: ir.Value, axis: int) -> int | None:

@@ -11,5 +11,7 @@ def first_line(error: BaseException) -> str:
     """The root of another library's failure, short enough for a message."""
     while error.__cause__ is not None and not isinstance(error, OSError):
         error = error.__cause__
-    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    line, *rest = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    if line.endswith(":"):  # it only introduces the cause
+        line = " ".join([line, *rest])
     return line if len(line) <= 300 else line[:297] + "..."

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from moespec.generation.folder import LOGITS_TO_KEEP
 from .builder import MICROSOFT, Builder, fixed_size, operands, static_size
@@ -10,12 +9,6 @@ from .errors import ExportError
 from .router import ancestors
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
-
-
-def fused_attention_is_available() -> bool:
-    """Without its input `query_seqlens`, GroupQueryAttention cannot continue a batch by several tokens."""
-    schemas = [schema for schema in get_all_operator_schema() if schema.name == "GroupQueryAttention"]
-    return any(formal.name == "query_seqlens" for schema in schemas for formal in schema.inputs)
 
 
 def rms_norm(op: Builder, node: ir.Node) -> list[ir.Value]:
@@ -50,7 +43,7 @@ def attention(op: Builder, node: ir.Node) -> list[ir.Value]:
     """Every row counts as full, and the model's own mask hides padding and what lies outside a window."""
     query, keys, values, past_keys, past_values, mask, *sinks = operands(node)
     batch = op("Shape", op.graph.inputs[0], end=1)
-    length, total = (op("Cast", op("Shape", mask, start=i, end=i + 1), to=ir.DataType.INT32) for i in (2, 3))
+    total = op("Cast", op("Shape", mask, start=3), to=ir.DataType.INT32)
     last_position = op("Sub", total, op.constant(np.array(1, np.int32)))
     inputs = [
         *(_packed(op, x) for x in (query, keys, values)),
@@ -60,9 +53,7 @@ def attention(op: Builder, node: ir.Node) -> list[ir.Value]:
         op("Squeeze", total),  # total_sequence_length
         *[None] * 3,
         mask,  # attention_bias
-        sinks[0] if sinks else None,  # head_sink
-        *[None] * 4,
-        op("Expand", length, batch),  # query_seqlens
+        *sinks,  # head_sink
     ]
     heads = fixed_size(query, 1)
     out, *present = op.many(
@@ -96,7 +87,7 @@ def keep_last_logits(op: Builder) -> ir.Node:
     heads = [node for node in tail if node.op_type in ("Linear", "MatMul", "Gemm")]
     if len(heads) != 1 or len((hidden := operands(heads[0])[0]).shape or ()) != 3:
         raise ExportError("the model's logits do not come from one linear output head")
-    keep = op.initializer(ir.tensor(np.zeros(1, np.int64), name=LOGITS_TO_KEEP))
+    keep = ir.val(LOGITS_TO_KEEP, ir.DataType.INT64, ir.Shape([1]))
     op.graph.inputs.append(keep)
     end = op.integers(np.iinfo(np.int64).max)
     heads[0].replace_input_with(0, op("Slice", hidden, op("Neg", keep), end, op.integers(1)))

@@ -1,39 +1,52 @@
 """Getting a model and its tokenizer, and refusing early what cannot be exported."""
 
-import logging
-import warnings
-from collections.abc import Iterator
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from huggingface_hub import try_to_load_from_cache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils.hub import cached_file
 
+from moespec.documents import parse_json, read_json
+from moespec.errors import MoespecError
+from moespec.generation.folder import SETTINGS_FILE
+from moespec.generation.settings import parse_settings
+from .accounting import every_weight_accounted_for
 from .errors import ExportError, first_line
 from .experts import expert_modules
 
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """The libraries talk about their own internals, and print whole graphs when they fail."""
-    disabled, bars = logging.root.manager.disable, transformers.logging.is_progress_bar_enabled()
-    logging.disable(logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)
-        if bars:
-            transformers.logging.enable_progress_bar()
+# A checkpoint with any of these has a tokenizer.
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "tekken.json",
+    "tokenizer.model",
+    "tiktoken.model",
+)
+_WITHOUT_TOKENIZER = "--no-tokenizer (tokenizer=False) exports without it"
 
 
-def load_model(source: str, trust_remote_code: bool) -> PreTrainedModel:
+def load_config(source: str, trust_remote_code: bool) -> PreTrainedConfig:
     """Whatever the configuration alone can tell is told before any weights are fetched."""
     with _explained(source):
-        config = _load_config(source, trust_remote_code)
+        config = _read_config(source, trust_remote_code)
         _refuse_quantised(config)
         loader = _model_class(config)
         with torch.device("meta"):
@@ -42,15 +55,27 @@ def load_model(source: str, trust_remote_code: bool) -> PreTrainedModel:
             else:
                 outline = loader(config)
         expert_modules(outline)
-        model, report = loader.from_pretrained(
-            source, dtype="auto", trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise ExportError(
-            f"the checkpoint {source} lacks {len(missing)} of its weights, such as {missing[0]}"
-        )
-    assert isinstance(model, PreTrainedModel)
-    return model
+    return config
+
+
+def load_model(source: str, config: PreTrainedConfig, trust_remote_code: bool, notes: list[str]) -> Any:
+    with _explained(source):
+        settings = read_generation_settings(source, offline=False)
+        given = {} if settings is None else {"generation_config": GenerationConfig.from_dict(settings)}
+        _refuse_unreadable_json(source, ["model.safetensors.index.json"], offline=False)
+        with every_weight_accounted_for(source, notes):
+            return _model_class(config).from_pretrained(
+                source, dtype="auto", trust_remote_code=trust_remote_code, **given
+            )
+
+
+def read_generation_settings(source: str, offline: bool) -> dict[str, Any] | None:
+    """transformers takes a file that it cannot read for one that is not there, and loses the end tokens."""
+    if (path := _find(source, SETTINGS_FILE, offline)) is None:
+        return None
+    settings = parse_json(path.read_bytes(), path, None)
+    parse_settings(settings, path)
+    return settings
 
 
 def refuse_unfit(model: Any) -> None:
@@ -66,25 +91,80 @@ def refuse_unfit(model: Any) -> None:
 
 
 def find_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
-    """The tokenizer saved with a model, or None if there is none that loads."""
-    if not source:
-        return None
+    """The tokenizer saved with a model, or None if it has none. One that does not load is an error."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
+        with _explained(f"the tokenizer of {source}"):
+            if not any(_find(source, name, offline) for name in _TOKENIZER_FILES):
+                return None
+            _refuse_unreadable_json(source, _TOKENIZER_FILES, offline)
+            tokenizer = _load_tokenizer(source, trust_remote_code, offline)
+        # Given no vocabulary, transformers makes a tokenizer of the special tokens alone.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise ExportError(
+                f"the tokenizer of {source} has settings but no vocabulary, such as tokenizer.json"
+            )
+    except MoespecError as error:
+        raise ExportError(f"{error}; {_WITHOUT_TOKENIZER}") from error
+    if isinstance(tokenizer.chat_template, str):
+        # transformers would start every prompt with an editor's mark.
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
+    return tokenizer
+
+
+def _load_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(
             source, trust_remote_code=trust_remote_code, local_files_only=offline
         )
-    except Exception:  # each tokenizer class has its own way to miss a file
+    except Exception as error:
+        # For some models transformers passes over the tokenizer's own code, and fails at something else.
+        settings = _find(source, "tokenizer_config.json", offline)
+        if not trust_remote_code and settings and read_json(settings).get("auto_map"):
+            raise _needs_trust(f"the tokenizer of {source}") from error
+        raise
+
+
+def _needs_trust(what: str) -> ExportError:
+    return ExportError(
+        f"{what} needs code of its own; read that code, then pass --trust-remote-code to run it"
+    )
+
+
+def _find(source: str, name: str, offline: bool) -> Path | None:
+    """A file of a checkpoint. `source` is a folder, a model id, or whatever a loaded model calls itself."""
+    if not source:
         return None
-    # Given no files, transformers makes a tokenizer of the special tokens alone.
-    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None
+    if Path(source).is_dir():
+        return Path(source, name) if os.path.lexists(Path(source, name)) else None
+    if offline:
+        found = (
+            try_to_load_from_cache(source, name) if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) else None
+        )
+    else:
+        found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if isinstance(found, str) else None
 
 
-def _load_config(source: str, trust_remote_code: bool) -> PreTrainedConfig:
+def _refuse_unreadable_json(source: str, names: Iterable[str], offline: bool) -> None:
+    """transformers' own errors name no file, or no place in it."""
+    for name in names:
+        if name.endswith(".json") and (path := _find(source, name, offline)):
+            parse_json(data := path.read_bytes(), path, None)
+            if json.detect_encoding(data) != "utf-8":
+                raise ExportError(
+                    f"{path} has a byte order mark or is UTF-16, and transformers reads neither; "
+                    "save it as plain UTF-8"
+                )
+
+
+def _read_config(source: str, trust_remote_code: bool) -> PreTrainedConfig:
     path = Path(source)
     if path.is_file():
         raise ExportError(f"{source} is a file; give the folder that holds config.json, or a model id")
     if path.is_dir() and not (path / "config.json").is_file():
         raise ExportError(f"{source} has no config.json, so it is not a transformers checkpoint")
+    if path.is_dir():
+        _refuse_unreadable_json(source, ["config.json"], offline=True)
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except OSError as error:
@@ -121,11 +201,9 @@ def _refuse_quantised(config: PreTrainedConfig) -> None:
 def _explained(source: str) -> Iterator[None]:
     try:
         yield
-    except ExportError:
+    except MoespecError:
         raise
     except Exception as error:  # a checkpoint can be damaged in ways that each library names differently
         if "trust_remote_code" in str(error):
-            raise ExportError(
-                f"{source} needs code of its own; read that code, then pass --trust-remote-code to run it"
-            ) from error
+            raise _needs_trust(source) from error
         raise ExportError(f"cannot load {source}: {first_line(error)}") from error

@@ -10,7 +10,7 @@ import torch
 
 from moespec.spec.registry import operator
 from . import fusions, markers, recurrence, turned
-from .builder import MICROSOFT, Builder, operands
+from .builder import MICROSOFT, Builder, operands, replace
 from .errors import ExportError
 from .experts import ExpertLayer
 from .quantize import Quantizer, fitting_block
@@ -84,11 +84,11 @@ class Lowering:
         }
         for node in list(graph):
             if node.domain == markers.DOMAIN:
-                _replace(graph, node, rules[node.op_type](node))
+                replace(graph, node, rules[node.op_type](node))
                 if node in routing:
                     progress(self._result.expert_layers, len(calls))
             elif self._is_embedding(node):
-                _replace(graph, node, self._embedding(node))
+                replace(graph, node, self._embedding(node))
         for value, name in self._matrices.items():
             if value.uses():
                 value.replace_all_uses_with(self._plain(name, False))
@@ -168,7 +168,7 @@ class Lowering:
                 widths = build.integers(*(len(self._twin.original(name)) for name in names))
                 parts = build.many("Split", [*parts, widths], len(names), axis=-1)
             for node, part in zip(group, parts, strict=True):
-                _replace(self._model.graph, node, self._with_bias(node, part))
+                replace(self._model.graph, node, self._with_bias(node, part))
 
     def _block_product(self, x: ir.Value, names: tuple[str, ...], quantizer: Quantizer) -> ir.Value:
         codes, scales = self._quantized(names, quantizer)
@@ -260,12 +260,3 @@ class Lowering:
 
 def _across_columns(rounding: Rounding) -> Rounding:
     return lambda values: rounding(values.mT).mT
-
-
-def _replace(graph: ir.Graph, node: ir.Node, values: Sequence[ir.Value]) -> None:
-    for old, new in zip(node.outputs, values, strict=True):
-        new.type, new.shape = old.type, old.shape
-        if old.is_graph_output():
-            new.name = old.name
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-    graph.remove(node, safe=True)

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,28 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from moespec.generation.folder import DATA_FILE, MODEL_FILE, Manifest, write_manifest
-from . import fusions, saving, selfcheck
+from moespec.generation.folder import (
+    DATA_FILE,
+    MODEL_FILE,
+    README_FILE,
+    SETTINGS_FILE,
+    Manifest,
+    write_manifest,
+)
+from moespec.generation.integrity import digest
+from moespec.generation.settings import parse_settings
+from . import fusions, loading, saving, selfcheck
+from . import genai as genai_files
+from .chatter import noted, quiet
 from .errors import ExportError, first_line
 from .experts import describe, expert_modules
-from .loading import find_tokenizer, load_model, quiet, refuse_unfit
+from .general import generalise
+from .guards import add_guards
 from .lowering import Lowered, Lowering, Storage
-from .positions import short_context
+from .positions import position_limit, short_contexts
 from .quantize import BLOCK_SIZES, Quantizer
-from .staging import staged
+from .readme import readme
+from .staging import file_names, has_foreign_readme, staged
 from .tracing import trace
 from .twin import Twin
 from .weights import DataFile
@@ -42,6 +55,8 @@ class ExportReport:
     """The self-check's relative error in the logits, against torch holding the weights as stored."""
     total_error: float
     """The same against the original weights."""
+    notes: tuple[str, ...] = ()
+    """What was left out, what the libraries warned of, and what the self-check excused."""
 
     def __str__(self) -> str:
         manifest = self.manifest
@@ -53,9 +68,14 @@ class ExportReport:
         ]
         if self.total_error != self.error:
             lines[1] += f" with the weights as stored, {self.total_error:.1e} with the original ones"
-        if "tokenizer.json" not in manifest.files:
-            lines.append("No tokenizer was found, so the folder takes token ids but not text.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
+
+
+@dataclass(frozen=True)
+class _Graphs:
+    lowered: Lowered
+    in_place_states: list[str]
+    genai_cache: genai_files.CacheShape | None
 
 
 def export(
@@ -66,6 +86,7 @@ def export(
     quantize: str | None = None,
     block_size: int | None = None,
     fuse: bool = True,
+    genai: bool = True,
     tokenizer: Any = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
@@ -82,7 +103,8 @@ def export(
         quantize: int8 or int4, for the experts. Every other large matrix is then quantised too.
         block_size: weights of an expert that share a scale. By default 128.
         fuse: use onnxruntime's own attention and rotary operators where they compute the same.
-        tokenizer: saved beside the model. By default, the one saved with the model, if any.
+        genai: add what onnxruntime-genai needs, with this platform's library of kernels.
+        tokenizer: saved beside the model. By default, the one saved with the model, if any. False for none.
         overwrite: replace an export in `out_dir`.
         trust_remote_code: run Python code that comes with the checkpoint.
         progress: told what is being done.
@@ -94,26 +116,48 @@ def export(
     if source and folder.is_dir() and Path(source).is_dir() and folder.samefile(source):
         raise ExportError(f"{folder} is the checkpoint itself; export to another folder")
 
-    with staged(folder, overwrite) as stage, quiet(), torch.no_grad():
-        tell("Loading the model")
-        model: Any = model_or_id if source is None else load_model(source, trust_remote_code)
-        refuse_unfit(model)
-        if tokenizer is None:
-            tokenizer = find_tokenizer(model.name_or_path, trust_remote_code, offline=source is None)
-        storage = Storage(stored_as or _own_dtype(model), quantizer)
-        lowered, in_place = _write_graph(model, stage, storage, fuse, tell)
-        manifest = _write_companions(model, tokenizer, stage, storage, in_place)
+    library = genai_files.library_name() if genai else None
+    notes: list[str] = []
 
-        tell("Running the torch model")
-        sample = selfcheck.draw_sample(Twin(model), lowered.roundings, manifest.vocab_size)
+    with staged(folder, overwrite) as stage, torch.no_grad():
+        tell("Loading the model")
+        with noted(notes):
+            model, tokenizer = _load(
+                model_or_id if source is None else source, tokenizer, trust_remote_code, notes
+            )
+            settings = parse_settings(model.generation_config.to_dict(), "the model's generation_config")
+            _write_companions(model, tokenizer, stage, notes)
+        if settings.unsupported:
+            notes.append(f"`moespec generate` does not apply the model's {', '.join(settings.unsupported)}.")
+
+        storage = Storage(stored_as or _own_dtype(model), quantizer)
+        with quiet():
+            graphs = _write_graph(model, stage, storage, fuse, genai, tell)
+            manifest = _describe(model, tokenizer, storage, graphs.in_place_states)
+            if graphs.genai_cache:
+                pad_token = model.generation_config.pad_token_id
+                genai_files.write_files(stage, manifest, graphs.genai_cache, settings, pad_token)
+            tell("Running the torch model")
+            sample = selfcheck.draw_sample(Twin(model), graphs.lowered.roundings, manifest.vocab_size)
         # Let go of a model loaded here before onnxruntime maps the export.
         del model
         gc.collect()
         tell("Checking the export against it")
         result = selfcheck.check(stage, manifest, sample)
 
+        tell("Taking digests")
+        if has_foreign_readme(folder):
+            notes.append(f"Kept your {README_FILE} in place of ours, which says how to load the kernels.")
+        else:
+            text = readme(manifest, library, (stage / "tokenizer.json").is_file())
+            (stage / README_FILE).write_text(text, "utf-8")
+        digests = {name: digest(stage / name) for name in file_names(stage)}
+        manifest = replace(manifest, files=list(digests), digests=digests)
+        write_manifest(stage, manifest)
+
+    lowered, all_notes = graphs.lowered, (*notes, *result.notes)
     report = ExportReport(
-        folder, manifest, lowered.expert_layers, lowered.routers, result.error, result.total_error
+        folder, manifest, lowered.expert_layers, lowered.routers, result.error, result.total_error, all_notes
     )
     if verbose:
         print(report)
@@ -150,50 +194,77 @@ def _own_dtype(model: PreTrainedModel) -> torch.dtype:
     return _DTYPES.get(_dtype_name(experts.down_proj.dtype), torch.float32)
 
 
+def _load(model: Any, tokenizer: Any, trust_remote_code: bool, notes: list[str]) -> tuple[Any, Any]:
+    """The model and its tokenizer. The small files come first, so that a fault in one costs no download."""
+    if isinstance(model, str):
+        source, config = model, loading.load_config(model, trust_remote_code)
+    else:
+        loading.refuse_unfit(model)
+        source, config = model.name_or_path, None
+        loading.read_generation_settings(source, offline=True)
+    if tokenizer is None:
+        tokenizer = loading.find_tokenizer(source, trust_remote_code, offline=config is None)
+    if config is not None:
+        model = loading.load_model(source, config, trust_remote_code, notes)
+        loading.refuse_unfit(model)
+    return model, None if tokenizer is False else tokenizer
+
+
+def _write_companions(model: Any, tokenizer: Any, stage: Path, notes: list[str]) -> None:
+    model.config.to_json_file(stage / "config.json")
+    model.generation_config.to_json_file(stage / SETTINGS_FILE)
+    if tokenizer is None:
+        notes.append("No tokenizer came with the model, so the folder takes token ids but not text.")
+        return
+    try:
+        tokenizer.save_pretrained(stage)
+    except Exception as error:  # tokenizers reports a full disk as a bare Exception
+        raise ExportError(f"cannot save the tokenizer: {first_line(error)}") from error
+    if not (stage / "tokenizer.json").is_file():
+        notes.append(f"{type(tokenizer).__name__} has no tokenizer.json, which `moespec generate` needs.")
+
+
 def _write_graph(
-    model: PreTrainedModel, stage: Path, storage: Storage, fuse: bool, tell: Progress
-) -> tuple[Lowered, list[str]]:
+    model: PreTrainedModel, stage: Path, storage: Storage, fuse: bool, genai: bool, tell: Progress
+) -> _Graphs:
     twin = Twin(model)
     with twin.with_weights():
         layers = {name: describe(module) for name, module in expert_modules(twin.model).items()}
     tell("Tracing the model")
-    graph, matrices = trace(twin, fuse and fusions.fused_attention_is_available())
+    graph, matrices = trace(twin, fuse)
     with (stage / DATA_FILE).open("wb") as file:
         data = DataFile(file)
         lowering = Lowering(graph, matrices, twin, layers, storage, data)
         lowered = lowering.run(lambda done, total: tell(f"Writing weights: {done} of {total} expert layers"))
         saving.tidy(graph, data)
+    in_place_states, genai_cache = fusions.in_place_states(graph.graph), None
+    add_guards(graph.graph, position_limit(model), short_contexts(model))
+    if genai:
+        graph.graph.sort()
+        variant = graph.clone()
+        genai_cache = genai_files.adapt(variant.graph)
+        saving.save(variant, stage / genai_files.MODEL_FILE)
+    generalise(graph.graph)
     saving.save(graph, stage / MODEL_FILE)
-    return lowered, fusions.in_place_states(graph.graph)
+    return _Graphs(lowered, in_place_states, genai_cache)
 
 
-def _write_companions(
-    model: Any, tokenizer: Any, stage: Path, storage: Storage, in_place_states: list[str]
-) -> Manifest:
-    """The configuration, the tokenizer and the manifest."""
-    model.config.to_json_file(stage / "config.json")
-    model.generation_config.to_json_file(stage / "generation_config.json")
-    if tokenizer is not None:
-        try:
-            tokenizer.save_pretrained(stage)
-        except Exception as error:  # tokenizers reports a full disk as a bare Exception
-            raise ExportError(f"cannot save the tokenizer: {first_line(error)}") from error
-    ends = model.generation_config.eos_token_id
-    if ends is None:
-        ends = getattr(tokenizer, "eos_token_id", None)
-    quantizer, text_config = storage.quantizer, model.config.get_text_config()
-    manifest = Manifest(
+def _describe(model: Any, tokenizer: Any, storage: Storage, in_place_states: list[str]) -> Manifest:
+    """All of the manifest but the files."""
+    quantizer, text_config, short = storage.quantizer, model.config.get_text_config(), short_contexts(model)
+    holders = (model.generation_config, tokenizer, text_config)
+    ends: Any = next(
+        (each.eos_token_id for each in holders if getattr(each, "eos_token_id", None) is not None), []
+    )
+    return Manifest(
         model_type=model.config.model_type,
         dtype=None if quantizer else _dtype_name(storage.dtype),
         quantize=f"int{quantizer.bits}" if quantizer else None,
         block_size=quantizer.block_size if quantizer else None,
-        eos_token_ids=[ends] if isinstance(ends, int) else list(ends or ()),
-        max_positions=getattr(text_config, "max_position_embeddings", None),
-        short_context=short_context(model),
+        eos_token_ids=[ends] if isinstance(ends, int) else list(ends),
+        max_positions=position_limit(model),
+        short_context=short if len(short) > 1 else next(iter(short), None),
         vocab_size=text_config.vocab_size,
         in_place_states=in_place_states,
-        files=sorted(path.name for path in stage.iterdir() if path.is_file()),
         versions={name: version(name) for name in ("moespec", "onnxruntime", "torch", "transformers")},
     )
-    write_manifest(stage, manifest)
-    return manifest

@@ -1,41 +1,107 @@
-"""Rotary embeddings whose frequencies depend on the input, which a trace cannot follow."""
+"""How far a model's positions reach, and rotary embeddings whose frequencies depend on the input."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
-Tables = list[torch.Tensor]
+Tensor = torch.Tensor
+Settings = dict[str, Any]
+
+# These stretch the trained length by `factor`, whether or not `max_position_embeddings` was raised to match.
+_STRETCHING = ("yarn", "linear", "llama3", "longrope")
+
+
+def position_limit(model: Any) -> int | None:
+    """The length of the longest sequence; None if the model states none."""
+    stated: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    ropes = [settings for _, by_layer_type in _rotary_modules(model) for settings in by_layer_type.values()]
+    # Beyond the stated length, `dynamic` has new frequencies at every step, and no cache can be right.
+    if stated is None or any("dynamic" in settings["rope_type"] for settings in ropes):
+        return stated
+    stretched = [
+        int(settings["factor"] * (settings.get("original_max_position_embeddings") or stated))
+        for settings in ropes
+        if settings["rope_type"] in _STRETCHING and settings.get("factor")
+    ]
+    return max([stated, *stretched])
+
+
+def short_contexts(model: torch.nn.Module) -> list[int]:
+    """The lengths beyond which a sequence has other angles at every position, as with `longrope`."""
+    lengths = {_short_context(each) for _, ropes in _rotary_modules(model) for each in ropes.values()}
+    return sorted(filter(None, lengths))
 
 
 def tabulate_rotary_embeddings(model: torch.nn.Module) -> None:
-    """Replace them by tables of the model's own cosines and sines, up to its last position.
+    """Replace those that a trace cannot follow by tables of the model's own cosines and sines."""
+    limit = position_limit(model)
+    for module, ropes in _rotary_modules(model):
+        tabulated = {
+            layer_type: _tabulated(module.forward, layer_type, _short_context(settings), limit)
+            for layer_type, settings in ropes.items()
+            if limit and (_short_context(settings) or "dynamic" in settings["rope_type"])
+        }
+        if tabulated:
+            module.forward = partial(_forward, module.forward, tabulated)
 
-    `dynamic` scaling changes nothing until then. `longrope` has one table for short inputs and one for long.
-    """
+
+def _rotary_modules(model: torch.nn.Module) -> Iterator[tuple[Any, dict[str | None, Settings]]]:
+    """Each with its settings by layer type, or under None if all layers share them."""
     for module in model.modules():
-        rope_type = getattr(module, "rope_type", None)
-        if isinstance(rope_type, str) and (rope_type == "longrope" or "dynamic" in rope_type):
-            module.forward = _tabulated(module)
+        kinds = getattr(module, "rope_type", None)
+        settings = getattr(getattr(module, "config", None), "rope_parameters", None)
+        if settings and isinstance(kinds, str):
+            yield module, {None: settings | {"rope_type": kinds}}
+        elif settings and isinstance(kinds, dict):
+            yield module, {key: settings[key] | {"rope_type": kind} for key, kind in kinds.items()}
 
 
-def short_context(model: torch.nn.Module) -> int | None:
-    """The longest input for which `longrope` takes its first table; None for any other scaling."""
-    modules: list[Any] = [m for m in model.modules() if getattr(m, "rope_type", None) == "longrope"]
-    return int(modules[0].config.rope_parameters["original_max_position_embeddings"]) if modules else None
+def _short_context(settings: Settings) -> int | None:
+    kind = settings["rope_type"]
+    # PhiMoE also changes the size of its cosines and sines there, under any scaling.
+    changes = kind == "longrope" or (kind != "default" and "long_mscale" in settings)
+    return int(settings["original_max_position_embeddings"]) if changes else None
 
 
-def _tabulated(module: Any) -> Any:
-    short, longest = short_context(module), module.config.max_position_embeddings
-    lengths = [longest] if short is None else [short, longest]
-    parts = [module(torch.zeros(1), torch.arange(length)[None]) for length in lengths]
-    tables = [torch.cat(same, dim=1)[0] for same in zip(*parts, strict=True)]
+def _tabulated(
+    own: Callable[..., Any], layer_type: str | None, short: int | None, limit: int
+) -> Callable[[Tensor], Any]:
+    def angles(length: int) -> Any:
+        return own(torch.zeros(1), torch.arange(length)[None], *([] if layer_type is None else [layer_type]))
+
+    angles(1)  # A `dynamic` module that has seen a longer input forgets it.
+    parts = [angles(length) for length in (short, limit) if length]
+    tables = tree_map(lambda *same: _as_real(torch.cat(same, dim=1)[0]), *parts)
     return partial(_look_up, tables, short)
 
 
-def _look_up(
-    tables: Tables, short_rows: int | None, x: torch.Tensor, position_ids: torch.Tensor
-) -> tuple[Any, ...]:
-    if short_rows:
-        position_ids = position_ids + short_rows * (position_ids.max() >= short_rows)
-    return tuple(torch.nn.functional.embedding(position_ids, table) for table in tables)
+def _forward(
+    own: Callable[..., Any],
+    tabulated: dict[str | None, Callable[[Tensor], Any]],
+    x: Tensor,
+    position_ids: Tensor,
+    layer_type: str | None = None,
+) -> Any:
+    if layer_type not in tabulated:
+        return own(x, position_ids, layer_type)
+    # Models that also read images have a position on each of three axes. In text the three are equal.
+    return tabulated[layer_type](position_ids[0] if position_ids.ndim == 3 else position_ids)
+
+
+def _as_real(table: Tensor) -> Tensor:
+    return torch.view_as_real(table) if table.is_complex() else table
+
+
+def _look_up(tables: Any, short: int | None, position_ids: Tensor) -> Any:
+    if short:
+        # transformers decides for the whole batch, so that a row's logits depend on its neighbours.
+        position_ids = position_ids + short * (position_ids.amax(1, keepdim=True) >= short)
+
+    def rows(table: Tensor) -> Tensor:
+        found = torch.nn.functional.embedding(position_ids, table.flatten(1))
+        return found if table.ndim == 2 else torch.view_as_complex(found.unflatten(-1, (-1, 2)))
+
+    return tree_map(rows, tables)

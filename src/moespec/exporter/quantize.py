@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from moespec.spec.registry import operator
 from moespec.spec.weight_formats import weight_format
 
-BLOCK_SIZES: list[int] = [
-    size for size in operator("QuantizedExperts").attributes["block_size"].schema["enum"] if size
-]
+# With smaller blocks, the float32 scales would be half the size of 4-bit codes.
+BLOCK_SIZES = (32, 64, 128, 256)
 
 
 def fitting_block(wanted: int, *widths: int) -> int:

@@ -1,4 +1,4 @@
-"""The last touches to a lowered graph, and `model.onnx`."""
+"""The last touches to a lowered graph, and its file."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -18,9 +18,7 @@ _LARGEST_INLINE_BYTES = 1 << 16
 
 def tidy(model: ir.Model, data: DataFile) -> None:
     graph = model.graph
-    graph.sort()
-    RemoveUnusedNodesPass()(model)
-    NameFixPass()(model)
+    _put_in_order(model)
     for name, value in graph.initializers.items():
         tensor = value.const_value
         inline = tensor is not None and not isinstance(tensor, ir.ExternalTensor)
@@ -45,7 +43,14 @@ def tidy(model: ir.Model, data: DataFile) -> None:
     model.producer_name, model.producer_version = "moespec", version("moespec")
 
 
+def _put_in_order(model: ir.Model) -> None:
+    model.graph.sort()
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+
+
 def save(model: ir.Model, path: Path) -> None:
+    _put_in_order(model)
     proto = ir.to_proto(model)
     lowest = lowest_opsets(proto.graph)
     for entry in proto.opset_import:

@@ -1,9 +1,10 @@
 """Comparing an exported folder, as stock onnxruntime runs it, with the torch model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
@@ -14,18 +15,30 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from moespec.generation.decoder import Decoder
 from moespec.generation.folder import MODEL_FILE, Manifest
 from moespec.spec.tensors import Array
+from . import genai
 from .builder import Builder
 from .errors import ExportError, first_line
+from .ties import Margins
 from .twin import Rounding, Twin
 
 # The steps of a run: a prompt, one token, several tokens, one token. None has the length that was traced.
 _STEPS = (11, 1, 3, 1)
 _PADDING = (0, 0, 4, 9)
 
+
+@dataclass(frozen=True)
+class _Bound:
+    tolerance: float
+    summarise: Callable[[Array], Any]
+    """A row's error, from those of its positions."""
+    near_tie: float
+    """The relative gap between two scores of a router that the graph's rounding can close."""
+
+
 # float32 against float32, but for the order of sums.
-_FLOAT_TOLERANCE = 1e-3
+_FLOAT = _Bound(1e-3, np.max, 1e-4)
 # onnxruntime quantises the activations, which costs about 1% a product and changes some routing.
-_QUANTISED_TOLERANCE = 0.2
+_QUANTISED = _Bound(0.2, np.median, 0.05)
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,8 @@ class Sample:
     original: Array
     stored: Array
     """With the weights rounded as the export stores them."""
+    margins: Array
+    """How near each token came to a tie in a router, with those weights."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,7 @@ class Check:
     """Against torch holding the weights as stored, with no activation rounded: what the graph adds."""
     total_error: float
     """Against torch holding the original weights. If quantised, at the median position, not the worst."""
+    notes: list[str]
 
 
 def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], vocabulary: int) -> Sample:
@@ -54,33 +70,49 @@ def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], vocabulary: int) 
     mask = (np.arange(sum(_STEPS)) >= np.array(_PADDING)[:, None]).astype(np.int64)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": np.maximum(mask.cumsum(1) - 1, 0)}
 
-    def logits(rounded: Mapping[str, Rounding]) -> Array:
-        with twin.with_weights(rounded):
+    def run(rounded: Mapping[str, Rounding]) -> tuple[Array, Array]:
+        with twin.with_weights(rounded), Margins(*ids.shape) as margins:
             tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
-            result: Array = twin.model(**tensors, use_cache=False, return_dict=True).logits.numpy()
-        return result
+            logits = twin.model(**tensors, use_cache=False, return_dict=True).logits
+        return logits.numpy(), margins.smallest.numpy()
 
-    original = logits({})
-    if np.isnan(original[mask == 1]).any():
+    original = run({})
+    if np.isnan(original[0][mask == 1]).any():
         raise ExportError("the torch model itself gives NaN logits")
-    return Sample(ids, mask, original, logits(roundings) if roundings else original)
+    return Sample(ids, mask, original[0], *(run(roundings) if roundings else original))
 
 
 def check(folder: Path, manifest: Manifest, sample: Sample) -> Check:
     logits = _run(folder / MODEL_FILE, manifest, sample)
-    if manifest.quantize is None:
-        error = _judge(_by_row(logits, sample.stored, sample, np.max), _FLOAT_TOLERANCE)
-        return Check(error, max(_by_row(logits, sample.original, sample, np.max)))
+    bound = _FLOAT if manifest.quantize is None else _QUANTISED
+    error, notes = _judge(logits, sample, bound)
+    if manifest.quantize is not None:
+        # Rounded activations would hide a small fault, so the graph is also run without them.
+        model, path = ir.load(folder / MODEL_FILE), folder / "unrounded.onnx"
+        _leave_activations_unrounded(model)
+        ir.save(model, path)
+        error, more = _judge(_run(path, manifest, sample, optimise=False), sample, _FLOAT)
+        notes += more
+        path.unlink()
+    if (folder / genai.MODEL_FILE).exists():
+        _check_genai_graph(folder / genai.MODEL_FILE, manifest, sample, logits)
+    rows = zip(_relative_errors(logits, sample.original), sample.mask == 1, strict=True)
+    return Check(error, max(float(bound.summarise(errors[real])) for errors, real in rows), notes)
 
-    # Rounded activations would hide a small fault, so the graph is also run without them.
-    _judge(_by_row(logits, sample.stored, sample, np.median), _QUANTISED_TOLERANCE)
-    model, path = ir.load(folder / MODEL_FILE), folder / "unrounded.onnx"
-    _leave_activations_unrounded(model)
-    ir.save(model, path)
-    unrounded = _run(path, manifest, sample, optimise=False)
-    path.unlink()
-    error = _judge(_by_row(unrounded, sample.stored, sample, np.max), _FLOAT_TOLERANCE)
-    return Check(error, max(_by_row(logits, sample.original, sample, np.median)))
+
+def _check_genai_graph(path: Path, manifest: Manifest, sample: Sample, logits: Array) -> None:
+    """It has the same arithmetic as `model.onnx`, which gave `logits`. genai pads a prompt on the right."""
+    prompt, ids, mask = _STEPS[0], sample.ids.copy(), sample.mask.copy()
+    for row, padding in enumerate(_PADDING):
+        for array in (ids, mask):
+            array[row, :prompt] = np.roll(array[row, :prompt], -padding)
+    got = _run(path, replace(manifest, in_place_states=[]), replace(sample, ids=ids, mask=mask), _STEPS[:2])
+    error = _relative_errors(got, logits[:, prompt - 1 : prompt + 1]).max()
+    if not error <= _FLOAT.tolerance:
+        raise ExportError(
+            f"the graph for onnxruntime-genai disagrees with {MODEL_FILE}: relative error {error:.1e} in the "
+            "logits; --no-genai (genai=False) exports without it"
+        )
 
 
 def _leave_activations_unrounded(model: ir.Model) -> None:
@@ -98,24 +130,42 @@ def _leave_activations_unrounded(model: ir.Model) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def _by_row(got: Array, expected: Array, sample: Sample, summarise: Callable[[Array], Any]) -> list[float]:
-    rows = zip(_relative_errors(got, expected), sample.mask, strict=True)
-    return [float(summarise(errors[real == 1])) for errors, real in rows]
+def _judge(logits: Array, sample: Sample, bound: _Bound) -> tuple[float, list[str]]:
+    """The worst error that counts, and a line for each row that is excused.
 
-
-def _judge(errors: list[float], tolerance: float) -> float:
-    """The worst error. There are two rows of each kind, because a near tie in a router can spoil one."""
-    full = [error for error, padding in zip(errors, _PADDING, strict=True) if not padding]
-    padded = [error for error, padding in zip(errors, _PADDING, strict=True) if padding]
-    if not (min(full) <= tolerance and min(padded) <= tolerance):
-        raise ExportError(
-            f"the exported graph disagrees with the torch model: relative error {max(errors):.1e} "
-            f"in the logits, where {tolerance:g} is allowed"
+    A near tie lets a router choose otherwise, which spoils that position and every later one. So a row is
+    excused only if torch met one at the very position where the row first goes wrong.
+    """
+    worst, excuses, passed = 0.0, [], set()
+    all_errors = _relative_errors(logits, sample.stored)
+    for row, padding in enumerate(_PADDING):
+        errors, margins = all_errors[row, padding:], sample.margins[row, padding:]
+        if (error := float(bound.summarise(errors))) <= bound.tolerance:
+            worst = max(worst, error)
+            passed.add(padding > 0)
+            continue
+        first = int(np.argmax(errors > bound.tolerance))
+        if not (margins[first] <= bound.near_tie and np.isfinite(errors).all()):
+            _refuse(error, bound)
+        excuses.append(
+            f"The self-check excused row {row} from position {padding + first}, where two scores of a router "
+            f"differ by {margins[first]:.0e} of their size."
         )
-    return max(errors)
+    if passed != {False, True}:  # a full row and a padded one must vouch for the graph
+        _refuse(float(all_errors[sample.mask == 1].max()), bound)
+    return worst, excuses
 
 
-def _run(path: Path, manifest: Manifest, sample: Sample, optimise: bool = True) -> Array:
+def _refuse(error: float, bound: _Bound) -> NoReturn:
+    raise ExportError(
+        f"the exported graph disagrees with the torch model: relative error {error:.1e} "
+        f"in the logits, where {bound.tolerance:g} is allowed"
+    )
+
+
+def _run(
+    path: Path, manifest: Manifest, sample: Sample, lengths: Sequence[int] = _STEPS, optimise: bool = True
+) -> Array:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
@@ -125,12 +175,11 @@ def _run(path: Path, manifest: Manifest, sample: Sample, optimise: bool = True) 
     if manifest.quantize is None:
         # Weights then stay mapped, where packing would copy them.
         options.add_session_config_entry("session.disable_prepacking", "1")
-    cuts = np.cumsum(_STEPS)[:-1]
-    steps = zip(np.split(sample.ids, cuts, axis=1), np.split(sample.mask, cuts, axis=1), strict=True)
+    steps = [slice(*ends) for ends in pairwise([0, *accumulate(lengths)])]
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         decoder = Decoder(session, manifest.in_place_states, batch=len(sample.ids))
-        return np.concatenate([decoder.step(ids, mask, keep=0) for ids, mask in steps], axis=1)
+        return np.hstack([decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0) for new in steps])
     except Exception as error:  # onnxruntime's errors have no common base
         raise ExportError(f"the exported graph does not run: {first_line(error)}") from error
 

@@ -8,16 +8,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moespec import files
-from moespec.errors import MoespecError
-from moespec.generation.folder import DATA_FILE, MANIFEST_FILE, MODEL_FILE, read_manifest
+from moespec.generation.folder import DATA_FILE, MANIFEST_FILE, MODEL_FILE, README_FILE, read_manifest
+from moespec.generation.integrity import digest
 from .errors import ExportError
 
 _SEALS = (MODEL_FILE, MANIFEST_FILE)
-
-
-def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:
-    if taken := [name for name in names if (folder / name).exists()]:
-        raise ExportError(f"{folder} already has {taken[0]}; pass --overwrite (overwrite=True) to replace it")
+_TEMPLATES = "additional_chat_templates"
+# An export writes these, or its readers would take them for its own, or they are another model's weights.
+_MODEL_FILES = (
+    *_SEALS, DATA_FILE, "config.json", "generation_config.json", "genai_config.json", "genai.onnx",
+    "libmoespec.*", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "merges.txt", "chat_template.json", "chat_template.jinja",
+    f"{_TEMPLATES}/*", "model*.safetensors", "pytorch_model*.bin",
+)  # fmt: skip
+# A graph whose weights are in another file is far smaller.
+_LARGEST_GRAPH_BYTES = 1 << 28
 
 
 @contextmanager
@@ -28,24 +33,38 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """
     if folder.exists() and not folder.is_dir():
         raise ExportError(f"{folder} is a file, not a folder")
-    if not overwrite:
-        _refuse_to_overwrite(folder, [*_SEALS, DATA_FILE, "config.json"])
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
+            _replaceable(folder, overwrite, [])
             # An export that was killed leaves its stage, which may hold gigabytes.
             for left in folder.glob(f"{files.STAGE_PREFIX}*"):
                 shutil.rmtree(left, ignore_errors=True)
             with files.staged(folder, _SEALS) as stage:
                 yield stage
-                _make_room(stage, folder, overwrite)
+                for path in _replaceable(folder, overwrite, file_names(stage)):
+                    path.unlink(missing_ok=True)
+                with suppress(OSError):  # it is absent, or holds files that are not ours
+                    (folder / _TEMPLATES).rmdir()
     except OSError as error:
         raise ExportError(f"cannot write {folder}: {error.strerror or error}") from error
     finally:
         for path in created:
             with suppress(OSError):  # it is not empty: the export succeeded
                 path.rmdir()
+
+
+def file_names(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def has_foreign_readme(folder: Path) -> bool:
+    """A README that we did not write, or that was edited since, stays in place of ours."""
+    path = folder / README_FILE
+    if not path.is_file() or not (folder / MANIFEST_FILE).is_file():
+        return os.path.lexists(path)
+    return read_manifest(folder).digests.get(README_FILE) != digest(path)
 
 
 @contextmanager
@@ -63,9 +82,36 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _make_room(stage: Path, folder: Path, overwrite: bool) -> None:
+def _replaceable(folder: Path, overwrite: bool, arriving: list[str]) -> list[Path]:
+    """The files of the export in `folder`, in the order to remove them. Raises if others are in the way."""
+    ours = _earlier_export(folder, overwrite)
+    present = [path for pattern in _MODEL_FILES for path in folder.glob(pattern)]
+    present += [folder / name for name in arriving if os.path.lexists(folder / name)]
+    if foreign := [path for path in present if path not in ours]:
+        raise ExportError(
+            f"{foreign[0]} is not part of an export of moespec's, and --overwrite replaces nothing else; "
+            "export to another folder"
+        )
+    for path in folder.glob("*.onnx") if ours else ():
+        is_other_graph = path not in ours and path.is_file() and path.stat().st_size < _LARGEST_GRAPH_BYTES
+        if is_other_graph and DATA_FILE.encode() in path.read_bytes():
+            raise ExportError(
+                f"{path} reads {DATA_FILE}, and would be wrong with new weights; remove it first"
+            )
+    return ours
+
+
+def _earlier_export(folder: Path, overwrite: bool) -> list[Path]:
+    if not (folder / MANIFEST_FILE).exists():
+        return []
     if not overwrite:
-        _refuse_to_overwrite(folder, [*_SEALS, *(path.name for path in stage.iterdir())])
-    with suppress(MoespecError):
-        for name in (*reversed(_SEALS), *read_manifest(folder).files):
-            (folder / name).unlink(missing_ok=True)
+        raise ExportError(
+            f"{folder} already holds an export; pass --overwrite (overwrite=True) to replace it"
+        )
+    manifest = read_manifest(folder)
+    names = [*reversed(_SEALS), *manifest.files]
+    if not manifest.digests:  # format 1 did not list what was in a subfolder
+        names += [f"{_TEMPLATES}/{path.name}" for path in folder.glob(f"{_TEMPLATES}/*.jinja")]
+    if has_foreign_readme(folder):
+        names = [name for name in names if name != README_FILE]
+    return [files.inside(folder, str(Path(name).parent)) / Path(name).name for name in names]

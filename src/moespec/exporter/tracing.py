@@ -1,6 +1,8 @@
 """From a twin to an ONNX graph of one decoding step, with markers and without matrices."""
 
 import inspect
+import io
+from contextlib import redirect_stderr
 from typing import Any
 
 import onnx_ir as ir
@@ -94,7 +96,9 @@ def _capture(step: _Step, state: dict[str, Tensor]) -> torch.export.ExportedProg
     past = [torch.zeros(_state_shape(name, tensor, _BATCH, _PAST)) for name, tensor in state.items()]
     past_axes = [{0: free, 2: free} if grows(name) else {0: free} for name in state]
     axes = (*({0: free, 1: free} for _ in _TOKEN_INPUTS), past_axes)
-    program = torch.export.export(step, (*_token_inputs(_PAST), past), dynamic_shapes=axes, strict=False)
+    # When torch fails, it prints the whole graph so far.
+    with redirect_stderr(io.StringIO()):
+        program = torch.export.export(step, (*_token_inputs(_PAST), past), dynamic_shapes=axes, strict=False)
     _refuse_size_limits(program, type(step.model).__name__)
     _unsqueeze_as_real(program.graph_module)
     return program

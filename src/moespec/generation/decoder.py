@@ -1,6 +1,6 @@
 """Stepping an exported graph through a batch of sequences, and keeping its cache."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -8,7 +8,7 @@ import onnxruntime
 
 from moespec.errors import MoespecError
 from moespec.spec.tensors import Array
-from .folder import LOGITS_TO_KEEP, PAST_PREFIX, present_name
+from .folder import LOGITS_TO_KEEP, PAST_PREFIX, Manifest, present_name
 
 _TIME_AXIS = 2
 _SPARE_POSITIONS = 256
@@ -19,30 +19,35 @@ class Decoder:
 
     The cache entries named in `in_place_states` live in buffers with room to grow, which the graph
     appends to. Every other entry is handed from one step's output to the next step's input.
+    `manifest` gives the limits on positions, and `piece` is the most tokens of a row to feed at once.
     """
 
+    _ids: Array
+    _mask: Array
+    _carried: dict[str, onnxruntime.OrtValue]
+
     def __init__(
-        self, session: onnxruntime.InferenceSession, in_place_states: Collection[str] = (), batch: int = 1
+        self,
+        session: onnxruntime.InferenceSession,
+        in_place_states: Collection[str] = (),
+        batch: int = 1,
+        *,
+        manifest: Manifest | None = None,
+        piece: int | None = None,
     ) -> None:
         if batch < 1:
             raise MoespecError(f"a batch has at least one sequence; got {batch}")
-        self._session = session
+        self._session, self._in_place_states, self._batch = session, in_place_states, batch
+        self._limit = manifest and manifest.max_positions
+        self._short_contexts = manifest.short_contexts if manifest else []
+        # A graph of format 1 gives every row the angles of the longest.
+        self._rows_share_angles = manifest is not None and not manifest.digests
+        self._piece = piece
         self._vocabulary = session.get_outputs()[0].shape[-1]
-        self._binding = session.io_binding()
-        self._mask = np.zeros((batch, 0), np.int64)
-        self._capacity = 0
-        self._buffers: dict[str, Array] = {}
-        self._carried: dict[str, onnxruntime.OrtValue] = {}
-        for state in session.get_inputs():
-            if not state.name.startswith(PAST_PREFIX):
-                continue
-            sizes = [size if isinstance(size, int) else 0 for size in state.shape[1:]]
-            empty = np.zeros((batch, *sizes), np.float32)
-            if state.name in in_place_states:
-                self._buffers[state.name] = empty
-            else:
-                self._carried[state.name] = onnxruntime.OrtValue.ortvalue_from_numpy(empty)
-        self._bind_outputs()
+        inputs = (*session.get_inputs(), *session.get_overridable_initializers())
+        self._shapes = {each.name: each.shape for each in inputs}
+        self._states = [name for name in self._shapes if name.startswith(PAST_PREFIX)]
+        self._empty_cache()
 
     @property
     def length(self) -> int:
@@ -57,16 +62,74 @@ class Decoder:
         new_ids, new_mask = self._checked(ids, mask)
         if keep < 0:
             raise MoespecError(f"keep must be 0 or more; got {keep}")
-        whole_mask = np.concatenate([self._mask, new_mask], axis=1)
-        positions = np.maximum(whole_mask.cumsum(axis=1)[:, self.length :] - 1, 0)
-        self._reserve(whole_mask.shape[1])
+        all_ids, all_mask = np.hstack([self._ids, new_ids]), np.hstack([self._mask, new_mask])
+        lengths, total = all_mask.sum(axis=1), all_ids.shape[1]
+        if self._limit and lengths.max() > self._limit:
+            raise MoespecError(f"a sequence has {lengths.max()} tokens, and the model takes {self._limit}")
+        stages, first_end = self._stages(lengths), 0
+        if self._rows_share_angles and stages.min() != stages.max():
+            raise MoespecError("this export cannot run a short sequence beside a long one; export it again")
+        if (stages != self._stages(self._mask.sum(axis=1))).any():
+            # Every cached position now has other angles. The graph tells a long row by the positions
+            # of a step, so each row must be as long as it will count when the first piece ends.
+            self._empty_cache()
+            first_end = int((self._stages(all_mask.cumsum(axis=1)) < stages[:, None]).sum(axis=1).max()) + 1
 
-        feeds = {
-            "input_ids": new_ids,
-            "attention_mask": whole_mask,
-            "position_ids": positions,
-            LOGITS_TO_KEEP: np.array([keep], np.int64),
+        first_kept, kept = max(total - (keep or total), total - new_ids.shape[1]), []
+        while self.length < total:
+            end = min(max(self.length + (self._piece or total), first_end), total)
+            wanted = end - max(self.length, first_kept)
+            logits = self._run(all_ids[:, :end], all_mask[:, :end], max(wanted, 1))
+            kept += [logits] * (wanted > 0)
+        return kept[0] if len(kept) == 1 else np.concatenate(kept, axis=1)
+
+    def rewind_to(self, sequence: Sequence[int]) -> None:
+        """Keep as much of one row's cache as `sequence` starts with, and leave at least a token to feed."""
+        shared = min(self.length, len(sequence) - 1)
+        same = (self._ids[0, :shared] == sequence[:shared]) & (self._mask[0, :shared] == 1)
+        length = int(same.cumprod().sum())
+        if length == self.length:
+            return
+        # A recurrent state cannot forget, and a long sequence's angles are not a short one's.
+        has_fixed_state = any(isinstance(self._shapes[name][_TIME_AXIS], int) for name in self._states)
+        if has_fixed_state or self._stages(length) != self._stages(self._mask.sum()):
+            self._empty_cache()
+            return
+        self._carried = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(value.numpy()[:, :, :length].copy())
+            for name, value in self._carried.items()
         }
+        self._ids, self._mask = self._ids[:, :length], self._mask[:, :length]
+
+    def _stages(self, lengths: npt.ArrayLike) -> Array:
+        """How many of the model's short contexts each length is beyond."""
+        return np.asarray(np.searchsorted(self._short_contexts, lengths))
+
+    def _empty_cache(self) -> None:
+        self._binding = self._session.io_binding()
+        self._ids = self._mask = np.zeros((self._batch, 0), np.int64)
+        self._capacity = 0
+        self._buffers: dict[str, Array] = {}
+        self._carried = {}
+        for name in self._states:
+            sizes = [size if isinstance(size, int) else 0 for size in self._shapes[name][1:]]
+            empty = np.zeros((self._batch, *sizes), np.float32)
+            if name in self._in_place_states:
+                self._buffers[name] = empty
+            else:
+                self._carried[name] = onnxruntime.OrtValue.ortvalue_from_numpy(empty)
+        self._bind_outputs()
+
+    def _run(self, ids: Array, mask: Array, keep: int) -> Array:
+        """`ids` and `mask` are whole, from the first cached position."""
+        self._reserve(mask.shape[1])
+        feeds = {
+            "input_ids": np.ascontiguousarray(ids[:, self.length :]),
+            "attention_mask": np.ascontiguousarray(mask),
+            "position_ids": np.maximum(mask.cumsum(axis=1)[:, self.length :] - 1, 0),
+        }
+        if LOGITS_TO_KEEP in self._shapes:
+            feeds[LOGITS_TO_KEEP] = np.array([keep], np.int64)
         values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
         for name, value in (values | self._carried).items():
             self._binding.bind_ortvalue_input(name, value)
@@ -78,13 +141,12 @@ class Decoder:
 
         # Outputs come in the order in which they were first bound.
         logits, *states = self._binding.get_outputs()
-        self._carried = dict(zip(self._carried, states, strict=False))
-        self._mask = whole_mask
+        self._carried, self._ids, self._mask = dict(zip(self._carried, states, strict=False)), ids, mask
         return np.array(logits.numpy())
 
     def _checked(self, ids: npt.ArrayLike, mask: npt.ArrayLike | None) -> tuple[Array, Array]:
-        """onnxruntime would give logits for a negative id, and a quantised embedding for any id at all."""
-        tokens, batch = np.asarray(ids), len(self._mask)
+        """The graph's own guards have clumsier messages, and a graph of format 1 has none."""
+        tokens, batch = np.asarray(ids), self._batch
         if tokens.ndim != 2 or len(tokens) != batch or not tokens.size or tokens.dtype.kind not in "iu":
             raise MoespecError(
                 f"ids must be integers of shape [{batch}, 1 or more]; got {tokens.dtype} {list(tokens.shape)}"

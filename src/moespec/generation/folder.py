@@ -1,6 +1,6 @@
 """The exported folder as a stored format."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from moespec.documents import dump_json, read_json
@@ -9,10 +9,20 @@ from moespec.errors import MoespecError
 MANIFEST_FILE = "moespec.json"
 MODEL_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
+SETTINGS_FILE = "generation_config.json"
+README_FILE = "README.md"
 
 PAST_PREFIX = "past_key_values."
 PRESENT_PREFIX = "present."
 LOGITS_TO_KEEP = "logits_to_keep"
+
+
+@dataclass(frozen=True)
+class Digest:
+    size: int
+    sha256: str
+    spot_sha256: str
+    """Of a few blocks spread over the file, which are quick to read at every load."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +35,22 @@ class Manifest:
     block_size: int | None
     eos_token_ids: list[int]
     max_positions: int | None
-    short_context: int | None
-    """A longer sequence has other rotary angles at every position, so its cache must be made anew."""
+    short_context: int | list[int] | None
+    """A longer sequence has other rotary angles at every position, so its cache must be made anew.
+
+    It is a list only if the layers differ in it.
+    """
     vocab_size: int
     in_place_states: list[str]
     """Cache inputs that may share one oversized buffer with their output."""
-    files: list[str]
     versions: dict[str, str]
+    files: list[str] = field(default_factory=list)
+    digests: dict[str, Digest] = field(default_factory=dict)
+    """Format 1 has none."""
+
+    @property
+    def short_contexts(self) -> list[int]:
+        return [self.short_context] if isinstance(self.short_context, int) else self.short_context or []
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -45,7 +64,13 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         raise MoespecError(f"{folder} is not a finished export: it has no {MANIFEST_FILE}")
     document = read_json(path, "export")
-    return Manifest(**{field.name: document[field.name] for field in fields(Manifest)})
+    document["digests"] = {name: Digest(**each) for name, each in document.get("digests", {}).items()}
+    return Manifest(**{each.name: document[each.name] for each in fields(Manifest)})
+
+
+def export_of(model: Path) -> Path | None:
+    """The exported folder whose `model.onnx` this is, if it is one."""
+    return model.parent if model.name == MODEL_FILE and (model.parent / MANIFEST_FILE).is_file() else None
 
 
 def present_name(past_name: str) -> str:

@@ -3,18 +3,23 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal
 
 import onnxruntime
 
 from moespec.errors import MoespecError
 from moespec.runtime import session
 from .decoder import Decoder
-from .folder import DATA_FILE, MODEL_FILE, read_manifest
+from .folder import MODEL_FILE, read_manifest
+from .integrity import spot_check
 from .prompting import Vocabulary
 from .sampling import Sampler
+from .settings import Settings, check_settings, read_settings
+
+StopReason = Literal["end_token", "max_new_tokens", "context_full"]
 
 # Attention's scratch memory grows with the tokens fed at once, so a long prompt goes in pieces.
 _PREFILL_TOKENS = 1024
@@ -29,10 +34,16 @@ class Generation:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     """Spent on every token but the first, which the prefill gives."""
+    cached: int = 0
+    """Tokens of the prompt that were in the cache already."""
+    stop_reason: StopReason | None = None
 
 
 class TextModel:
-    """An exported folder, run with our kernels or, with `kernels=False`, by stock onnxruntime."""
+    """An exported folder, run with our kernels or, with `kernels=False`, by stock onnxruntime.
+
+    The kernels are the installed ones. A folder may come from anyone, so its own library is never loaded.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str], *, threads: int | None = None, kernels: bool = True
@@ -42,13 +53,15 @@ class TextModel:
         self._folder = Path(folder)
         self._threads, self._kernels = threads, kernels
         self.manifest = read_manifest(self._folder)
-        for name in (MODEL_FILE, DATA_FILE):
-            if not (self._folder / name).is_file():
-                raise MoespecError(f"{self._folder} has lost its {name}")
+        spot_check(self._folder, self.manifest)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._folder)
+        return Vocabulary(self._folder, self.manifest.eos_token_ids)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return read_settings(self._folder)
 
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:
@@ -70,34 +83,77 @@ class TextModel:
 
     def decoder(self, batch: int = 1) -> Decoder:
         """A fresh cache for `batch` sequences."""
-        return Decoder(self.session, self.manifest.in_place_states, batch)
+        states = self.manifest.in_place_states
+        return Decoder(self.session, states, batch, manifest=self.manifest, piece=_PREFILL_TOKENS)
 
-    def tokens(self, run: Generation, max_new_tokens: int, sampler: Sampler | None = None) -> Iterator[int]:
-        """Continue `run` until an end token (recorded, not yielded) or either limit on length."""
-        sequence, limit = [*run.prompt, *run.tokens], self.manifest.max_positions
+    def sampler(
+        self,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Sampler:
+        """One with the model's own settings, but for those that are given."""
+        own = _overridden(self.settings, temperature=temperature, top_k=top_k, top_p=top_p)
+        return Sampler(
+            own.temperature,
+            own.top_k,
+            own.top_p,
+            seed,
+            min_p=own.min_p,
+            typical_p=own.typical_p,
+            epsilon_cutoff=own.epsilon_cutoff,
+            eta_cutoff=own.eta_cutoff,
+        )
+
+    def tokens(
+        self,
+        run: Generation,
+        max_new_tokens: int,
+        sampler: Sampler | None = None,
+        *,
+        repetition_penalty: float | None = None,
+        decoder: Decoder | None = None,
+    ) -> Iterator[int]:
+        """Continue `run` until an end token (recorded, not yielded) or either limit on length.
+
+        The model's penalties and suppressed tokens apply under any sampler. A `decoder` from an earlier run
+        saves reading again what the two sequences start with.
+        """
+        sequence, limit, ends = (
+            [*run.prompt, *run.tokens],
+            self.manifest.max_positions,
+            self.manifest.eos_token_ids,
+        )
         if not sequence:
             raise MoespecError("the prompt is empty")
-        if limit is not None:
-            if len(run.prompt) > limit:
-                raise MoespecError(f"the prompt has {len(run.prompt)} tokens, and the model takes {limit}")
-            max_new_tokens = min(max_new_tokens, limit + 1 - len(sequence))
-        choose, decoder = sampler or Sampler(), self.decoder()
-        short = self.manifest.short_context
+        if limit is not None and len(run.prompt) > limit:
+            raise MoespecError(f"the prompt has {len(run.prompt)} tokens, and the model takes {limit}")
+        settings = _overridden(self.settings, repetition_penalty=repetition_penalty)
+        choose, decoder = sampler or self.sampler(), decoder or self.decoder()
+        decoder.rewind_to(sequence)
+        run.cached, run.stop_reason = min(decoder.length, len(run.prompt)), None
         for _ in range(max_new_tokens):
+            if limit is not None and len(sequence) > limit:
+                run.stop_reason = "context_full"
+                return
             start = time.perf_counter()
-            if short is not None and decoder.length <= short < len(sequence):
-                # The graph tells a long sequence by the positions of a step, so the first must be long too.
-                decoder = self.decoder()
-                logits = decoder.step([sequence[: short + 1]])
-            for first in range(decoder.length, len(sequence), _PREFILL_TOKENS):
-                logits = decoder.step([sequence[first : first + _PREFILL_TOKENS]])
-            token = choose(logits[0, -1])
+            logits = decoder.step([sequence[decoder.length :]])[0, -1]
+            token = choose(settings.adjust(logits, sequence, len(run.tokens), ends))
             if run.tokens:
                 run.decode_seconds += time.perf_counter() - start
             else:
                 run.prefill_seconds = time.perf_counter() - start
             run.tokens.append(token)
             sequence.append(token)
-            if token in self.manifest.eos_token_ids:
+            if token in ends:
+                run.stop_reason = "end_token"
                 return
             yield token
+        run.stop_reason = "max_new_tokens"
+
+
+def _overridden(settings: Settings, **options: Any) -> Settings:
+    given = {name: value for name, value in options.items() if value is not None}
+    check_settings(**given)
+    return replace(settings, **given)

@@ -1,5 +1,7 @@
-"""`moespec check`: the constraints that a model breaks."""
+"""`moespec check`: the constraints that a model breaks, and the files of an export that are damaged."""
 
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,16 +13,39 @@ from moespec.text import plain_text
 def command(
     model: Annotated[Path, typer.Argument(help="An ONNX file, or a folder that holds model.onnx.")],
 ) -> None:
-    """List each constraint that a model's moespec nodes break. Exits 1 if there is any.
+    """List each constraint that a model's moespec nodes break. Exits 1 if there is any problem.
 
-    External data is not read.
+    An export's files are also held to the digests in its manifest. Other external data is not read.
     """
+    from moespec.generation.folder import export_of
     from moespec.spec.onnx.check import check_model
     from moespec.spec.onnx.files import load_model, model_file
 
-    nodes = check_model(load_model(model_file(model)))
-    problems = [f"node {node.where} ({node.op}): {error}" for node in nodes for error in node.errors]
+    path = model_file(model)
+    problems = _damaged_files(folder) if (folder := export_of(path)) else []
+    # These come first, since a damaged graph may not load.
     for problem in problems:
         print(plain_text(problem))
-    print(f"moespec nodes: {len(nodes)}, problems: {len(problems)}")
-    raise typer.Exit(1 if problems else 0)
+    nodes = check_model(load_model(path))
+    broken = [f"node {node.where} ({node.op}): {error}" for node in nodes for error in node.errors]
+    for problem in broken:
+        print(plain_text(problem))
+    print(f"moespec nodes: {len(nodes)}, problems: {len(problems) + len(broken)}")
+    raise typer.Exit(1 if problems or broken else 0)
+
+
+def _damaged_files(folder: Path) -> list[str]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from moespec.generation.folder import read_manifest
+    from moespec.generation.integrity import differences
+
+    manifest, console = read_manifest(folder), Console(stderr=True)
+    if not manifest.digests:
+        print(
+            "This export is of format 1, which has no digests: its weights are not checked.", file=sys.stderr
+        )
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Reading files", total=sum(each.size for each in manifest.digests.values()))
+        return list(differences(folder, manifest, partial(progress.advance, task)))

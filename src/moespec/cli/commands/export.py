@@ -36,6 +36,10 @@ def command(
         typer.Option(help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="128"),
     ] = None,
     fuse: Annotated[bool, typer.Option(help="Use onnxruntime's own attention and rotary operators.")] = True,
+    genai: Annotated[
+        bool, typer.Option(help="Add what onnxruntime-genai needs, with this platform's library of kernels.")
+    ] = True,
+    tokenizer: Annotated[bool, typer.Option(help="Save the model's tokenizer with it.")] = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export in OUT_DIR.")] = False,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
@@ -44,7 +48,7 @@ def command(
     """Export a Mixture-of-Experts language model to ONNX, and check it against torch."""
     from rich.console import Console
 
-    console = Console(stderr=True)
+    console = Console(file=sys.stderr)
     with console.status("Importing torch") as status:
         from moespec.exporter import export
 
@@ -55,6 +59,8 @@ def command(
             quantize=quantize and quantize.value,
             block_size=block_size,
             fuse=fuse,
+            genai=genai,
+            tokenizer=None if tokenizer else False,
             overwrite=overwrite,
             trust_remote_code=trust_remote_code,
             progress=status.update if console.is_interactive else partial(print, file=sys.stderr),

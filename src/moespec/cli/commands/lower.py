@@ -17,8 +17,13 @@ def command(
 
     External data is shared when OUT is in the model's folder, and is otherwise copied to OUT.data.
     """
+    from moespec.generation.folder import export_of, read_manifest
+    from moespec.generation.integrity import spot_check
     from moespec.spec.onnx.files import model_file, rewrite
     from moespec.spec.onnx.functions import lower
 
-    for path in rewrite(model_file(model), out, lower, overwrite=overwrite):
+    source = model_file(model)
+    if folder := export_of(source):
+        spot_check(folder, read_manifest(folder))
+    for path in rewrite(source, out, lower, overwrite=overwrite):
         print(f"wrote {plain_text(str(path))}")

@@ -1,0 +1,75 @@
+"""Nodes that make a graph fail on input for which its logits would mean nothing.
+
+ONNX has no assertion. Each guard is a Reshape that cannot be done if its condition holds, and every runtime
+quotes the name of the node that failed. The name therefore says what is wrong.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+
+import onnx_ir as ir
+
+from moespec.generation.folder import LOGITS_TO_KEEP, PAST_PREFIX
+from .builder import Builder, fixed_size, inputs_by_name, rerouted
+from .cache import grows
+
+
+def add_guards(graph: ir.Graph, limit: int | None, short_contexts: list[int]) -> None:
+    refuse(Builder(graph, prefix="guard"), partial(_faults, limit, short_contexts))
+
+
+def refuse(op: Builder, faults: Callable[[Builder], Iterator[tuple[str, ir.Value]]]) -> None:
+    """`faults` makes the conditions, each with its description."""
+    ids = inputs_by_name(op.graph)["input_ids"]
+    with rerouted(ids) as stand_ins:
+        zeros = [_guard(op, fault, holds) for fault, holds in faults(op)]
+        # No layer runs, and so no cache is written, until every guard has passed.
+        stand_ins[ids] = op("Add", ids, op("Squeeze", reduce(partial(op, "Add"), zeros)))
+
+
+def _guard(op: Builder, fault: str, holds: ir.Value) -> ir.Value:
+    """A zero, unless the condition holds anywhere."""
+    count = op("ReduceSum", op("Cast", holds, to=ir.DataType.INT64), keepdims=0)
+    zero = op("Reshape", op.integers(0), op("Add", count, op.integers(1)))
+    node = zero.producer()
+    assert node is not None
+    node.name = f"bad input: {fault}"
+    return zero
+
+
+def _faults(limit: int | None, short_contexts: list[int], op: Builder) -> Iterator[tuple[str, ir.Value]]:
+    def outside(values: ir.Value, end: int) -> ir.Value:
+        return op("Or", op("Less", values, op.scalar(0)), op("GreaterOrEqual", values, op.scalar(end)))
+
+    inputs, vocabulary = inputs_by_name(op.graph), fixed_size(op.graph.outputs[0], 2)
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    yield f"a token id is outside the vocabulary of {vocabulary}", outside(ids, vocabulary)
+    yield "attention_mask holds something other than 0 and 1", outside(mask, 2)
+    yield f"{LOGITS_TO_KEEP} is negative", op("Less", inputs[LOGITS_TO_KEEP], op.scalar(0))
+
+    total = op("Shape", mask, start=1)
+    past = op("Sub", total, op("Shape", ids, start=1))
+    misfit = op("Less", past, op.scalar(0))
+    for name in [name for name in inputs if name.startswith(PAST_PREFIX) and grows(name)][:1]:
+        # A cache may be longer than the mask says, since it may be a buffer with room to grow.
+        misfit = op("Or", misfit, op("Greater", past, op("Shape", inputs[name], start=2, end=3)))
+    yield "attention_mask must have a column for each cached position and each new token", misfit
+
+    across = op.integers(1)
+    is_real = op("Slice", mask, past, total, across)
+    positions = op("Mul", inputs["position_ids"], is_real)
+    if limit is None:
+        yield "a position is negative", op("Less", positions, op.scalar(0))
+    else:
+        yield f"a position is outside the {limit} that the model takes", outside(positions, limit)
+
+    for short in short_contexts:
+        new = op("ReduceSum", is_real, across)
+        length = op("Add", op("ReduceMax", positions, across), op.scalar(1))
+        has_cache = op("Greater", op("ReduceSum", mask, across), new)
+        was_short = op("LessOrEqual", op("Sub", length, new), op.scalar(short))
+        stale = op("And", op("And", has_cache, was_short), op("Greater", length, op.scalar(short)))
+        yield (
+            f"a sequence grew past {short} tokens, which changes its cache; feed it again from the start",
+            stale,
+        )

@@ -1,0 +1,119 @@
+"""Messages, special tokens, and a cache that is kept from turn to turn."""
+
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+
+from moespec import MoespecError
+from moespec.generation import Chat, Decoder, Generation, TextModel, Vocabulary
+
+MESSAGES = [
+    {"role": "system", "content": "Be brief"},
+    {"role": "user", "content": "Grüß Gott"},
+    {"role": "assistant", "content": "Servus"},
+    {"role": "user", "content": "Wie bitte?"},
+]
+
+
+@pytest.fixture
+def letters(copy, edit):
+    """The export, made to write ASCII letters alone, which are spelled the same when they are read again."""
+    allowed = TextModel(copy).vocabulary.encode("abcdefghijklmnopqrstuvwxyz", chat=False)
+    edit(copy / "generation_config.json", suppress_tokens=sorted(set(range(257)) - set(allowed)))
+    return copy
+
+
+def answer_afresh(model, messages):
+    run = Generation(model.vocabulary.encode(messages))
+    return "".join(model.vocabulary.stream(run.prompt, model.tokens(run, 8)))
+
+
+def test_messages_and_tools_are_encoded_as_by_transformers(checkpoint, copy):
+    from transformers import AutoTokenizer
+
+    tokenizer, tools = AutoTokenizer.from_pretrained(checkpoint), [{"name": "größe"}]
+    plain = tokenizer.chat_template
+    tokenizer.chat_template = {"default": plain, "tool_use": "{{ tools | tojson }}" + plain}
+    tokenizer.save_pretrained(copy)
+    for given in (None, tools):
+        expected = tokenizer.apply_chat_template(MESSAGES, tools=given, add_generation_prompt=True)
+        assert Vocabulary(copy).encode(MESSAGES, tools=given) == expected.input_ids
+
+
+@pytest.mark.parametrize("messages", [[], ["Hello"], [{"role": "user", "text": "Hello"}], {"role": "user"}])
+def test_bad_messages(exported, messages):
+    with pytest.raises(MoespecError, match="message"):
+        Vocabulary(exported).encode(messages)
+
+
+def test_special_tokens_are_streamed_but_for_the_end_token(copy, edit):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(copy / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|tool_call|>", "<|end|>"])
+    tokenizer.save(str(copy / "tokenizer.json"))
+    edit(copy / "moespec.json", eos_token_ids=[tokenizer.token_to_id("<|end|>")])
+    vocabulary = TextModel(copy).vocabulary
+    tokens = vocabulary.encode("<|tool_call|>[]<|end|>", chat=False)
+    assert list(vocabulary.stream(vocabulary.encode("Hello"), tokens)) == ["<|tool_call|>", "[", "]"]
+
+
+def test_a_chat_reads_only_what_is_new(letters):
+    model = TextModel(letters)
+    chat = Chat(model, MESSAGES[:1])
+    first, seen = "".join(chat.reply("Hello", 8)), len(chat.last.prompt) + 7
+    second = "".join(chat.reply("And?", 8))
+    assert [message["content"] for message in chat.messages] == ["Be brief", "Hello", first, "And?", second]
+    assert (chat.last.cached, chat.last.stop_reason) == (seen, "max_new_tokens")
+    assert second == answer_afresh(model, chat.messages[:-1])
+
+    chat.messages[1:] = [{"role": "user", "content": "Help"}]
+    assert "".join(chat.reply(None, 8)) == answer_afresh(model, chat.messages[:2])
+    assert chat.last.cached == len(model.vocabulary.encode("<s>s:Be brief\nu:Hel", chat=False))
+
+
+def test_a_turn_that_fails_is_forgotten_and_one_cut_short_is_kept(letters):
+    chat = Chat(TextModel(letters))
+    with pytest.raises(MoespecError, match="the model takes 1500"):
+        list(chat.reply("a" * 2000))
+    pieces = chat.reply("Hello")
+    piece = next(pieces)
+    pieces.close()
+    assert [message["content"] for message in chat.messages] == ["Hello", piece]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize(
+    ("sequence", "kept"), [([1, 2, 9, 9], 2), ([1, 2, 3], 2), ([9], 0), ([1, 2, 3, 4, 5], 4)]
+)
+def test_a_rewound_cache_equals_a_fresh_one(exported, in_place, sequence, kept):
+    model = TextModel(exported)
+    decoder = model.decoder() if in_place else Decoder(model.session)
+    decoder.step([[1, 2, 3, 4]])
+    decoder.rewind_to(sequence)
+    assert decoder.length == kept
+    np.testing.assert_allclose(decoder.step([sequence[kept:]]), model.decoder().step([sequence]), atol=1e-4)
+
+
+def test_the_command_without_a_prompt_is_a_chat(letters, command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\ufeffHello\r\n\nAnd?".encode())))
+    code, out, err = command("generate", letters, "--system", "Be brief", "--max-new-tokens", 8)
+    chat = Chat(TextModel(letters), MESSAGES[:1])
+    assert (code, out.splitlines()) == (0, ["".join(chat.reply(text, 8)) for text in ("Hello", "And?")])
+    assert re.search(rf"\({chat.last.cached} cached\).*stopped at --max-new-tokens\n$", err)
+
+    (letters / "chat_template.jinja").unlink()
+    assert command("generate", letters)[2].startswith("moespec: a chat needs the model's chat template")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_takes_a_file_of_messages(letters, command, tmp_path, encoding):
+    path, expected = tmp_path / "messages.json", answer_afresh(TextModel(letters), MESSAGES) + "\n"
+    for messages, prompt in ((MESSAGES, []), (MESSAGES[:3], ["Wie bitte?"])):
+        path.write_text(json.dumps(messages, ensure_ascii=False), encoding)
+        assert command("generate", letters, *prompt, "--messages", path, "--max-new-tokens", 8)[1] == expected
+    path.write_text("[{},]", encoding)
+    assert f"{path} is not JSON" in command("generate", letters, "--messages", path)[2]

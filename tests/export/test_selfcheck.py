@@ -1,0 +1,85 @@
+"""A wrong row is excused only by a near tie where it goes wrong. test_refusals.py has wrong graphs."""
+
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+
+from moespec import MoespecError
+from moespec.generation import read_manifest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+pytest.importorskip("onnxscript")
+
+from moespec.exporter import selfcheck  # noqa: E402
+from moespec.exporter.ties import Margins  # noqa: E402
+from moespec.exporter.twin import Twin  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def sample(torch_model):
+    return selfcheck.draw_sample(Twin(torch_model), {}, 257)
+
+
+def checked(folder, sample, wrong_rows, ties):
+    """The rows go wrong at position 12."""
+    stored, margins = sample.stored.copy(), np.ones_like(sample.margins)
+    stored[wrong_rows, 12:] *= 1.1
+    for row, position in ties:
+        margins[row, position] = 1e-6
+    changed = dataclasses.replace(sample, stored=stored, margins=margins)
+    return selfcheck.check(folder, read_manifest(folder), changed)
+
+
+@pytest.mark.parametrize(
+    ("wrong_rows", "ties"),
+    [
+        ([0, 2], []),
+        ([3], []),
+        ([0], [(1, 12)]),
+        ([0], [(0, 11), (0, 13)]),
+        ([0, 2], [(0, 12)]),
+        ([0, 1], [(0, 12), (1, 12)]),  # no full row is left
+    ],
+)
+def test_a_wrong_row_fails(exported, sample, wrong_rows, ties):
+    with pytest.raises(MoespecError, match="disagrees with the torch model"):
+        checked(exported, sample, wrong_rows, ties)
+
+
+def test_a_near_tie_excuses_its_row_and_is_reported(exported, sample):
+    result = checked(exported, sample, [0, 2], [(0, 12), (2, 12)])
+    assert result.error < 1e-5
+    assert [note.split(",")[0] for note in result.notes] == [
+        f"The self-check excused row {row} from position 12" for row in (0, 2)
+    ]
+
+
+def test_the_margins_are_those_of_the_models_router(torch_model, sample):
+    scores = []
+    router = next(module for name, module in torch_model.named_modules() if name.endswith("router"))
+    with router.register_forward_hook(lambda _, inputs, __: scores.append(inputs[0] @ router.weight.T)):
+        torch_model(torch.tensor(sample.ids[:1]))
+    ordered = scores[0].reshape(16, -1).sort(descending=True).values
+    gaps = (ordered[:, 1] - ordered[:, 2]) / ordered[:, [0, 2]].abs().amax(1)
+    np.testing.assert_allclose(sample.margins[0], gaps, atol=1e-4)
+
+
+def test_scores_that_a_mask_made_equal_are_no_tie():
+    scores = torch.tensor(
+        [[0.5, 0.0, 0.0], [1.0, -torch.inf, -torch.inf], [0.9, 0.001, 0.0009], [0.4, 0.3, 0.3]]
+    )
+    with Margins(2, 2) as margins:
+        scores.topk(2)
+    np.testing.assert_allclose(margins.smallest.flatten(), [np.inf, np.inf, 0.1, 0], atol=1e-5)
+
+
+def test_a_wrong_graph_for_genai_fails(copy, sample):
+    model = onnx.load(copy / "genai.onnx", load_external_data=False)
+    [attention] = [node for node in model.graph.node if node.op_type == "GroupQueryAttention"]
+    next(each for each in attention.attribute if each.name == "scale").f *= 2
+    onnx.save(model, copy / "genai.onnx")
+    with pytest.raises(MoespecError, match="the graph for onnxruntime-genai disagrees"):
+        selfcheck.check(copy, read_manifest(copy), sample)
