@@ -1,18 +1,20 @@
 """The families that differ most. benchmarks/export/families.py runs them all."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
 import moespec
-from moespec.generation import Generation, TextModel, text
 from moespec.spec.onnx import graphs
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
+from support.genai import genai_error  # noqa: E402
 from support.tiny_models import compare, tiny_model  # noqa: E402
 
 LONGROPE = {
@@ -64,24 +66,8 @@ def test_a_family_matches_torch(family, settings, router, experts, other_ops, tm
     assert experts.items() <= attrs["Experts"].items()
     assert router.items() <= attrs["TopKRouter"].items() if router else "TopKRouter" not in attrs
     assert other_ops <= attrs.keys()
-
-
-def test_generation_follows_rotary_angles_that_change_with_the_length(tmp_path, monkeypatch):
-    model = tiny_model("phimoe", num_hidden_layers=1, rope_parameters=LONGROPE)
-    moespec.export(model, tmp_path)
-    monkeypatch.setattr(text, "_PREFILL_TOKENS", 16)
-    seen = []
-
-    def choose(logits):
-        seen.append(logits)
-        return int(logits.argmax())
-
-    for length in (63, 90):  # one grows past the switch at 64, and one starts beyond it
-        run = Generation(list(range(1, 1 + length)))
-        list(TextModel(tmp_path).tokens(run, 4, choose))
-        for count, logits in enumerate(seen[-4:]):
-            expected = model(torch.tensor([run.prompt + run.tokens[:count]])).logits[0, -1]
-            torch.testing.assert_close(torch.tensor(logits), expected, rtol=0, atol=1e-4)
+    if find_spec("onnxruntime_genai"):
+        assert genai_error(model, tmp_path) < 1e-4
 
 
 def test_a_loaded_model_comes_back_unchanged(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moespec
-from moespec.generation import Decoder, Generation, TextModel
+from moespec.generation import Decoder, Generation, TextModel, text
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -61,6 +61,16 @@ def test_a_sequence_grows_past_the_short_context(model, export, steps, piece):
         logits = decoder.step([TOKENS[end - length : end]], keep=0)[0]
         assert len(logits) == length
         assert_matches(model, logits, TOKENS[:end])
+
+
+@pytest.mark.parametrize("length", [23, 40])  # one grows past the short context, and one starts beyond it
+def test_generation_follows_angles_that_change_with_the_length(model, export, monkeypatch, length):
+    monkeypatch.setattr(text, "_PREFILL_TOKENS", 16)
+    run, seen = Generation(TOKENS[:length]), []
+    list(export.tokens(run, 4, lambda logits: seen.append(logits) or int(logits.argmax())))
+    assert len(seen) == 4
+    for count, logits in enumerate(seen):
+        assert_matches(model, logits[None], run.prompt + run.tokens[:count])
 
 
 def test_a_short_row_beside_a_long_one_is_as_it_is_alone(model, export):
