@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from moespec import OPSET_VERSION
 from moespec.conformance.cases import suite
 from moespec.spec.counterexamples import example
 from moespec.spec.registry import operators
@@ -77,10 +78,18 @@ def test_experts_run_pipelined_on_tensor_cores_without_waiting_for_the_host(laun
 
 
 @pytest.mark.parametrize(
-    ("name", "scheme", "tokens"),
-    [("int8", "none", 512), ("int4", "none", 1), ("mxfp8", "none", 1), ("nvfp4", "nvfp4", 4096)],
+    ("architecture", "name", "scheme", "tokens"),
+    [
+        (80, "int4", "none", 4096),
+        (80, "nvfp4", "nvfp4", 1),
+        (90, "int8", "none", 512),
+        (90, "mxfp8", "none", 1),
+        (90, "mxfp4", "mxfp4", 4096),
+    ],
 )
-def test_weights_are_decoded_on_their_way_to_16_bit_tensor_cores(launches, name, scheme, tokens):
+def test_weights_are_decoded_on_their_way_to_16_bit_tensor_cores(
+    launches, architecture, name, scheme, tokens
+):
     found = launches("QuantizedExperts", *quantized_signature(experts(tokens, "float16"), name, scheme))
     for launch in products(found):
         assert uses(launch, "mma", "f32.f16")
@@ -133,8 +142,9 @@ def test_dispatch_ffn_combine_runs_on_integer_tensor_cores(launches, transposed,
 
 @pytest.mark.parametrize("tf32", [False, True])
 def test_float32_products_are_ieee_unless_tf32_is_declared(launches, tf32):
-    for launch in products(launches("Experts", experts(512, "float32"), {}, tf32)):
-        assert uses(launch, "mma", "tf32") == uses(launch, "mma") == tf32
+    signature = {"rows": ("float32", (4096, HIDDEN)), "weights": ("float32", (EXPERTS, INNER, HIDDEN))}
+    _, launch = launches("RaggedMatMul", signature | {"counts": ("int64", (EXPERTS,))}, {"transB": 1}, tf32)
+    assert uses(launch, "mma", "tf32") == uses(launch, "mma") == tf32
 
 
 def test_neither_attributes_nor_the_number_of_tokens_cause_a_compilation(launches):
@@ -149,39 +159,44 @@ def test_neither_attributes_nor_the_number_of_tokens_cause_a_compilation(launche
     assert launches("Experts", experts(32), {}) == launches("Experts", experts(17) | biases, attrs)
 
 
-def test_sizes_of_one_compile_although_triton_turns_them_into_constants(launches):
-    one, ids = ("float32", (1, 1)), ("int32", (1, 1))
+def unusual_calls():
+    """They have steps that only some inputs need, and sizes of 1, which Triton turns into constants."""
+    one, ids, byte = ("float32", (1, 1)), ("int32", (1, 1)), ("uint8", (1, 1))
     int8 = {"weight1": ("int8", (1, 1, 2)), "weight2": ("int8", (1, 1, 1)), "scale1": ("float32", (1, 2))}
-    found = launches("Dispatch", {"x": one, "ids": ids}, {"num_experts": 1}) + launches(
-        "DispatchFFNCombine",
-        {"x": one, "expert_idx": ids, "scale2": one, "probs": one, **int8},
-        {"max_output_size": 1},
-    )
-    assert {"_scatter_rows", "_quantize_rows", "_combine"} <= {launch.kernel for launch in found}
-
-
-def steps_of_some_calls():
-    """Calls that launch the kernels which an operator needs only for some inputs."""
+    stored = {"weights": ("uint8", (1, 1, 1)), "scales": ("float32", (1, 1, 1)), "counts": ("int64", (1,))}
     routed = {"expert_map": ("int32", (EXPERTS,)), "gamma": ("float32", (EXPERTS, HIDDEN))}
-    codes = {"rows": ("uint8", (1, 1)), "weights": ("uint8", (1, 1, 1)), "scales": ("float32", (1, 1, 1))}
-    codes |= {"counts": ("int64", (1,)), "row_scales": ("float32", (1, 1))}
-    return [
-        ("Experts", experts(1) | routed, {"norm_epsilon": 1.0, "gate_softcap": 1.0}),
-        ("QuantizedExperts", *quantized_signature(experts(4096), "fp8_block", "fp8_block")),
-        ("QuantizedRaggedMatMul", codes, {"bits": 8, "activation_scheme": "int8_token"}),
-        ("TopKRouter", {"logits": ("float16", (1, 1)), "given_ids": ("int32", (1, 1))}, {"k": 1}),
-    ]
+    return {
+        "TopKRouter": [({"logits": one, "given_ids": ids}, {"k": 1})],
+        "Dispatch": [({"x": one, "ids": ids}, {"num_experts": 1})],
+        "Experts": [(experts(1) | routed, {"norm_epsilon": 1.0, "gate_softcap": 1.0})],
+        "QuantizedRaggedMatMul": [
+            (stored | {"rows": one}, {"bits": 8, "activation_scheme": "fp8_token"}),
+            (
+                stored | {"rows": byte, "row_scales": one},
+                {"bits": 8, "activation_scheme": "int8_token", "out_type": "float32"},
+            ),
+        ],
+        "DispatchFFNCombine": [
+            ({"x": one, "expert_idx": ids, "scale2": one, "probs": one, **int8}, {"max_output_size": 1})
+        ],
+    }
 
 
 def test_every_kernel_compiles(launches):
     """One call an operator, or with MOESPEC_COMPILE_TIER set, every variant that this tier launches too."""
-    tier, calls = os.environ.get("MOESPEC_COMPILE_TIER"), steps_of_some_calls()
+    tier = os.environ.get("MOESPEC_COMPILE_TIER")
+    calls = [(op, *call) for op, each in unusual_calls().items() for call in each]
     if tier:
         # An unpadded GateDispatchPartial launches what a padded one does, but reads its number of rows back.
-        cases = [case for case in suite(tier) if not case.breaks and case.attrs.get("use_pad", 1)]
+        cases = [
+            case
+            for case in suite(tier, opset=OPSET_VERSION)
+            if not case.breaks and case.attrs.get("use_pad", 1)
+        ]
         calls += [(case.op, case.signatures()[0], dict(case.attrs)) for case in cases]
     for op in operators():
-        if op.name not in ("Experts", "QuantizedExperts", "QuantizedRaggedMatMul"):
+        # These have their products compiled above.
+        if op.name not in ("Experts", "QuantizedExperts", "QuantizedRaggedMatMul", "DispatchFFNCombine"):
             inputs, attrs = example(op.name, attrs={"use_pad": 1} if "use_pad" in op.attributes else {})
             calls.append(
                 (op.name, {name: (each.dtype.name, each.shape) for name, each in inputs.items()}, attrs)

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.skipif(
     not (find_spec("torch") and find_spec("triton")), reason="needs the extra cuda"
 )
 
+GRID_OPERATORS = ["AlltoAllAllGatherBatchMatMul", "BatchMatMulReduceScatterAlltoAll"]
+
 
 @pytest.fixture(scope="module")
 def process():
@@ -38,16 +40,27 @@ def assert_passes(process, op, inputs, attrs):
 
 def test_the_quick_tier_passes_and_certifies_no_gpu(tmp_path):
     backend = f"{devices.__file__}:StrictInterpreterBackend"
-    done = devices.moespec(
-        "certify", "--backend", backend, "--tier", "quick", "--timeout", 600, "--out", tmp_path
-    )
+    options = "--tier", "quick", "--max-ranks", 2, "--timeout", 600
+    done = devices.moespec("certify", "--backend", backend, *options, "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     report = devices.report_in(tmp_path)
     passed = [case for case in report["cases"] if case["status"] == "passed"]
-    assert {case["op"] for case in passed} == set(CudaBackend.supports)
-    assert {case["ranks"] for case in passed} == {1, 2, 4}
+    assert {case["op"] for case in passed} == set(CudaBackend.supports) - set(GRID_OPERATORS)
+    assert {case["ranks"] for case in passed} == {1, 2}
     assert report["backend"]["simulated"]
     assert "no GPU" in report["backend"]["device"]["device"]
+
+
+@pytest.mark.parametrize("op", GRID_OPERATORS)
+@pytest.mark.parametrize(("dtype", "transposed"), [("float16", 0), ("bfloat16", 1)])
+def test_a_grid_operator_agrees_with_the_plain_one_on_a_grid_of_one(process, op, dtype, transposed):
+    """Their exchange is the same code, which the torch backend's quick tier runs on four ranks."""
+    random = np.random.default_rng(0)
+    shapes = {"x": (3, 37, 48), "weight": (3, 80, 48) if transposed else (3, 48, 80), "bias": (3, 80)}
+    inputs = {name: random.integers(-2, 3, shape).astype(dtype) for name, shape in shapes.items()}
+    ours, plain = process.submit(devices.run_on_a_grid_of_one, op, inputs, transposed).result()
+    np.testing.assert_equal(ours, plain)
+    assert all(each.shape == (3, 37, 80) and each.any() for each in ours.values())
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from unittest import mock
 import numpy as np
 
 from moespec.backends.cuda import CudaInterpreterBackend
+from moespec.backends.torch import TorchBackend
 from moespec.spec.registry import operator
 from moespec.spec.tensors import dtype_of
 
@@ -185,6 +186,19 @@ def interpret_on_zeros(*call):
 
     with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
         return interpret(*call)
+
+
+def run_on_a_grid_of_one(op, inputs, transposed):
+    """The outputs of the Triton kernels and of the plain ones."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    attrs = {"group_ep": "all", "group_tp": "all", "ep_world_size": 1, "tp_world_size": 1}
+    backends = StrictInterpreterBackend(), TorchBackend("cpu")
+    for backend in backends:
+        backend.groups = {"all": dist.group.WORLD}
+    return [backend.run(op, inputs, attrs | {"transpose_weight": transposed}) for backend in backends]
 
 
 def run_planted_fault(fault):

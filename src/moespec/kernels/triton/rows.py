@@ -71,7 +71,7 @@ def _combine(
 ) -> None:
     """Keys from `low` to `high` have a row. One below -1, or from `known` on, makes its token NaN.
 
-    Combine does not read the index of a slot whose weight is 0. Experts, which goes `by_slot`, reads every id.
+    Combine ignores the index of a slot whose weight is 0. Experts, which goes `by_slot`, reads every id.
     """
     token, column = _tile(width, ROWS, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
