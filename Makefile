@@ -5,7 +5,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-ALL_EXTRAS := test,lint,export,cuda,mpi
+ALL_EXTRAS := test,lint,export,genai,cuda,mpi
 # mypy reads the types of every extra.
 EXTRAS ?= $(if $(filter lint,$(MAKECMDGOALS)),$(ALL_EXTRAS),test)
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile

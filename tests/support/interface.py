@@ -16,7 +16,7 @@ from typer.main import get_command
 
 import moespec
 from moespec.cli.main import build_app
-from moespec.spec.registry import operators
+from moespec.spec.registry import operators, versions
 
 PAGE = Path(__file__).parents[2] / "docs" / "interface.md"
 # Their imports need torch or Triton.
@@ -94,7 +94,12 @@ def operator_promises():
         yield (subject := f"{op.domain}::{op.name}")
         for verb, tensors in (("takes", op.inputs), ("gives", op.outputs)):
             for place, (name, tensor) in enumerate(tensors.items()):
-                yield from (f"{subject} {verb} {name} {layout} in place {place}" for layout in tensor.layouts)
+                # A later opset may word a shape more generally. tests/opsets holds it to the earlier calls.
+                earlier = ((each.inputs | each.outputs).get(name) for each in versions(op.name))
+                layouts = {str(layout) for each in earlier if each for layout in each.layouts}
+                yield from (
+                    f"{subject} {verb} {name} {layout} in place {place}" for layout in sorted(layouts)
+                )
                 yield from (f"{subject} {verb} {name} as {dtype}" for dtype in tensor.dtypes)
                 if not tensor.optional:
                     yield f"{subject} needs {name}"

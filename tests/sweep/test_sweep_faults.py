@@ -91,7 +91,7 @@ def test_a_right_kernel_passes(cases, config):
 
 
 def test_a_kernel_that_does_not_quantise_its_activations_fails(cases):
-    for case in cases("T1", "T3", "past96", **SCHEMES[0]):
+    for case in cases("T16", "past96", **SCHEMES[0]):
         assert checked(case, activation_scheme="none").result.cause == "wrong"
 
 
