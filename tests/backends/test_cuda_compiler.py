@@ -159,6 +159,14 @@ def test_neither_attributes_nor_the_number_of_tokens_cause_a_compilation(launche
     assert launches("Experts", experts(32), {}) == launches("Experts", experts(17) | biases, attrs)
 
 
+def test_the_router_s_logarithm_is_not_the_coarse_one(launches):
+    """That one's error is absolute, and would be most of a small softplus."""
+    [(signature, attrs)] = unusual_calls()["TopKRouter"]
+    [launch] = launches("TopKRouter", signature, attrs)
+    assert uses(launch, "sqrt.rn")
+    assert not uses(launch, "lg2.approx")
+
+
 def unusual_calls():
     """They have steps that only some inputs need, and sizes of 1, which Triton turns into constants."""
     one, ids, byte = ("float32", (1, 1)), ("int32", (1, 1)), ("uint8", (1, 1))

@@ -285,9 +285,10 @@ def grouped_matmul(
     aligned = depth % (16 * per_byte) == 0 and width % 16 == 0
     activation = then or Activation("relu", "none")
     capped = bool(activation.gate_softcap or activation.up_softcap)
-    tile = matmul_tile(
-        groups.rows_per_expert, depth, values, aligned=aligned, crowded=bool(element) or capped
-    )
+    # No FP8 tile has more than 128 columns, so in these formats its gates share a scale, and so do its ups.
+    shared_scale = fp8 and weights.block_rows != 1
+    crowded = capped or (element != "" and not shared_scale)
+    tile = matmul_tile(groups.rows_per_expert, depth, values, aligned=aligned, crowded=crowded)
     if fp8:
         # A step's sum is scaled as a whole, so it must not straddle two blocks.
         tile = tile._replace(depth=min(size for size in (tile.depth, weights.block_size, rows.block) if size))
@@ -332,8 +333,7 @@ def grouped_matmul(
         PER_BYTE=per_byte,
         BLOCK=weights.block_size,
         ROW_BLOCK=rows.block,
-        # No FP8 tile has more than 128 columns, so all of its gates lie in one block, and all of its ups.
-        SHARED_SCALE=fp8 and weights.block_rows != 1,
+        SHARED_SCALE=shared_scale,
         DEPTH_CONTIGUOUS=matrices.is_contiguous(),
         ALIGNMENT=16 if aligned else 1,
         PRECISION="tf32" if tf32 else "ieee",

@@ -24,10 +24,11 @@ def matmul_tile(
 ) -> Tile:
     """All but the largest fit the 99 KiB of shared memory that every GPU since sm_80 gives a program.
 
-    A `crowded` product needs registers for more than its sums: to decode weights, or for soft caps.
+    A `crowded` product needs registers for more than its sums: to decode weights, for a scale in each
+    column of an FP8 tile, or for soft caps.
     """
     if operand.dtype == torch.float8_e4m3fn:
-        return _fp8_tile(rows_per_expert, aligned=aligned)
+        return _fp8_tile(rows_per_expert, aligned=aligned, crowded=crowded)
     if not aligned:
         # Loads go element by element and cannot be pipelined, so a larger tile would only spill registers.
         return Tile(32, 64, 32, 4, 2)
@@ -36,9 +37,9 @@ def matmul_tile(
         # Reading the weights is the cost: narrow tiles spread it over the GPU, deep ones keep it in flight.
         return Tile(16, 64, 32, 4, 3) if size == 4 else Tile(16, 64, 256 // size, 4, 4)
     if size == 4:
-        return Tile(64, 64, 32, 4, 3)
+        return Tile(64, 64, 32, 8, 3)
     if rows_per_expert <= 64:
-        return Tile(64, 128, 128 // size, 4, 4)
+        return Tile(64, 128, 128 // size, 8 if crowded else 4, 4)
     if size == 1 or crowded or not is_hopper(operand.device):
         return Tile(128, 128, 128 // size, 8, 3)
     if depth >= 1024:
@@ -47,13 +48,13 @@ def matmul_tile(
     return Tile(128, 128, 64, 4, 3)
 
 
-def _fp8_tile(rows_per_expert: float, *, aligned: bool) -> Tile:
+def _fp8_tile(rows_per_expert: float, *, aligned: bool, crowded: bool) -> Tile:
     """Hopper's FP8 instruction takes 64 rows at least. A step's sum and the total both need registers."""
     if not aligned:
         return Tile(64, 32, 32, 4, 2)
     if rows_per_expert <= 64:
-        return Tile(64, 64 if rows_per_expert <= 12 else 128, 128, 4, 4)
-    return Tile(128, 128, 128, 8, 3)
+        return Tile(64, 64 if crowded or rows_per_expert <= 12 else 128, 128, 4, 4)
+    return Tile(128, 64 if crowded else 128, 128, 8, 3)
 
 
 def whole_row_tile(width: int) -> dict[str, int]:
