@@ -28,8 +28,7 @@ ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 2
 """With fewer degrees of freedom, one witness says little about another kernel, and needs a margin."""
 SCALE_MARGIN = 4
 """Its common factor is only one figure, and so always needs a margin."""
-WAYS_TRIED = 3
-"""Beside the golden way, and only if that does not fit."""
+LARGE_ELEMENTS = 2**20
 _LOST = "this token has lost its result, which is no larger than its permitted error; scale the data up"
 _BY_TOKEN = ("token variance", "outlier")
 
@@ -51,8 +50,8 @@ class Bounded:
     model: Callable[[Arithmetic, slice], Iterable[Estimate]]
     exact: bool
     depth: int
-    large: bool
-    """So large that a failure must not take many more passes over the call."""
+    size: int
+    """The elements of its weights and intermediates."""
     suite: int
     probe: Probe | None
     places: Array | None
@@ -65,30 +64,35 @@ class Bounded:
     _others: dict[Way, "Bounded"] = field(default_factory=dict, init=False)
     _worst_token: int = field(default=0, init=False)
 
+    @property
+    def large(self) -> bool:
+        """So large that a failure must not take many more passes over the call."""
+        return self.size > LARGE_ELEMENTS
+
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         output = outputs[self.rank][self.output]
         if len(self.ways) < 2 or self.exact or not self.count:
             return self._verdict(output)
-        return self._in_the_best_way(output)
+        check, verdict = self.in_the_kernels_way(output)
+        return verdict if verdict.passed else check._verdict(output)
 
-    def _in_the_best_way(self, output: Array) -> Verdict:
-        """No witness runs until it is known which way the kernel took."""
+    def in_the_kernels_way(self, output: Array) -> tuple["Bounded", Verdict]:
+        """A way that passes within the plain limits, or else the nearest. The search raises no limit."""
         if (verdict := self._verdict(output, hasty=True)).passed:
-            return verdict
+            return self, verdict
         samples = [self._near(self._worst_token, output)[1]] if self.large else self.blocks
 
         @cache
         def distance(way: Way) -> float:
             return sum(self._in(way)._distance(output, rows) for rows in samples)
 
-        ranked = sorted(descend(self.ways, distance) if self.large else self.ways, key=self.ways.index)
-        ranked.sort(key=distance)
-        # A way that is much further off than the nearest is not the one that the kernel took.
-        near = [way for way in ranked if distance(way) <= 2 * distance(ranked[0])]
-        for way in [way for way in near if way != self.ways[0]][: 1 if self.large else WAYS_TRIED]:
-            if (verdict := self._in(way)._verdict(output, hasty=True)).passed:
-                return verdict
-        return self._in(ranked[0])._verdict(output)
+        # Little data can lie nearest to the wrong way, so as many are tried as cost one large call.
+        tries = max(1, LARGE_ELEMENTS // self.size)
+        ranked = sorted(self.ways if tries > 3 else descend(self.ways, distance), key=distance)
+        for way in ranked[:tries]:
+            if way != self.ways[0] and (verdict := self._in(way)._verdict(output, hasty=True)).passed:
+                return self._in(way), verdict
+        return self._in(ranked[0]), verdict
 
     def _in(self, way: Way) -> "Bounded":
         if way == self.ways[0]:

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 from moespec.spec.tensors import Array, Attrs, Tensors
 from .arithmetic import Arithmetic
-from .bounded import Bounded
+from .bounded import LARGE_ELEMENTS, Bounded
 from .comparisons import blocks
 from .estimate import Estimate
 from .evidence import Probe
 from .float_types import float_type
 from .ways import Way
-
-LARGE_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class JudgedCall:
         ``places`` gives the output's row for each token, if they are not its first rows.
         """
         arithmetic = self.arithmetic(like if stored_like is None else stored_like, liberties.fp8_run)
-        large = weights + count * cost > LARGE_ELEMENTS
+        size = weights + count * cost
         inexact = (
             arithmetic.tf32 or arithmetic.fp8_run or any(w.weighting.place == "h" for w in liberties.ways)
         )
@@ -90,10 +88,10 @@ class JudgedCall:
             model,
             self.exact and not inexact,
             depth,
-            large,
+            size,
             self.suite,
             probe,
             places,
             liberties.ways,
-            ("tf32",) * (depth > 0 and not large) + liberties.cures,
+            ("tf32",) * (depth > 0 and size <= LARGE_ELEMENTS) + liberties.cures,
         )

@@ -24,12 +24,12 @@ class Way(NamedTuple):
     """An exact tie goes to the even code (0), away from zero (1) or toward it (-1)."""
 
 
-def descend(ways: Sequence[Way], distance: Callable[[Way], float]) -> set[Way]:
-    """The ways that are met in settling one choice after the other. The nearest of all is among them."""
+def descend(ways: Sequence[Way], distance: Callable[[Way], float]) -> list[Way]:
+    """The ways that are met in settling one choice after the other."""
     nearest, met = ways[0], set[Way]()
     for choice in range(len(nearest)):
         others = nearest[:choice], nearest[choice + 1 :]
         line = [way for way in ways if (way[:choice], way[choice + 1 :]) == others]
         nearest = min(line, key=distance)
         met.update(line)
-    return met
+    return [way for way in ways if way in met]

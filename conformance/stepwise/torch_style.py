@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from moespec.spec.tensors import Array
+from .codes import E4M3, CodeType
 from .styles import ALL_ROUNDINGS, Style
 
 
@@ -23,6 +24,15 @@ class TorchStyle(Style):
     def sigmoid(self, z: Array, *, coarse: bool = False) -> Array:
         # torch.sigmoid rounds a tensor's last few elements differently, which breaks exact ties.
         return (1 + torch.tensor(-z).exp()).reciprocal().numpy()
+
+    def tanh(self, z: Array) -> Array:
+        return torch.tensor(z).tanh().numpy()
+
+    def nearest_levels(self, quotients: Array, kind: CodeType) -> Array:
+        """torch has no cast to E2M1."""
+        if kind is not E4M3:
+            return super().nearest_levels(quotients, kind)
+        return torch.tensor(quotients).to(torch.float8_e4m3fn).float().numpy()
 
     def softmax(self, logits: Array, epsilon: float = 0.0) -> Array:
         return torch.tensor(logits).softmax(-1).numpy()
@@ -45,6 +55,9 @@ class TorchRouterStyle(TorchStyle):
 
     def sigmoid(self, z: Array, *, coarse: bool = False) -> Array:
         return torch.tensor(z).sigmoid().numpy()
+
+    def softplus(self, z: Array) -> Array:
+        return functional.softplus(torch.tensor(z)).numpy()
 
     def best(self, keys: Array, count: int) -> Array:
         return torch.tensor(keys).topk(count, sorted=not self.any_order).indices.numpy()

@@ -61,9 +61,11 @@ class _PoolResults:
         self._check = check
         self._kept: dict[object, Estimate] = {}
 
-    @property
-    def golden(self) -> Estimate:
-        return self._in(self._check.arithmetic)
+    def golden(self, tokens: Array, out: Array) -> Estimate:
+        """Under an activation scheme, in the way of quantising that fits these tokens' results."""
+        check = replace(self.check_of(tokens), probe=None)
+        with np.errstate(all="ignore"):
+            return self._in((check.in_the_kernels_way(out)[0] if len(check.ways) > 1 else check).arithmetic)
 
     def check_of(self, tokens: Array) -> Bounded:
         """The ordinary check of a call that has just these tokens of the pool."""
@@ -134,7 +136,8 @@ class PooledCall:
         if flaws := whole.judge(outcome.outputs).failures:
             return replace(outcome, outputs=[], trouble="malformed", message=shorten(str(flaws[0])))
         out = outcome.outputs[0]["out"]
-        rows = np.union1d(self.sample, self._worst(out, self.pool.results(options, SUITE_VERSION).golden))
+        golden = self.pool.results(options, SUITE_VERSION).golden(self.picks[self.sample], out[self.sample])
+        rows = np.union1d(self.sample, self._worst(out, golden))
         return replace(outcome, outputs=[{"rows": rows.astype(np.int32), "out": out[rows]}])
 
     def judge(self, outputs: Sequence[Tensors], options: Sequence[str], suite: int) -> Verdict:
