@@ -13,7 +13,7 @@ from .stepwise.styles import STYLES
 
 
 def correct_backends() -> list[CorrectBackend]:
-    """Eleven in NumPy, and two on torch's operators if torch is installed."""
+    """Thirteen in NumPy, and two on torch's operators if torch is installed."""
     styles = list(STYLES)
     if find_spec("torch"):
         from .stepwise.torch_style import TorchRouterStyle, TorchStyle

@@ -62,6 +62,7 @@ class Bounded:
     """Which tokens were, in the last judgement."""
     _kept: dict[int, Iterator[Estimate]] = field(default_factory=dict, init=False)
     _others: dict[Way, "Bounded"] = field(default_factory=dict, init=False)
+    _unrounded: dict[int, Array] = field(default_factory=dict, init=False)
     _worst_token: int = field(default=0, init=False)
 
     @property
@@ -103,7 +104,11 @@ class Bounded:
 
     def _distance(self, output: Array, rows: slice) -> float:
         """The sum over the tokens of their relative squared errors. None counts for more than 1."""
-        value, got = next(iter(self.model(ideal(self.arithmetic), rows))).value, self._got(output, rows)
+        if (value := self._unrounded.get(rows.start)) is None:
+            value = next(iter(self.model(ideal(self.arithmetic), rows))).value
+            if not self.large:
+                self._unrounded[rows.start] = value
+        got = self._got(output, rows)
         errors, sizes = (np.vecdot(each, each) for each in (got - value, np.abs(got) + np.abs(value)))
         return float(np.fmin(quotient(errors, sizes), 1).sum())
 

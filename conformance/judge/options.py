@@ -34,7 +34,8 @@ def with_cure(
     """If some of the options would cure a failing verdict, its first failure names them, and no more."""
     if verdict.passed or not (undeclared and passes_with(undeclared)):
         return verdict
-    for name in sorted(undeclared):
+    # tf32 admits errors as large as the FP8 accumulator's, which is the likelier cause where both would do.
+    for name in sorted(undeclared, key=lambda name: (name != "tf32", name)):
         if (others := undeclared - {name}) and passes_with(others):
             undeclared = others
     return verdict.cured_by(undeclared)

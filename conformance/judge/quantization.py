@@ -35,8 +35,11 @@ def error_influence(evidence: Evidence) -> Influence | None:
 
 def kept_remainders(
     evidence: Evidence, name: str, rows: Array, remainders: Remainders, influence: Influence, sources: Array
-) -> Failure | None:
-    """``rows`` are x or h before they are quantised. Only rows of one of the ``sources`` can be alike."""
+) -> tuple[float, Failure | None]:
+    """The share that the errors hold, and the failure if that is too much.
+
+    ``rows`` are x or h before they are quantised. Only rows of one of the ``sources`` can be alike.
+    """
     taken, gain = np.abs(remainders.taken), np.sqrt(influence.square)
     # A value counts as far as its code is settled, and none for much more than a typical one.
     weight = np.nan_to_num(np.maximum(taken - 2 * remainders.regained, 0) * (gain > 0))
@@ -47,7 +50,7 @@ def kept_remainders(
         return np.where(weight > 0, weight * values, 0.0)
 
     if not (whole := weighed(taken * influence.square).sum()):
-        return None
+        return 0.0, None
     scores = weighed(np.sign(remainders.taken) * influence.along)
     limit = weighed(remainders.regained * influence.square).sum() / whole + CHANCE_SHARE
     if (share := scores.sum() / whole) > limit:
@@ -55,12 +58,12 @@ def kept_remainders(
         spread = max((np.bincount(groups.ravel(), scores.ravel()) ** 2).sum() for groups in groupings)
         limit += math.sqrt(2 * EXPONENT * spread) / whole
     if not share > limit:
-        return None
+        return share, None
     detail = (
         f"the result holds this share of what quantising should take from {name}: "
         "is it left out, truncated, or done with other scales?"
     )
-    return evidence.failure("quantisation", detail, share, limit)
+    return share, evidence.failure("quantisation", detail, share, limit)
 
 
 def _alike(rows: Array, levels: Array, sources: Array) -> tuple[Array, Array]:

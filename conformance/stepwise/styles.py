@@ -87,20 +87,18 @@ class Style:
 
     def fp8_dot(self, rows: Array, weights: Array) -> Array:
         """The same for E4M3 levels. Hopper's tensor cores align the running sum and 32 products to the
-        largest of them, and cut each to 14 bits. After 128 products the sum moves to float32.
+        largest of them, and cut each to 14 bits.
         """
         if not self.fp8_accumulator:
             return np.asarray(rows @ weights.T)
-        total, running = np.zeros((2, len(rows), len(weights)), np.float32)
+        running = np.zeros((len(rows), len(weights)), np.float32)
         for start in range(0, rows.shape[1], 32):
             terms = rows.T[start : start + 32, :, np.newaxis] * weights.T[start : start + 32, np.newaxis]
             terms = np.concatenate([running[np.newaxis], terms], dtype=np.float32)
             step = np.ldexp(np.float32(1), np.frexp(np.abs(terms).max(axis=0))[1] - 14)
             running = np.trunc(terms / step).sum(axis=0) * step
             running = (running.view(np.int32) & np.int32(-(2**10))).view(np.float32)
-            if start % 128 == 96:
-                total, running = total + running, np.zeros_like(running)
-        return np.asarray(total + running, rows.dtype)
+        return np.asarray(running, rows.dtype)
 
     def nearest_levels(self, quotients: Array, kind: CodeType) -> Array:
         return kind.nearest(quotients, self.code_ties)

@@ -14,6 +14,7 @@ from moespec.conformance.judge.evidence import Evidence
 from moespec.conformance.judge.functions import activation, gate_sigmoid, soft_cap
 from moespec.conformance.judge.matrices import Matrices
 from moespec.conformance.judge.quantization import error_influence, kept_remainders
+from moespec.conformance.judge.unquantized import unquantized
 from moespec.conformance.judge.verdict import Failure
 from moespec.conformance.judge.witnesses import ideal
 from moespec.spec.tensors import Array, Attrs
@@ -23,6 +24,8 @@ from .slots import Slots, bias_rows, stored_matrices, unless_poisoned
 
 PROBED_WEIGHTS, PROBED_EXPERTS = 2**25, 4
 """The rule on quantisation looks at the busiest experts: this many, or more while they are small."""
+SUSPECT_SHARE = 0.5
+"""Of the remainders. From here on the unquantised results are worth their passes over the weights."""
 
 
 def experts(call: JudgedCall) -> list[Check]:
@@ -56,7 +59,7 @@ class _Layer:
         self.activations = {n: Activations(attrs, n, inputs.get(f"a{n}")) for n in (1, 2)}
         self.has_scheme = self.activations[1].has_scheme
 
-    def model(self, arithmetic: Arithmetic, block: slice) -> list[Estimate]:
+    def model(self, arithmetic: Arithmetic, block: slice | Array) -> list[Estimate]:
         slots = self._slots(block)
         weight, _, _, h = self._first_half(arithmetic, block, slots)
         terms = self._second_product(arithmetic, h, weight, slots)
@@ -90,12 +93,17 @@ class _Layer:
         slots = self._slots(tokens, tested[:, None]).of_busiest(most)
         weight, rows, z, h = self._first_half(arithmetic, tokens, slots)
         of_x, of_h = self._influences(ideal(arithmetic), of_out[slots.token], slots, weight, z, h)
+        shares = []
         for number, name, given, influence in ((1, "x", rows, of_x), (2, "h", h, of_h)):
             remainders = self.activations[number].remainders(arithmetic, given, slots.expert)
             sources = slots.expert * (name == "h")
-            if failure := kept_remainders(evidence, name, given.value, remainders, influence, sources):
+            share, failure = kept_remainders(evidence, name, given.value, remainders, influence, sources)
+            if failure:
                 return failure
-        return None
+            shares.append(share)
+        if max(shares) < SUSPECT_SHARE:
+            return None
+        return unquantized(evidence, lambda other, some: self.model(other, tokens[some])[0].value)
 
     def _slots(self, tokens: slice | Array, wanted: Array | bool = True) -> Slots:
         ids = self.inputs["ids"][tokens].astype(np.int64)

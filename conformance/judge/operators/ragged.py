@@ -65,7 +65,7 @@ def _products(
                 return None
             influence = of_out.before(matrices(ideal(arithmetic)), experts, depth)
             remainders = activations.remainders(arithmetic, given, experts)
-            return kept_remainders(evidence, "the rows", given.value, remainders, influence, 0 * experts)
+            return kept_remainders(evidence, "the rows", given.value, remainders, influence, 0 * experts)[1]
         size = np.linalg.norm(golden.value, axis=1, keepdims=True)
         judged = size[:, 0] > 0
         of_out = Influence((evidence.got - golden.value) / size, np.ones_like(golden.value)).times(1 / size)
