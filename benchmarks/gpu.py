@@ -173,7 +173,7 @@ def draw_batch(plan: Plan, tokens: int, device: torch.device) -> TorchTensors:
 
 def in_fp8_blocks(matrices: TorchTensors) -> TorchTensors:
     """The codes and scales, in blocks of 128 x 128. Gate and up each have their own."""
-    stored = {}
+    stored: TorchTensors = {}
     for layer, parts in ((1, 2), (2, 1)):
         weights = torch.unflatten(matrices[f"w{layer}"].float(), 1, (parts, -1))
         scales = functional.max_pool2d(weights.abs(), 128, ceil_mode=True) / 448

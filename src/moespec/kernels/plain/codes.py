@@ -70,7 +70,7 @@ def _nearest(values: Tensor, element: str) -> Tensor:
     """The nearest levels, with ties to even. Values out of range saturate."""
     mantissa_bits, least_normal = _PRECISION[element]
     values = values.clamp(-TOP[element], TOP[element])
-    step = _power_of_two(values.abs().clamp(min=least_normal), up=False) / 2**mantissa_bits
+    step = _power_of_two(values.abs().clamp(min=least_normal), up=False) / (1 << mantissa_bits)
     return (values / step).round() * step
 
 
