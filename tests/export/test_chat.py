@@ -5,6 +5,8 @@ import json
 import re
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from moespec import MoespecError
@@ -96,6 +98,24 @@ def test_a_rewound_cache_equals_a_fresh_one(exported, in_place, sequence, kept):
     decoder.rewind_to(sequence)
     assert decoder.length == kept
     np.testing.assert_allclose(decoder.step([sequence[kept:]]), model.decoder().step([sequence]), atol=1e-4)
+
+
+def test_a_recurrent_state_is_kept_or_made_anew():
+    """The graph stands for a model whose one state is the sum of the tokens so far."""
+    graph = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        sums (int64[B, S] input_ids, int64[B, T] attention_mask, int64[B, S] position_ids,
+              float[B, 1] "past_key_values.0.conv0") => (float[B, 1, 9] logits, float[B, 1] "present.0.conv0") {
+            tokens = Cast<to = 1>(input_ids)
+            new = ReduceSum(tokens)
+            "present.0.conv0" = Add("past_key_values.0.conv0", new)
+            shape = Constant<value_ints = [1, 1, 9]>()
+            logits = Expand("present.0.conv0", shape)
+        }""")
+    decoder = Decoder(onnxruntime.InferenceSession(graph.SerializeToString()))
+    for sequence, kept in (([1, 2], 0), ([1, 2, 3], 2), ([1, 2, 4, 5], 0)):
+        decoder.rewind_to(sequence)
+        assert (decoder.length, decoder.step([sequence[kept:]])[0, 0, 0]) == (kept, sum(sequence))
 
 
 def test_the_command_without_a_prompt_is_a_chat(letters, command, monkeypatch):

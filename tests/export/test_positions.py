@@ -83,7 +83,7 @@ def test_a_short_row_beside_a_long_one_is_as_it_is_alone(model, export):
 
 
 def test_format_1_refuses_such_a_batch(export):
-    decoder = Decoder(export.session, batch=2, manifest=dataclasses.replace(export.manifest, digests={}))
+    decoder = Decoder(export.session, batch=2, manifest=dataclasses.replace(export.manifest, version=1))
     with pytest.raises(moespec.MoespecError, match="export it again"):
         decoder.step([TOKENS[:30]] * 2, np.arange(30) >= np.array([[0], [20]]))
 

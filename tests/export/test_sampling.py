@@ -94,6 +94,14 @@ def test_a_setting_that_is_not_applied_is_named(copy, edit, command):
 
 
 @pytest.mark.parametrize(
+    ("document", "top_k"),
+    [({"top_k": -1}, 0), ({"top_k": 20.0}, 20), ({"top_k": None}, 50), ({"top_p": 0}, 1)],
+)
+def test_other_spellings_of_a_setting(document, top_k):
+    assert repr(parse_settings({"do_sample": True} | document, "").top_k) == str(top_k)
+
+
+@pytest.mark.parametrize(
     "text",
     [
         '{"do_sample": "false"}',

@@ -19,8 +19,8 @@ from moespec.exporter.twin import Twin  # noqa: E402
 
 
 @pytest.fixture(scope="module")
-def sample(torch_model):
-    return selfcheck.draw_sample(Twin(torch_model), {}, 257)
+def sample(torch_model, exported):
+    return selfcheck.draw_sample(Twin(torch_model), {}, read_manifest(exported))
 
 
 def checked(folder, sample, wrong_rows, ties):

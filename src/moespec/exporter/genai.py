@@ -50,13 +50,15 @@ def adapt(graph: ir.Graph) -> CacheShape:
     _move_padding_left(op, inputs["input_ids"], inputs["position_ids"], inputs["attention_mask"])
 
     states = [name for name in inputs if name.startswith(PAST_PREFIX)]
-    unused_layer = 1 + max(int(name.split(".")[1]) for name in states)
+    unused_layer = 1 + max((int(name.split(".")[1]) for name in states), default=0)
     misfits = [name for name in states if grows(name) and not _fits(name, inputs)]
     for layer, name in enumerate(misfits, unused_layer):
         _store_as_halves(op, name, layer)
     if fixed := [name for name in states if not grows(name)]:
         _store_as_one(op, fixed)
     keys = [value for name, value in inputs_by_name(graph).items() if name.endswith(".key")]
+    if not keys:  # every layer is recurrent
+        return CacheShape(1, 1, 1)
     refuse(Builder(graph, prefix="genai_guard"), partial(_faults, keys[0]))
     return CacheShape(len(keys), fixed_size(keys[0], 1), fixed_size(keys[0], 3))
 

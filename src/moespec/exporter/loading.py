@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -136,13 +135,13 @@ def _find(source: str, name: str, offline: bool) -> Path | None:
         return None
     if Path(source).is_dir():
         return Path(source, name) if os.path.lexists(Path(source, name)) else None
-    if offline:
-        found = (
-            try_to_load_from_cache(source, name) if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) else None
-        )
-    else:
+    if not offline:
         found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-    return Path(found) if isinstance(found, str) else None
+        return Path(found) if found else None
+    with suppress(ValueError):  # it is no model id either
+        if isinstance(cached := try_to_load_from_cache(source, name), str):
+            return Path(cached)
+    return None
 
 
 def _refuse_unreadable_json(source: str, names: Iterable[str], offline: bool) -> None:

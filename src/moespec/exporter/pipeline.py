@@ -138,7 +138,7 @@ def export(
                 pad_token = model.generation_config.pad_token_id
                 genai_files.write_files(stage, manifest, graphs.genai_cache, settings, pad_token)
             tell("Running the torch model")
-            sample = selfcheck.draw_sample(Twin(model), graphs.lowered.roundings, manifest.vocab_size)
+            sample = selfcheck.draw_sample(Twin(model), graphs.lowered.roundings, manifest)
         # Let go of a model loaded here before onnxruntime maps the export.
         del model
         gc.collect()

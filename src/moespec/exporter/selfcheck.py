@@ -24,6 +24,7 @@ from .twin import Rounding, Twin
 # The steps of a run: a prompt, one token, several tokens, one token. None has the length that was traced.
 _STEPS = (11, 1, 3, 1)
 _PADDING = (0, 0, 4, 9)
+_SPANS = [slice(*ends) for ends in pairwise([0, *accumulate(_STEPS)])]
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,26 @@ class Check:
     notes: list[str]
 
 
-def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], vocabulary: int) -> Sample:
-    ids = np.random.default_rng(0).integers(vocabulary, size=(len(_PADDING), sum(_STEPS)))
+def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], manifest: Manifest) -> Sample:
+    ids = np.random.default_rng(0).integers(manifest.vocab_size, size=(len(_PADDING), sum(_STEPS)))
     mask = (np.arange(sum(_STEPS)) >= np.array(_PADDING)[:, None]).astype(np.int64)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": np.maximum(mask.cumsum(1) - 1, 0)}
+    passes = [(slice(None), slice(0, sum(_STEPS)))]
+    if any(short < sum(_STEPS) for short in manifest.short_contexts):
+        # The angles then depend on how long each row is at each step.
+        passes = [(slice(row, row + 1), span) for row in range(len(ids)) for span in _SPANS]
 
     def run(rounded: Mapping[str, Rounding]) -> tuple[Array, Array]:
-        with twin.with_weights(rounded), Margins(*ids.shape) as margins:
-            tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
-            logits = twin.model(**tensors, use_cache=False, return_dict=True).logits
-        return logits.numpy(), margins.smallest.numpy()
+        results: tuple[list[Array], list[Array]] = [], []
+        for rows, span in passes:
+            tensors = {name: torch.tensor(array[rows, : span.stop]) for name, array in inputs.items()}
+            with twin.with_weights(rounded), Margins(*tensors["input_ids"].shape) as margins:
+                logits = twin.model(**tensors, use_cache=False, return_dict=True).logits
+            results[0].append(logits[:, span].flatten(0, 1).numpy())
+            results[1].append(margins.smallest[:, span].flatten().numpy())
+        return np.concatenate(results[0]).reshape(*ids.shape, -1), np.concatenate(results[1]).reshape(
+            ids.shape
+        )
 
     original = run({})
     if np.isnan(original[0][mask == 1]).any():
@@ -106,7 +117,7 @@ def _check_genai_graph(path: Path, manifest: Manifest, sample: Sample, logits: A
     for row, padding in enumerate(_PADDING):
         for array in (ids, mask):
             array[row, :prompt] = np.roll(array[row, :prompt], -padding)
-    got = _run(path, replace(manifest, in_place_states=[]), replace(sample, ids=ids, mask=mask), _STEPS[:2])
+    got = _run(path, replace(manifest, in_place_states=[]), replace(sample, ids=ids, mask=mask), _SPANS[:2])
     error = _relative_errors(got, logits[:, prompt - 1 : prompt + 1]).max()
     if not error <= _FLOAT.tolerance:
         raise ExportError(
@@ -164,7 +175,7 @@ def _refuse(error: float, bound: _Bound) -> NoReturn:
 
 
 def _run(
-    path: Path, manifest: Manifest, sample: Sample, lengths: Sequence[int] = _STEPS, optimise: bool = True
+    path: Path, manifest: Manifest, sample: Sample, spans: Sequence[slice] = _SPANS, optimise: bool = True
 ) -> Array:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -175,11 +186,10 @@ def _run(
     if manifest.quantize is None:
         # Weights then stay mapped, where packing would copy them.
         options.add_session_config_entry("session.disable_prepacking", "1")
-    steps = [slice(*ends) for ends in pairwise([0, *accumulate(lengths)])]
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        decoder = Decoder(session, manifest.in_place_states, batch=len(sample.ids))
-        return np.hstack([decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0) for new in steps])
+        decoder = Decoder(session, manifest.in_place_states, len(sample.ids), manifest=manifest)
+        return np.hstack([decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0) for new in spans])
     except Exception as error:  # onnxruntime's errors have no common base
         raise ExportError(f"the exported graph does not run: {first_line(error)}") from error
 

@@ -110,7 +110,7 @@ def _earlier_export(folder: Path, overwrite: bool) -> list[Path]:
         )
     manifest = read_manifest(folder)
     names = [*reversed(_SEALS), *manifest.files]
-    if not manifest.digests:  # format 1 did not list what was in a subfolder
+    if manifest.version == 1:  # it did not list what was in a subfolder
         names += [f"{_TEMPLATES}/{path.name}" for path in folder.glob(f"{_TEMPLATES}/*.jinja")]
     if has_foreign_readme(folder):
         names = [name for name in names if name != README_FILE]

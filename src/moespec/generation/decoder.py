@@ -41,7 +41,7 @@ class Decoder:
         self._limit = manifest and manifest.max_positions
         self._short_contexts = manifest.short_contexts if manifest else []
         # A graph of format 1 gives every row the angles of the longest.
-        self._rows_share_angles = manifest is not None and not manifest.digests
+        self._rows_share_angles = manifest is not None and manifest.version == 1
         self._piece = piece
         self._vocabulary = session.get_outputs()[0].shape[-1]
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
@@ -91,7 +91,9 @@ class Decoder:
         if length == self.length:
             return
         # A recurrent state cannot forget, and a long sequence's angles are not a short one's.
-        has_fixed_state = any(isinstance(self._shapes[name][_TIME_AXIS], int) for name in self._states)
+        has_fixed_state = any(
+            all(isinstance(size, int) for size in self._shapes[name][1:]) for name in self._states
+        )
         if has_fixed_state or self._stages(length) != self._stages(self._mask.sum()):
             self._empty_cache()
             return

@@ -47,6 +47,8 @@ class Manifest:
     files: list[str] = field(default_factory=list)
     digests: dict[str, Digest] = field(default_factory=dict)
     """Format 1 has none."""
+    version: int = 2
+    """Of the folder's format."""
 
     @property
     def short_contexts(self) -> list[int]:

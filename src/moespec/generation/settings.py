@@ -115,6 +115,11 @@ def parse_settings(document: Mapping[str, Any], source: object) -> Settings:
     given = {name: document[name] for name in _RULES if document.get(name) is not None}
     if given.get("top_k") == -1:  # vLLM's word for all, which some models publish
         given["top_k"] = 0
+    if given.get("top_p") == 0:  # transformers then keeps the likeliest token
+        given |= {"top_k": 1, "top_p": 1.0}
+    for name, value in given.items():
+        if _RULES[name] is _COUNT and isinstance(value, float) and value.is_integer():
+            given[name] = int(value)
     try:
         check_settings(**given)
     except MoespecError as error:

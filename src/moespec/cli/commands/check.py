@@ -42,7 +42,7 @@ def _damaged_files(folder: Path) -> list[str]:
     from moespec.generation.integrity import differences
 
     manifest, console = read_manifest(folder), Console(stderr=True)
-    if not manifest.digests:
+    if manifest.version == 1:
         print(
             "This export is of format 1, which has no digests: its weights are not checked.", file=sys.stderr
         )
