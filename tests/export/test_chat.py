@@ -105,7 +105,8 @@ def test_a_recurrent_state_is_kept_or_made_anew():
     graph = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 21]>
         sums (int64[B, S] input_ids, int64[B, T] attention_mask, int64[B, S] position_ids,
-              float[B, 1] "past_key_values.0.conv0") => (float[B, 1, 9] logits, float[B, 1] "present.0.conv0") {
+              float[B, 1] "past_key_values.0.conv0")
+        => (float[B, 1, 9] logits, float[B, 1] "present.0.conv0") {
             tokens = Cast<to = 1>(input_ids)
             new = ReduceSum(tokens)
             "present.0.conv0" = Add("past_key_values.0.conv0", new)

@@ -129,6 +129,12 @@ def test_a_quantised_export_is_small_and_close(checkpoint, exported, quantize, e
         logits = TextModel(tmp_path, kernels=kernels).decoder().step(ids, keep=0)
         assert np.median(np.linalg.norm(logits - exact, axis=-1) / np.linalg.norm(exact, axis=-1)) < error
 
+    # A quantised embedding would look up any id at all.
+    cache = {f"past_key_values.0.{kind}": np.zeros((1, 2, 0, 16), np.float32) for kind in ("key", "value")}
+    feeds = {"input_ids": [[257]], "attention_mask": [[1]], "position_ids": [[0]]}
+    with pytest.raises(Exception, match="bad input: a token id"):
+        TextModel(tmp_path).session.run(None, cache | {name: np.int64(each) for name, each in feeds.items()})
+
 
 def test_a_matrix_may_be_quantised_for_only_one_of_its_uses(tmp_path):
     """The embedding is quantised, but a tied head of the model's own class is traced as it is."""
