@@ -11,6 +11,7 @@ from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
 from .cases import Case, suite
+from .cases.conditions import as_in
 from .cases.search import Space
 from .judge import checked_options
 from .limits import declared_limit
@@ -75,11 +76,11 @@ class Claims:
         lost = [op for op in spread if whole.space(op).admits() and not narrow.space(op).admits()]
         return replace(narrow, supports={op: each for op, each in self.supports.items() if op not in lost})
 
-    def space(self, name: str) -> Space:
-        """The calls of a supported operator that are inside the claims."""
-        op = operator(name, self.opset)
+    def space(self, name: str, opset: int | None = None) -> Space:
+        """The calls of a supported operator that are inside the claims, in their terms or a later opset's."""
+        own, op = operator(name, self.opset), operator(name, opset or self.opset)
         ranks = [f"{' * '.join(op.groups.values())} <= {self.max_ranks}"] * bool(op.groups and self.max_ranks)
-        return Space(op, [*self._conditions(name), *ranks])
+        return Space(op, [*self._conditions(name), *ranks, *(as_in(own, op) if own is not op else ())])
 
     def suite(self, tier: str, seed: int, ops: Sequence[str] | None, version: int) -> list[Case]:
         """The suite's cases, and after each group those of it that were moved inside the claims."""

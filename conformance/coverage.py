@@ -19,6 +19,9 @@ from .claims import Claims
 
 _TOO_LARGE = ". If the claims need tensors of over 2^30 elements, certify a shard or a model with --model"
 
+# The numbers of calibrated scales and of joined matrices, and K in bytes.
+_NO_MEASURES = ("A", "G", "B")
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -89,17 +92,18 @@ def _add_operator(
     if listed := [f"{subject} ({each})" for subject, each in words.items() if each]:
         found.sentences.append(f"{op.name} was tried with {', '.join(listed)}.")
     for name, model in MODELS.items():
-        if conditions := model.conditions(op):
+        for words, conditions in model.calls(op).items():
             dtypes = [
                 each for each in claims.supports[op.name] if space.admits(f"{first} == {each!r}", *conditions)
             ]
             if dtypes:
-                found.models.setdefault(name, []).append(f"{op.name} in {', '.join(dtypes)}")
+                found.models.setdefault(name, []).append(f"{op.name} in {', '.join(dtypes)}{words}")
 
 
 def _shown_sizes(op: Operator) -> list[str]:
     """Those of one letter, which say how large a call is, and the numbers of ranks."""
-    return [name for name in (*op.sizes, *op.attributes) if len(name) == 1] + [*op.groups.values()]
+    names = (name for name in (*op.sizes, *op.attributes) if len(name) == 1 and name not in _NO_MEASURES)
+    return [*names, *op.groups.values()]
 
 
 def _span(known: list[Any]) -> str:
@@ -109,12 +113,16 @@ def _span(known: list[Any]) -> str:
 def _has_result(inputs: Tensors, outputs: Tensors) -> bool:
     floats = [array for array in outputs.values() if array.dtype.kind not in "iu"]
     counts = {**inputs, **outputs}.get("counts")
-    # The rows past those of the last expert may hold anything.
-    results = [array if counts is None else array[: counts.sum()] for array in floats or outputs.values()]
+    results = [array if counts is None else _owned(array, counts) for array in floats or outputs.values()]
     return any(
         np.any(np.isfinite(array) & (array != 0)) and not any(_same(array, each) for each in inputs.values())
         for array in results
     )
+
+
+def _owned(rows: Array, counts: Array) -> Array:
+    """The rows of no expert may hold anything. With three axes, each expert has rows of its own."""
+    return rows[np.arange(rows.shape[1]) < counts[:, None]] if rows.ndim == 3 else rows[: counts.sum()]
 
 
 def _same(first: Array, second: Array) -> bool:

@@ -55,15 +55,27 @@ def optional_sizes(op: Operator) -> Mapping[str, tuple[str, ...]]:
 
 @cache
 def implied(op: Operator) -> frozenset[str]:
-    """The variables `present(...)` that a constraint ties to others, as `present(a) == (n > 0)` does."""
+    """The presences and dtypes that a constraint derives, as `present(a) == (n > 0)` does."""
     found: set[str] = set()
     for constraint in op.constraints:
         match constraint.expression and constraint.expression.tree:
             case ast.Compare(left, ops, others) if all(isinstance(each, ast.Eq) for each in ops):
                 terms = [ast.unparse(term) for term in (left, *others)]
-                presences = [term for term in terms if term.startswith("present(")]
-                found.update(presences[presences == terms :])
+                tied = [term for term in terms if term in variables(op) and "(" in term]
+                found.update(tied[tied == terms :])
     return frozenset(found)
+
+
+def as_in(earlier: Operator, op: Operator) -> list[str]:
+    """The conditions under which a call of the operator is one of its earlier version."""
+    found = [f"not present({name})" for name in op.inputs if name not in earlier.inputs]
+    found += [f"dtype({name}) in {list(each.dtypes)}" for name, each in earlier.inputs.items()]
+    for name, attribute in op.attributes.items():
+        if name not in earlier.attributes:
+            found.append(f"{name} == {attribute.default!r}")
+        elif listed := variables(earlier).get(name):
+            found.append(f"{name} in {list(listed)}")
+    return found
 
 
 def point_of(call: Call) -> Point:

@@ -5,6 +5,7 @@ from itertools import product
 
 from .factors import (
     ALIGNED,
+    BFLOAT16_ONLY,
     OFF,
     OR_DENSE,
     around_tiles,
@@ -177,6 +178,7 @@ MANY_ROWS: Factor = {
     "rows32768": {"T": past(4096), "k": 8, "L": 8, "H": 8, "I": 8},
     "one_experts_rows32768": {"T": past(4096), "k": 8, "L": 2, "H": 8, "I": 8, "routing": "last"},
 }
+_TWIN: Settings = {"T": 16, "H": 64, "I": 32, "L": 4, "k": 2}
 _ROOMY: Factor = {"T1024": {"T": past(1024), "L": 2, "k": 1}, "L16": {"T": 40, "L": past(16), "k": 2}}
 WHOLE_MODELS: Factors = {
     "model": {name: {**layer, **MODELS[name].experts} for name, layer in whole_layers().items()},
@@ -190,6 +192,15 @@ def models(*, real_size: bool) -> Factors:
         for name, layer in layers(real_size=real_size).items()
     }
     return {"model": shards, **PLAIN}
+
+
+def twins_2(settings: Settings) -> list[Group]:
+    caps: Factor = {"gate_cap": {"gate_softcap": 1.0}, "up_cap": {"up_softcap": 1.0}}
+    normed = twins(settings | _TWIN | {"norm_epsilon": 1.0}, {"less": {"norm_epsilon": 0.125}}, BFLOAT16_ONLY)
+    return [
+        replace(twins(settings | _TWIN, caps, BFLOAT16_ONLY), name="cap_twin"),
+        replace(normed, name="norm_twin"),
+    ]
 
 
 def oversights(first: str, second: str, settings: Settings) -> list[Group]:
@@ -206,7 +217,7 @@ def oversights(first: str, second: str, settings: Settings) -> list[Group]:
         "last_shard": {"num_experts": 6, "expert_start": 2},
     }
     biased = {**settings, "b1": 1, "b2": 1}
-    twin = {**settings, "T": 16, "H": 64, "I": 32, "L": 4, "k": 2}
+    twin = {**settings, **_TWIN}
     return [
         twins(twin, variants),
         replace(

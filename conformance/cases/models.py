@@ -3,9 +3,14 @@
 from dataclasses import dataclass, field
 
 from moespec.spec.schema import Operator
+from .conditions import implied
 from .factors import float32s, round_up
 from .formats import SHIPPED
 from .generator import Factor, Settings
+
+# The choices of whoever loads the weights: the shard, the order of the rows of w1, the layout and the format.
+_FREE = ("expert_start", "num_experts", "expert_map", "gating", "transB", "padded", "out_type", "z1", "zeros")
+_FORMAT = ("bits", "weight_type", "block_rows", "block_size", "activation_bits", "activation_scheme")
 
 
 @dataclass(frozen=True)
@@ -19,38 +24,43 @@ class Model:
     # How its makers ship it quantised, and how it is then run: labels of `formats.SHIPPED`.
     formats: tuple[str, ...] = ()
 
-    def conditions(self, op: Operator) -> list[str] | None:
-        """Its calls of the operator, if it makes any, with any number of tokens and any shard."""
+    def calls(self, op: Operator) -> dict[str, list[str]]:
+        """The conditions of its calls of the operator, with any number of tokens and any shard.
+
+        Those in any format come under "", and those in each of its own under the words for that.
+        """
         router, experts = {"normalize": 1, **self.router}, self.experts
-        layer = (
-            {"H": self.H, "I": self.I, "E": self.E, "k": self.k},
-            experts,
-            ("expert_start", "num_experts"),
-        )
+        layer = {"H": self.H, "I": self.I, "E": self.E, "k": self.k}, experts
+        product = {"K": self.H, "N": 2 * self.I}, {"bias": experts.get("b1")}
         uses = {
-            "TopKRouter": ({"E": self.E, "k": self.k}, router, ()),
-            "RaggedMatMul": ({"K": self.H, "N": 2 * self.I}, {"bias": experts.get("b1")}, ("transB",)),
+            "TopKRouter": ({"E": self.E, "k": self.k}, router),
+            "RaggedMatMul": product,
+            "QuantizedRaggedMatMul": product,
             "Experts": layer,
             "QuantizedExperts": layer,
         }
         if op.name not in uses:
-            return None
-        sizes, given, free = uses[op.name]
-        # The order of the rows of w1, like a format, is the choice of whoever loads the weights.
-        free += ("gating", "bits", "block_size", "activation_bits")
+            return {}
+        sizes, given = uses[op.name]
         attrs = op.with_defaults(
             {name: value[0] if isinstance(value, tuple) else value for name, value in given.items()}
         )
         values = sizes | {name: attrs[name] for name in op.attributes if name in attrs}
-        return [
-            *(f"{name} == {value!r}" for name, value in values.items() if name not in free),
+        conditions = [
+            *(f"{name} == {value!r}" for name, value in values.items() if name not in (*_FREE, *_FORMAT)),
             *(
                 f"present({name}) == {bool(given.get(name))}"
                 for name, each in op.inputs.items()
-                if each.optional
+                if each.optional and name not in _FREE and f"present({name})" not in implied(op)
             ),
             *(["gating != 'none'"] if "gating" in attrs else []),
         ]
+        found = {"": conditions}
+        for label in self.formats if "weight_type" in op.attributes else ():
+            shipped = op.with_defaults(SHIPPED[label])
+            words = ", with {} weights and {} activations".format(*label.split("_x_"))
+            found[words] = [*conditions, *(f"{name} == {shipped[name]!r}" for name in _FORMAT)]
+        return found
 
 
 MODELS = {

@@ -22,6 +22,8 @@ from .values import one_hot, quantized_matrices, zero_sum
 E4M3, E2M1 = "float8_e4m3fn", "float4_e2m1fn"
 # The powers of two by which the levels of a block may exceed small integer weights.
 _EXACT_EXPONENTS = {"uint4": (0, 1), "uint8": (0, 3), E2M1: (-1, 1), E4M3: (-7, 4)}
+# The patterns whose codes are drawn each by itself.
+_UNIFORM = ("normal", "every_code", "high_zeros", "poisoned")
 
 
 @dataclass(frozen=True)
@@ -64,39 +66,18 @@ class Stored:
 
     def real(self, random: Random, pattern: str) -> Tensors:
         """Like `values.matrices`, with some patterns that only codes have."""
-        form, K = self.form, self.shape[-1]
-        own = pattern in ("every_code", "every_scale", "high_zeros", "poisoned")
-        usual = "normal" if own else pattern
-        if "float" in form.element:
-            levels, scales = _float_levels(random, usual, self.shape, form.element, self.blocks)
-        else:
-            levels, scales = quantized_matrices(random, usual, self.shape, form.bits, self.blocks[-1])
-            scales = scales[:, : self.blocks[1]]
-        codes = levels if usual == "normal" and "float" in form.element else form.encode(levels)
-        zeros = None
-        if self.s["zeros"] and usual in ("normal", "odd_scales"):
-            middle = elements.middle(form.element)
-            lowest, highest = {"every_code": (0, 2 * middle - 1), "high_zeros": (middle, 2 * middle + 3)}.get(
-                pattern, (middle // 2, 3 * middle // 2)
-            )
-            zeros = random.integers(lowest, highest, self.blocks)
-        elif self.s["zeros"]:
-            codes, zeros = self._with_zeros(random, levels)
-        if pattern == "every_code":
-            codes = every_code(random, codes.shape, form.element)
-            scales = scales * (2 if form.element == E4M3 else 1)
-        tensor_scales = np.ones(self.parts)
         if pattern == "every_scale":
-            codes, scales = self._every_scale(random)
-            tensor_scales /= 64 * math.sqrt(K)
-        elif form.tensor_scale:
+            return self._every_scale(random)
+        codes, scales, zeros = self._drawn(random, pattern)
+        tensor_scales = np.ones(self.parts)
+        if self.form.tensor_scale:
             # As a quantiser leaves them: the scales lie high in E4M3's range, and gate's differ from up's.
             largest = np.abs(scales).max(axis=(1, 2))[:, None] + 2.0**-40
             tensor_scales = largest / 448 * random.uniform(1, 2, self.parts)
             tensor_scales *= random.powers_of_two(0, 4, self.parts)
             scales = np.abs(scales) / self._of_blocks(tensor_scales)
         elif self.scale_dtype == "uint8":
-            exponents = np.frexp(scales)[1] - 1 + random.integers(0, 1, self.blocks) * (usual == "normal")
+            exponents = np.frexp(scales)[1] - 1 + random.integers(0, 1, self.blocks) * (pattern in _UNIFORM)
             scales = np.ldexp(1.0, np.where(scales == 0, -127, exponents))
         if pattern == "poisoned":
             self._poison(random, codes, scales, tensor_scales)
@@ -127,6 +108,33 @@ class Stored:
             }
         return {name: stored_scales(values[name], self.scale_dtype)}
 
+    def _drawn(self, random: Random, pattern: str) -> tuple[Array, Array, Array | None]:
+        """Codes, scales of any value, and zero points."""
+        form, element = self.form, self.form.element
+        if pattern == "lone_codes":
+            levels, scales = _lone_levels(random, self.shape, element), random.uniform(1, 2, self.blocks)
+            scales /= elements.top(element)
+        elif "float" in element:
+            codes, scales = _float_codes(
+                random, self.shape, element, self.blocks, every=pattern == "every_code"
+            )
+            if pattern in _UNIFORM:
+                return codes, scales, None
+            levels, scales = _float_levels(random, pattern, form.decode(codes), scales, elements.top(element))
+        else:
+            usual = "normal" if pattern in _UNIFORM else pattern
+            levels, scales = quantized_matrices(random, usual, self.shape, form.bits, self.blocks[-1])
+            scales = scales[:, : self.blocks[1]]
+        if not self.s["zeros"]:
+            return form.encode(levels), scales, None
+        if pattern not in (*_UNIFORM, "odd_scales"):
+            codes, zeros = self._with_zeros(random, levels)
+            return codes, scales, zeros
+        middle = elements.middle(element)
+        ranges = {"every_code": (0, 2 * middle - 1), "high_zeros": (middle, 2 * middle + 3)}
+        zeros = random.integers(*ranges.get(pattern, (middle // 2, 3 * middle // 2)), self.blocks)
+        return form.encode(levels), scales, zeros
+
     def _named(self, *tensors: Array | None) -> Tensors:
         return {name: each for name, each in zip(self.names, tensors, strict=True) if each is not None}
 
@@ -148,14 +156,15 @@ class Stored:
         shifted = levels + self._spread(zeros.astype(np.int16)) - elements.middle(self.form.element)
         return self.form.encode(shifted), zeros
 
-    def _every_scale(self, random: Random) -> tuple[Array, Array]:
+    def _every_scale(self, random: Random) -> Tensors:
         """The rows count through the scales' codes. No level exceeds 1, so the largest scale can be used."""
         experts, rows, across = self.blocks
         first, last = self.s["scale_codes"] if self.scale_dtype == "uint8" else (0, 126)
         codes = (first + np.arange(experts * rows) % (last - first + 1)).astype(np.uint8)
         scales = elements.scale_values(codes.view(self.scale_dtype)).reshape(experts, rows, 1)
         levels = random.choices(np.array((-1, -0.5, 0, 0.5, 1), np.float32), self.shape)
-        return self.form.encode(levels), scales.repeat(across, axis=2)
+        tensor_scales = np.full(self.parts, 1 / 64 / math.sqrt(self.shape[-1]))
+        return self._named(self.form.encode(levels), scales.repeat(across, axis=2), None, tensor_scales)
 
     def _poison(self, random: Random, codes: Array, scales: Array, tensor_scales: Array) -> None:
         """Every third expert, in the first or last place of a tensor, which its neighbours' tiles touch."""
@@ -221,29 +230,39 @@ def needs(s: Settings, scales: str, zeros: str) -> list[str]:
     }.get(s["matrix"], [])
 
 
-def _float_levels(
-    random: Random, pattern: str, shape: Shape, element: str, blocks: Shape
+def _float_codes(
+    random: Random, shape: Shape, element: str, blocks: Shape, *, every: bool
 ) -> tuple[Array, Array]:
-    """Levels and scales. Under "normal" the levels are codes already, so gigabytes need no wider copy."""
-    K, top = shape[-1], elements.top(element)
-    codes, deviation = _usual_codes(element)
-    drawn = codes[random.octets((*shape[:-1], K * elements.bits_of(element) // 8))]
-    scales = random.uniform(0.4, 1.5, blocks) / math.sqrt(K) / deviation
-    if pattern == "normal":
-        return drawn, scales
-    levels = elements.decode(drawn, element)
+    """Codes are drawn as such, so that gigabytes need no wider copy."""
+    usual, deviation = _usual_codes(element)
+    stored = (*shape[:-1], shape[-1] * elements.bits_of(element) // 8)
+    codes = every_code(random, stored, element) if every else usual[random.octets(stored)]
+    return codes, random.uniform(0.4, 1.5, blocks) / math.sqrt(shape[-1]) / deviation
+
+
+def _float_levels(
+    random: Random, pattern: str, levels: Array, scales: Array, top: float
+) -> tuple[Array, Array]:
+    """Ordinary levels and scales, changed as `values.quantized_matrices` changes integers."""
+    *rows, K = levels.shape
     match pattern:
         case "odd_scales":
-            return levels, scales * random.choices((0, -1, -1, 1, 2, 1 / 64), blocks)
+            return levels, scales * random.choices((0, -1, -1, 1, 2, 1 / 64), scales.shape)
         case "positive":
             return np.abs(levels), scales / math.sqrt(K)
         case "extreme":
-            return random.choices((-top, top), (*shape[:-1], 1)).repeat(K, axis=-1), scales / math.sqrt(K)
+            return random.choices((-top, top), (*rows, 1)).repeat(K, axis=-1), scales / math.sqrt(K)
         case "zero_sum":
-            return zero_sum(levels), scales[..., :1].repeat(blocks[-1], axis=-1)
+            return zero_sum(levels), scales[..., :1].repeat(scales.shape[-1], axis=-1)
         case "one_hot":
-            return one_hot(random, shape) * np.float32(4), np.full(blocks, 1 / 4)
+            return one_hot(random, levels.shape) * np.float32(4), np.full(scales.shape, 1 / 4)
     raise ValueError(f"unknown quantized matrix {pattern!r}")
+
+
+def _lone_levels(random: Random, shape: Shape, element: str) -> Array:
+    """The rows have one weight each, which go through all codes, so that no large one hides a small one."""
+    levels = elements.decode(every_code(random, (*shape[:-1], 1), element), element)[..., :1]
+    return np.asarray(one_hot(random, shape) * levels)
 
 
 @cache

@@ -20,6 +20,7 @@ from .experts_factors import (
     TILES,
     USUAL,
     models,
+    twins_2,
 )
 from .factors import (
     BFLOAT16_ONLY,
@@ -61,6 +62,8 @@ _GATING: Factors = {"gating": OPTIONS["gating"]}
 _FAST: Settings = {"H": 128, "I": (64, 128), "L": (2, 3), "k": (1, 2, 2)}
 _TWO: Settings = {"L": 2, "k": (1, 2), "T": range(9, 30)}
 _TWIN: Settings = {**formats.FORMATS["fp8_row"], "T": 16, "H": 256, "I": 32, "L": 2, "k": 2}
+_SLOTS: Settings = {"k": (8, 9, 10), "L": 12, "T": range(6, 12), "H": 64, "I": 32}
+_NEW_FORMATS = without(formats.FORMATS, only(formats.FORMATS, "int8", "int4"))
 _TWINS: Factor = {
     "int": {"weight_type": "int"},
     **only(formats.QUANTISING, "x_fp8_token", "x_fp8_block", "x_fp8_block_pow2", "x_mxfp8", "x_mxfp4"),
@@ -176,6 +179,7 @@ GROUPS = of_opset_2(
         beyond_float16(
             {**SHIPPED[label], **_TWO},
             {"x": 24, "s1": -24},
+            {"s1": 12, "s2": -24},
             {"s2": 24},
             dtypes=BFLOAT16_ONLY,
             name=f"range_{label}",
@@ -183,6 +187,38 @@ GROUPS = of_opset_2(
         for label in ("fp8_block_x_float", "nvfp4_x_nvfp4")
     ),
     twins(_TWIN, _TWINS, BFLOAT16_ONLY),
+    *twins_2(formats.FORMATS["int8"]),
+    Group("dense", "scales", {**_NO_SCHEME, **_USUAL}, ("dtype", "scales"), settings=_TWO),
+    Group(
+        "dense",
+        "a8",
+        {
+            "batch": {"one": {"T": 1}, **batch_sizes("T")},
+            "activation_bits": only(formats.ACTIVATIONS, "x_a8"),
+            **_USUAL,
+            "bits": _NEW_FORMATS,
+        },
+        (),
+        settings={"L": 2, "k": 2},
+    ),
+    Group(
+        "exact",
+        "slots",
+        {**_SCHEMES, **_USUAL, "dtype": NARROW_FLOATS},
+        (),
+        1,
+        _SLOTS | _ANCHORED,
+        fallbacks=OR_DENSE,
+    ),
+    Group("dense", "slots", {**_SCHEMES, **_USUAL}, (), 1, _SLOTS),
+    Group(
+        "precision",
+        "lone_codes",
+        {**fixed(SHIPPED), **_USUAL},
+        (),
+        1,
+        {"matrix": "lone_codes", "H": 128, "I": 64, "L": 2, "k": 1, "T": 12},
+    ),
     Group(
         "exact", "long", {"size": LONG, **_EXACT_USUAL}, strength=1, settings=SATURATED, fallbacks=OR_DENSE
     ),

@@ -90,7 +90,7 @@ def layer(s: Settings, random: Random, scheme: ActivationScheme, ids: Array, fir
         w1 = up
     units = (size / _GATE_INPUT, 1 / 4) if gated else (size / 4,)
 
-    colours = min(s["k"], L, H, 4)
+    colours = min(2 * s["k"] - 1, L, H)
     written = np.arange(H) % colours == np.arange(L)[:, None] % colours
     w2 = one_hot(random, (L, H, I)) * (nonzero_integers(random, 3, (L, H)) * written)[..., None].astype(
         np.int8
@@ -100,12 +100,14 @@ def layer(s: Settings, random: Random, scheme: ActivationScheme, ids: Array, fir
         slots = local & ((ids - first_id) % colours == colour)
         ids = np.where(slots & (slots.cumsum(axis=1) > 1), -1, ids)
 
-    weights = random.choices((1, 2) if scheme.scale else (1,), ids.shape)
+    # A kernel may weigh a row before it quantises it, which under a static scale would move what saturates.
+    weights: tuple[float, ...] = (1, 2) if scheme.scale else (1,)
+    weights += () if s["weight_on_input"] else (0.5, -1) if scheme.scale else (-1,)
     count = L if s["per_expert"] else 1
     return {
         "x": x.values,
         "ids": ids,
-        "weights": weights if s["weight_on_input"] else random.choices((0.5, 1, 2, -1), ids.shape),
+        "weights": random.choices(weights, ids.shape),
         "b1": np.zeros(w1.shape[:2]),
         "b2": np.zeros((L, H)),
         "a1": calibrated_scales(random, scheme, count),

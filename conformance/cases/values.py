@@ -92,7 +92,7 @@ def matrices(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
 
 def biases(random: Random, pattern: str, shape: Shape) -> Array:
     """Biases to go with `matrices`. They must not drown the small results that some patterns are after."""
-    return random.normal(shape, 1 / 4096 if pattern in ("one_hot", "zero_sum") else 0.6)
+    return random.normal(shape, 1 / 4096 if pattern in ("one_hot", "zero_sum", "lone_codes") else 0.6)
 
 
 def quantized_matrices(

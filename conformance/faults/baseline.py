@@ -10,19 +10,29 @@ from moespec.conformance.cases import Case
 from moespec.spec.tensors import Array, Tensors
 
 _TOLERANCES = {"float64": 1e-3, "float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
-_INT8_TOLERANCE = 0.065
+_INT8_TOLERANCE, _FP8_TOLERANCE, _FP4_TOLERANCE = 0.065, 0.035, 0.1
 
 
 def is_usual_test(case: Case) -> bool:
-    return case.kind == "dense" and case.group == "mix"
+    return case.kind == "dense" and case.group in ("mix", "opset2_mix")
 
 
 def all_close(case: Case, outputs: list[Tensors], golden: list[Tensors]) -> bool:
     """Integers must be equal, and floats within rtol = atol = the tolerance."""
-    int8 = case.op == "DispatchFFNCombine" or case.attrs.get("activation_bits")
-    tolerance = _INT8_TOLERANCE if int8 else _TOLERANCES[case.dtype]
+    tolerance = _tolerance(case)
     ranks = zip(outputs, golden, strict=True)
     return all(_close(got[name], expected[name], tolerance) for got, expected in ranks for name in expected)
+
+
+def _tolerance(case: Case) -> float:
+    scheme = case.attrs.get("activation_scheme", "none")
+    if case.op == "DispatchFFNCombine" or case.attrs.get("activation_bits"):
+        return _INT8_TOLERANCE
+    if case.dtype == "uint8":
+        return _TOLERANCES[case.attrs.get("out_type", "bfloat16")]
+    return (
+        _TOLERANCES[case.dtype] if scheme == "none" else _FP4_TOLERANCE if "fp4" in scheme else _FP8_TOLERANCE
+    )
 
 
 def _close(got: Array, expected: Array, tolerance: float) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -25,12 +25,14 @@ from moespec.conformance.stepwise import CorrectBackend
 from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, Style
 from moespec.spec.call import TensorInfo
 from moespec.spec.reference import reference
+from moespec.spec.registry import OPSET_VERSION
 from moespec.spec.tensors import Tensors
 from .baseline import all_close, is_usual_test
 from .fault import Fault, FaultyBackend, PlantedCrash
 from .realistic import UNLIMITED
 
 _CATCHES = ("wrong", "stale", "modified", "accepted")
+_ODD_KINDS = ("edge", "precision")
 
 
 @dataclass
@@ -53,7 +55,7 @@ def possible(faults: Sequence[Fault], claims: Claims) -> list[Fault]:
     """The faults that a kernel with these claims can have."""
     if claims.name == UNLIMITED:
         return list(faults)
-    spaces = {op: claims.space(op) for op, dtypes in claims.supports.items() if dtypes}
+    spaces = {op: claims.space(op, OPSET_VERSION) for op, dtypes in claims.supports.items() if dtypes}
     return [each for each in faults if each.kernel.op in spaces and each.can_occur(spaces[each.kernel.op])]
 
 
@@ -70,33 +72,60 @@ def hunt(
     All of them share a case's data and the judge's work. The baseline is given the float32 kernel only.
     """
     findings = [Finding(fault, style) for fault in faults for style in (FLOAT32, LOW_PRECISION)]
-    by_operator: dict[str, list[tuple[Finding, FaultyBackend, FaultyBackend]]] = defaultdict(list)
-    for each in findings:
-        # The two tests must not share a fault's stale state.
-        backends = FaultyBackend(each.fault, each.style), FaultyBackend(each.fault)
-        by_operator[each.fault.kernel.op].append((each, *backends))
-    twice, history = repeated(cases), History()
-    for case in track(openers_first(_varied(cases))):
-        trial, usual = (
-            _Trial(case, claims, history, repeat=case.id in twice),
-            baseline and is_usual_test(case),
-        )
-        for each, backend, usual_backend in by_operator[case.op]:
-            if not each.case and trial.concerns(each.fault):
-                trial.check(each, backend)
-            if usual and each.style is FLOAT32 and not each.caught_by_allclose and trial.concerns(each.fault):
-                each.caught_by_allclose = trial.fails_allclose(usual_backend)
+    ordered, twice = openers_first(_varied(cases)), repeated(cases)
+    _search(findings, track(ordered), claims, twice, thrifty=True)
+    if left := [each for each in findings if not each.case]:
+        _search(left, track(ordered), claims, twice, thrifty=False)
+    if baseline:
+        _try_allclose(findings[::2], [case for case in ordered if is_usual_test(case)], claims)
     return findings
 
 
+def _search(
+    findings: Sequence[Finding], cases: Iterable[Case], claims: Claims, twice: Set[str], *, thrifty: bool
+) -> None:
+    """A ``thrifty`` search leaves out the calls that seldom catch anything.
+
+    Unless a fault is one of state, it makes only each case's own call, and the low-precision kernel waits
+    until the float32 one is caught.
+    """
+    waiting: dict[str, dict[str, list[tuple[Finding, FaultyBackend]]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for each in findings:
+        waiting[each.fault.kernel.op][each.fault.name].append((each, FaultyBackend(each.fault, each.style)))
+    history = History()
+    for case in cases:
+        trial = _Trial(case, claims, history, repeat=case.id in twice)
+        for planted in waiting[case.op].values():
+            for each, backend in planted:
+                if not each.case and trial.concerns(each.fault):
+                    trial.check(each, backend, alone=thrifty and not backend.has_state)
+                    if thrifty and not each.case and not backend.has_state:
+                        break
+
+
+def _try_allclose(findings: Sequence[Finding], cases: Sequence[Case], claims: Claims) -> None:
+    backends = [FaultyBackend(each.fault) for each in findings]
+    for case in cases:
+        trial = _Trial(case, claims, History(), repeat=False)
+        for each, backend in zip(findings, backends, strict=True):
+            if each.fault.kernel.op == case.op and not each.caught_by_allclose and trial.concerns(each.fault):
+                each.caught_by_allclose = trial.fails_allclose(backend)
+
+
 def _varied(cases: Sequence[Case]) -> list[Case]:
-    """Small cases first. Among those of a size, kinds take turns, so that no fault waits behind hundreds."""
+    """Small cases first. Among those of a size, groups take turns, so that no fault waits behind hundreds.
+
+    Edges differ more from each other than other cases do, and get more turns. Twins show nothing alone.
+    """
     turns: dict[str, count[int]] = defaultdict(count)
 
     def place(case: Case) -> tuple[int, int]:
         elements = sum(math.prod(shape) for rank in case.signatures() for _, shape in rank.values())
-        size = max(elements.bit_length() // 2, 7)
-        return size, next(turns[f"{case.op} {case.kind} {case.group} {size}"])
+        size = max(elements.bit_length() // 2, 8)
+        turn = next(turns[f"{case.op} {case.kind} {case.group} {size}"])
+        return size, 0 if case.group.endswith("twin") else turn * (1 if case.kind in _ODD_KINDS else 4)
 
     return sorted(cases, key=place)
 
@@ -114,23 +143,24 @@ class _Trial:
             self._conditions[fault.when] = fault.applies(self._signature, self.case.attrs)
         return self._conditions[fault.when]
 
-    def check(self, finding: Finding, backend: CorrectBackend) -> None:
-        result = self._result(backend)
+    def check(self, finding: Finding, backend: CorrectBackend, *, alone: bool) -> None:
+        steps = [Step(self._problem)] if alone else self._steps
+        result = self._result(backend, steps)
         if result.status == "passed":
             return
         finding.case, finding.message = self.case.id, result.message
         if result.cause not in _CATCHES and PlantedCrash.__name__ not in result.message:
             finding.mistake = "the fault's own code failed"
-        elif self._result(CorrectBackend(finding.style)).status != "passed":
+        elif self._result(CorrectBackend(finding.style), steps).status != "passed":
             finding.mistake = "the kernel fails this case without the fault"
 
     def fails_allclose(self, backend: CorrectBackend) -> bool:
         # A test that a correct kernel fails would not have been kept.
         return not self._is_close(backend) and self._is_close(CorrectBackend())
 
-    def _result(self, backend: CorrectBackend) -> Result:
+    def _result(self, backend: CorrectBackend, steps: Sequence[Step]) -> Result:
         backend.refuses_invalid = bool(self.case.breaks)  # validating would take longer than computing
-        made = attempt(self._steps, in_process(backend))
+        made = attempt(steps, in_process(backend))
         # Where a fault does not strike, its outputs are those of many others.
         key = made.trouble, *(digest(outcome.outputs) for _, outcome in made.calls)
         if made.trouble or key not in self._results:

@@ -100,10 +100,15 @@ def stale_attribute(name: str) -> Change:
 
 def staged_in_float16(name: str) -> Change:
     """An input passes through float16 on its way to the kernel."""
+    return reading(name, lambda k, array: rounded(k.load(array), "float16").astype(array.dtype))
+
+
+def reading(name: str, read: Step) -> Change:
+    """``read(kernel, array)`` takes the place of an input on every rank."""
 
     def run(kernel: Kernel, correct: Step) -> Any:
         for rank in kernel.ranks:
-            rank[name] = rounded(kernel.load(rank[name]), "float16").astype(rank[name].dtype)
+            rank[name] = read(kernel, rank[name])
         return correct()
 
     return around("run_ranks", run)

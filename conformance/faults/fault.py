@@ -24,7 +24,7 @@ class Fault:
     """``when`` confines the fault to some calls, in the constraint language. ``source`` is where it was seen.
 
     ``tier`` is the first that can show it. ``varies`` is an attribute that two calls must differ in.
-    An ``invalid`` fault strikes calls that break a constraint.
+    An ``invalid`` fault strikes calls that break a constraint. One ``of_state`` needs more than a plain call.
     """
 
     label: str
@@ -36,6 +36,7 @@ class Fault:
     tier: str = "full"
     varies: str = ""
     invalid: bool = False
+    of_state: bool = False
 
     @property
     def name(self) -> str:
@@ -56,6 +57,10 @@ class FaultyBackend(CorrectBackend):
     def __init__(self, fault: Fault, style: Style = FLOAT32) -> None:
         super().__init__(style)
         self._fault, self._faulty = fault, fault.change(fault.kernel)
+
+    @property
+    def has_state(self) -> bool:
+        return self._fault.of_state or bool(self._memory)
 
     def kernel_for(self, op: str, inputs: Tensors, attrs: Attrs) -> type[Kernel]:
         strikes = op == self._fault.kernel.op and self._fault.applies(inputs, attrs)

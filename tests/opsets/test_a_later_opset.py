@@ -46,7 +46,7 @@ GENERATORS = {"GatherRows": Generator(
 """,
     "conformance/cases/operators/random_routing.py": f"""
 GENERATORS["RandomRouting"].groups.append(
-    Group("exact", "later", settings={{"novel": 1}}, tier="quick", plain=True, since={SUITE})
+    Group("exact", "later", settings={{"novel": 1}}, tier="quick", plain=True, since={SUITE}, opset={OPSET})
 )
 """,
     "spec/reference/random_routing.py": """

@@ -1,7 +1,5 @@
 """Cases of Experts."""
 
-from dataclasses import replace
-
 from moespec.conformance.cases import experts_data
 from moespec.conformance.cases.experts_factors import (
     CAPPED,
@@ -42,6 +40,7 @@ from moespec.conformance.cases.experts_factors import (
     WIDE,
     models,
     oversights,
+    twins_2,
 )
 from moespec.conformance.cases.factors import (
     BFLOAT16_ONLY,
@@ -54,7 +53,6 @@ from moespec.conformance.cases.factors import (
     of_opset_2,
     only,
     tuning_ranges,
-    twins,
 )
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group
 from moespec.conformance.cases.routing import ROUNDING
@@ -76,7 +74,6 @@ _NORMED: Factor = {
     "epsilon": {"norm_epsilon": float32s(1e-6), "exponents": {"w2": -9}, "b2": 0},
     "large": {"exponents": {"w2": 8}},
 }
-_TWIN = {"T": 16, "H": 64, "I": 32, "L": 4, "k": 2}
 _OPSET_2 = of_opset_2(
     Group("dense", "small", {**_ALONE, "dtype": FLOATS}, strength=1, settings=SMALL, tier="quick"),
     Group("exact", "small", {**RECTIFIED, **EXACT_2, "shard": MAPS}, (), 1, SMALL | INTEGERS, "quick"),
@@ -103,11 +100,7 @@ _OPSET_2 = of_opset_2(
     ),
     Group("dense", "tiles", {"sizes": TILES, **PLAIN_2}, strength=1, settings=FEW_EXPERTS | NORM["norm"]),
     Group("dense", "long", {"size": only(LONG, "T1024", "I4096", "k32", "all128"), **_ALONE}, strength=1),
-    twins(_TWIN, {"gate_cap": {"gate_softcap": 1.0}, "up_cap": {"up_softcap": 1.0}}, BFLOAT16_ONLY),
-    replace(
-        twins(_TWIN | {"norm_epsilon": 1.0}, {"epsilon": {"norm_epsilon": 0.125}}, BFLOAT16_ONLY),
-        name="norm_twin",
-    ),
+    *twins_2({}),
 )
 
 GENERATORS = {

@@ -82,6 +82,20 @@ def _models(*, real_size: bool) -> Factors:
     return {**fixed(OFF), "model": as_shipped(sizes), **_BFLOAT16}
 
 
+def _beyond_float16() -> list[Group]:
+    opposed, biased = {"rows": 24, "scales": -24}, {"scales": 24, "bias": 24}
+    ways = {
+        "range": ("fp8_block_x_float", BFLOAT16_ONLY, opposed),
+        "range_fp8": ("fp8_block_x_fp8_block", _CODES, opposed),
+        "range_fp4": ("nvfp4_x_nvfp4", _CODES, opposed),
+        "range_bias": ("mxfp4_x_float", BFLOAT16_ONLY, biased),
+    }
+    return [
+        beyond_float16({**SHIPPED[label], **_FEW, "bias": int("bias" in way)}, way, dtypes=dtypes, name=name)
+        for name, (label, dtypes, way) in ways.items()
+    ]
+
+
 GENERATORS = {
     "QuantizedRaggedMatMul": Generator(
         defaults=ragged.DEFAULTS,
@@ -183,12 +197,13 @@ GENERATORS = {
                 strength=1,
                 settings={"K": past(2048), "N": 16, "E": 2, "R": 16},
             ),
-            *(
-                beyond_float16({**settings, "K": 160}, {"rows": 24, "scales": -24}, dtypes=dtypes, name=label)
-                for label, settings, dtypes in (
-                    ("range", formats.FORMATS["fp8_block"], BFLOAT16_ONLY),
-                    ("range_codes", COMMON["nvfp4_x_nvfp4"], _CODES),
-                )
+            *_beyond_float16(),
+            Group(
+                "precision",
+                "lone_codes",
+                {**_ANY, "bias": OFF},
+                strength=1,
+                settings={"matrix": "lone_codes", "K": 64, "N": 128, "E": 2, "R": 12},
             ),
             twins(_TWIN, _TWINS, BFLOAT16_ONLY),
             Group(

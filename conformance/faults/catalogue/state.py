@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from moespec.conformance.companions import token_count
-from moespec.conformance.faults.defects import crash, replaced, spoiled_input
+from moespec.conformance.faults.defects import crash, reading, replaced, spoiled_input
 from moespec.conformance.faults.fault import Change, Fault, Step, after, around, instead, output
 from moespec.conformance.memory import dense_strides, memory_of
 from moespec.conformance.stepwise import KERNELS, Kernel
@@ -93,17 +94,6 @@ def _beside(array: Array, *, before: bool = False) -> Array:
     return flat[offset - 1 if before else offset + last + 1 :][:1]
 
 
-def _reading(name: str, read: Step) -> Change:
-    """``read(kernel, array)`` takes the place of an input on every rank."""
-
-    def run(kernel: Kernel, correct: Step) -> Any:
-        for rank in kernel.ranks:
-            rank[name] = read(kernel, rank[name])
-        return correct()
-
-    return around("run_ranks", run)
-
-
 def _overread(name: str, *, before: bool = False, times: int = 0) -> Change:
     """The neighbour joins the element at that end. A mask by multiplication hides any finite one."""
 
@@ -113,7 +103,7 @@ def _overread(name: str, *, before: bool = False, times: int = 0) -> Change:
         end += _beside(array, before=before) * array.dtype.type(times)
         return values
 
-    return _reading(name, read)
+    return reading(name, read)
 
 
 def _overwrite(name: str, *, before: bool) -> Change:
@@ -121,7 +111,7 @@ def _overwrite(name: str, *, before: bool) -> Change:
         _beside(array, before=before)[:] = 0
         return array
 
-    return _reading(name, write)
+    return reading(name, write)
 
 
 def _shift_by_a_longer_row(kernel: Router, correct: Step, logits: Array) -> Array:
@@ -148,7 +138,7 @@ def _with_strides(name: str, assume: Step) -> Change:
         places = offset + np.tensordot(assumed, np.indices(array.shape), 1)
         return np.asarray(flat.take(places, mode="clip"))
 
-    return _reading(name, read)
+    return reading(name, read)
 
 
 def _ignoring_strides(name: str) -> Change:
@@ -175,7 +165,7 @@ def _of_any_operator(kernel: type[Kernel]) -> Iterator[Fault]:
                     kernel, _overread(first))  # fmt: skip
 
 
-FAULTS = [
+_FAULTS = [
     *(fault for kernel in KERNELS.values() for fault in _of_any_operator(kernel)),
 
     Fault("first-call-raises", "The first call of a process raises, and the second works.",
@@ -228,3 +218,5 @@ FAULTS = [
     Fault("caches-stride", "The stride of the logits is kept from an earlier call of the same shape.",
           Router, _with_strides("logits", lambda k, shape, strides: k.memory.setdefault(shape, strides))),
 ]  # fmt: skip
+
+FAULTS = [replace(fault, of_state=True) for fault in _FAULTS]

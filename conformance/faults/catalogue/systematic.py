@@ -19,18 +19,14 @@ from moespec.conformance.faults.defects import (
 from moespec.conformance.faults.fault import Fault, after, assuming, ignoring, output
 from moespec.conformance.stepwise import KERNELS, Kernel
 from moespec.spec.registry import operator
+from moespec.spec.schema import Operator
 
 # Nothing else would keep the shapes that the inputs have, or change any output.
-_STRUCTURAL = {
-    "transB",
-    "transpose_weight",
-    "gating",
-    "block_size",
-    "activation_bits",
-    "num_experts",
-    "num_groups",
-}
+_STRUCTURAL = {"transB", "transpose_weight", "gating", "padded", "num_experts", "num_groups"}
+_STRUCTURAL |= {"block_size", "block_rows", "activation_bits", "out_type", "row_scales"}
 _STRUCTURAL |= {"world_size", "group", "x_shard_type", "y_shard_type", "output_y2_flag", "output_y3_flag"}
+# Where an attribute says what is stored, it can be ignored only while the shapes stay.
+_ONLY_IF = {"activation_scheme": "dtype({}) != 'uint8'"}
 _MOVERS = ("RandomRouting", "GateDispatchPartial", "Dispatch")
 _WEIGHTS = ("w1", "weight1", "weight", "weights", "bmm0")
 
@@ -42,12 +38,13 @@ def _of_any_operator(kernel: type[Kernel]) -> Iterator[Fault]:
     for name, attribute in op.attributes.items():
         if not attribute.required and name not in _STRUCTURAL:
             change = assuming(**{name: attribute.default})
-            when = f"{name} != {attribute.default!r}"
+            room = _ONLY_IF.get(name, "").format(first)
+            when = " and ".join(filter(None, (f"{name} != {attribute.default!r}", room)))
             yield Fault(f"ignores-{name}", f"The attribute {name} is ignored.", kernel, change, when)
             what = f"Compiled kernels are cached under a key without {name}."
-            yield Fault(f"caches-without-{name}", what, kernel, stale_attribute(name), varies=name)
+            yield Fault(f"caches-without-{name}", what, kernel, stale_attribute(name), room, varies=name)
     for name, tensor in op.inputs.items():
-        if tensor.optional:
+        if tensor.optional and name not in _STRUCTURAL:
             yield Fault(
                 f"ignores-{name}", f"The input {name} is ignored.", kernel, ignoring(name), f"present({name})"
             )
@@ -79,12 +76,22 @@ def _thresholds(kernel: type[Kernel]) -> dict[str, int]:
     return {size: threshold for size, threshold in usual.items() if size in named}
 
 
+def _result_type(op: Operator) -> str:
+    """In the constraint language: the float type of the first input, or of the result if that holds codes."""
+    chosen = next(iter(op.outputs.values())).dtype
+    return f"({chosen})" if chosen else f"dtype({next(iter(op.inputs))})"
+
+
+def _result_types(op: Operator) -> list[str]:
+    return [dtype for dtype in op.dtypes if dtype != "uint8"]
+
+
 def _of_arithmetic(kernel: type[Kernel]) -> Iterator[Fault]:
     op = operator(kernel.op)
-    first = next(iter(op.inputs))
+    result = _result_type(op)
     step = "scale" if op.name == "TopKRouter" else "store"
-    for dtype in op.dtypes:
-        only = f"dtype({first}) == '{dtype}'"
+    for dtype in _result_types(op):
+        only = f"{result} == '{dtype}'"
         error, words = {"float32": (1e-4, "0.01%"), "float16": (2e-3, "0.2%"), "bfloat16": (1e-2, "1%")}[
             dtype
         ]
@@ -103,11 +110,11 @@ def _of_arithmetic(kernel: type[Kernel]) -> Iterator[Fault]:
                 only,
             )
     if step == "store":
-        narrow = f"dtype({first}) != 'float32'"
+        narrow = f"{result} != 'float32'"
         yield Fault("truncating-store", "The last cast alone truncates.", kernel, TRUNCATING_STORE, narrow)
     if "float32" in op.dtypes and op.name != "DispatchFFNCombine":
         halved = after("load", lambda k, values: rounded(values, "float16"))
-        only = f"dtype({first}) == 'float32'"
+        only = f"{result} == 'float32'"
         yield Fault(
             "float32-through-float16", "float32 inputs keep 11 bits, as in TF32.", kernel, halved, only
         )
@@ -117,16 +124,16 @@ def _wide_operands(kernel: type[Kernel]) -> list[str]:
     """The inputs of the products, whose range is that of bfloat16 when x is."""
     inputs = operator(kernel.op).inputs
     floats = [name for name, each in inputs.items() if "float32" in each.dtypes or "bfloat16" in each.dtypes]
-    # Routing weights multiply no matrix, and the fused layer's scales lead to float16 anyway.
-    routing = {"weights"} if "ids" in inputs else {"gate", "probs", "scale1", "scale2"}
+    # Routing weights and gains multiply no matrix, and the fused layer's scales lead to float16 anyway.
+    routing = {"weights", "gamma"} if "ids" in inputs else {"gate", "probs", "scale1", "scale2"}
     return [name for name in floats if name not in routing]
 
 
 def _of_products(kernel: type[Kernel]) -> Iterator[Fault]:
     op = operator(kernel.op)
-    first = next(iter(op.inputs))
+    result = _result_type(op)
     for name in _wide_operands(kernel):
-        when = f"dtype({first}) == 'bfloat16' and present({name})"
+        when = f"{result} == 'bfloat16' and present({name}) and dtype({name}) in ('float32', 'bfloat16')"
         yield Fault(
             f"{name}-through-float16",
             f"{name} passes through float16.",
@@ -141,9 +148,7 @@ def _of_products(kernel: type[Kernel]) -> Iterator[Fault]:
         yield Fault(f"lost-tail-{tile}", what, kernel, lost_tail(tile), when)
     for dtype in ("float16", "bfloat16"):
         what = f"In {dtype}, dot products are rounded to it after each 32 terms."
-        yield Fault(
-            f"accumulator-{dtype}", what, kernel, narrow_accumulator(), f"dtype({first}) == '{dtype}'"
-        )
+        yield Fault(f"accumulator-{dtype}", what, kernel, narrow_accumulator(), f"{result} == '{dtype}'")
 
 
 FAULTS = [
