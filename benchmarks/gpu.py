@@ -42,8 +42,8 @@ ATTRS = {
     ),
 }
 # A route that is further from float32 is not worth timing. bfloat16 roundings give about 0.004. In FP8 they
-# also move some codes of h, while a route that left the quantisation out would be about 0.045 away.
-LARGEST_ERROR = {"Experts": 0.01, "QuantizedExperts": 0.03}
+# move some codes of h too, which gives 0.01, while leaving the quantisation out would give 0.04.
+LARGEST_ERROR = {"Experts": 0.01, "QuantizedExperts": 0.025}
 # What a shard is given of the host's memory and of the GPU's.
 SHARD_BYTES = 3 * 2**30
 

@@ -31,7 +31,7 @@ def _repair_narrow_floats() -> None:
     """It multiplies bfloat16's bits as integers in a dot, and truncates to it where a GPU rounds.
 
     It reads E4M3's NaN as 480. Its cast to E4M3 sends ties away from zero, loses the carry out of the
-    mantissa, cuts subnormals and does not saturate. A GPU's is `cvt.rn.satfinite`, which keeps a NaN.
+    mantissa, does not saturate and makes NaN 384. A GPU's is `cvt.rn.satfinite`, which keeps a NaN.
     """
     builder = interpreter.InterpreterBuilder
     cast, dot = builder.cast_impl, builder.create_dot

@@ -137,10 +137,8 @@ def test_opcheck(op, attrs):
     inputs, attrs = random_call(op, attrs=attrs)
     if op == "Dispatch":
         inputs["ids"] = inputs["ids"].clip(0)  # opcheck would compare the unspecified rows
-    tensors = tensors_of(inputs)
-    assert set(torch.library.opcheck(torch_op(op).default, (*tensors.values(),), attrs).values()) == {
-        "SUCCESS"
-    }
+    results = torch.library.opcheck(torch_op(op).default, (), tensors_of(inputs) | attrs)
+    assert set(results.values()) == {"SUCCESS"}
 
 
 def test_the_cuda_kernel_checks_shapes_and_then_calls_triton(monkeypatch):
