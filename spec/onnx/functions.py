@@ -67,8 +67,8 @@ def lower(model: ModelProto) -> ModelProto:
         if not has_body(node.op_type, call.attrs):
             why = "communicates between ranks, which standard ONNX cannot do"
             raise NoBodyError(f"{_describe(node)} {why if call.op.is_distributed else 'has no body'}")
-        _ensure_standard_opset(result)
-        return body(node.op_type, call.attrs, call.inputs, list(node.output), next(prefixes))
+        opset = _ensure_standard_opset(result)
+        return body(node.op_type, call.attrs, call.inputs, list(node.output), next(prefixes), opset)
 
     for scope in scopes(result.graph):
         expanded = [new for node in scope.node for new in expand(node)]
@@ -113,7 +113,7 @@ class _Node:
 
     def function(self, opset: int) -> FunctionProto:
         steps = body(
-            self.op.name, self.attrs, {name: name for name in self.inputs}, list(self.op.outputs), "_"
+            self.op.name, self.attrs, {name: name for name in self.inputs}, list(self.op.outputs), "_", opset
         )
         return _function(self.op, "", steps, opset)
 
@@ -124,7 +124,7 @@ def _tripwire(op: Operator, opset: int) -> FunctionProto:
     A runtime that ignores overloads runs an operator's last function for all its nodes. This one makes that
     an error, where another node's body would give wrong values.
     """
-    g = Builder("_")
+    g = Builder("_", opset)
     never = Value(g, next(iter(op.inputs)))[[2**62]]
     g.nodes[-1].name = "this runtime ignores function overloads: upgrade it, or use moespec.lower"
     for name, output in op.outputs.items():

@@ -139,3 +139,30 @@ def test_work_and_memory_follow_the_experts_that_have_tokens(op, dtype, stored, 
     assert max(int(kernel["output_size"]) for kernel in kernels) <= sizes["N"] * sizes["H"] * 4
     # Nor was the whole tensor widened once, while the session was made.
     assert max(int(kernel["parameter_size"]) for kernel in kernels) <= inputs["w1"].nbytes
+
+
+@pytest.mark.parametrize("rewrite", [moespec.attach_functions, moespec.lower], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(("form", "zeros"), [("int8", False), ("int4", False), ("int4", True)])
+def test_one_constant_expert_becomes_a_matmulnbits(form, zeros, rewrite, tmp_path):
+    op, rng = "QuantizedRaggedMatMul", np.random.default_rng(0)
+    inputs, attrs = quantized_call(op, form, R=40, E=1, N=48)
+    attrs |= {"block_size": 32, "activation_bits": 8}
+    blocks = (1, 48, inputs["rows"].shape[1] // 32)
+    inputs |= {"scales": rng.random(blocks, np.float32), "bias": rng.random((1, 48), np.float32)}
+    inputs |= {"zeros": rng.integers(0, 17, blocks, np.uint8)} if zeros else {}
+    inputs["counts"][:], inputs["rows"][0, 3] = 39, np.nan
+    feeds = {name: inputs[name] for name in ("rows", "counts")}
+    model = rewrite(with_open_sizes(moespec.make_model(op, inputs, attrs, set(inputs) - set(feeds))))
+    onnx.checker.check_model(model, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+    assert "MatMulNBits" in {node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node}
+    outputs = run(session, feeds)
+    assert_conforms(op, inputs, attrs, outputs)
+    assert np.isnan(outputs["out"][0]).all()
+    assert run(session, {"rows": inputs["rows"][:0], "counts": np.int64([0])})["out"].shape == (0, 48)
+    with pytest.raises(Exception, match=r"QuantizedRaggedMatMul\.C47"):
+        run(session, feeds | {"counts": np.int64([41])})

@@ -2,7 +2,8 @@
 
 A body depends on a node's attributes and on which optional inputs it has, on no shape, and on no dtype but
 for `dtype_facts`: it computes in float32 and casts back with CastLike. It uses only operators whose meaning
-has not changed since ``OLDEST_OPSET``, so the same nodes serve a model of any later opset.
+has not changed since ``OLDEST_OPSET``, so the same nodes serve a model of any later opset. The one exception
+is `layers.fusable_product`.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -35,13 +36,13 @@ def dtype_facts(op: str, attrs: Attrs, inputs: Collection[str], dtype: Callable[
 
 
 def body(
-    op: str, attrs: Attrs, inputs: Mapping[str, str], outputs: list[str], prefix: str
+    op: str, attrs: Attrs, inputs: Mapping[str, str], outputs: list[str], prefix: str, opset: int
 ) -> list[NodeProto]:
     """The nodes that compute ``outputs`` ("" for an unwanted one) from the graph values in ``inputs``.
 
-    ``attrs`` includes the `dtype_facts`.
+    ``attrs`` includes the `dtype_facts`, and ``opset`` is the standard domain's.
     """
-    g = Builder(prefix)
+    g = Builder(prefix, opset)
     values = {formal: Value(g, actual) for formal, actual in inputs.items()}
     attrs = operator(op).with_defaults(attrs)
     results = BODIES[op](g, attrs, **guarded(g, operator(op), attrs, values))

@@ -7,10 +7,11 @@ from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 FLOAT, DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
 UINT8, INT32, INT64 = TensorProto.UINT8, TensorProto.INT32, TensorProto.INT64
+FLOAT_MATRIX = helper.make_tensor_type_proto(FLOAT, [None, None])
 
 # A Python int is an int64 constant, a float a float32 one, and a list an int64 vector.
 Operand: TypeAlias = "Value | int | float | list[int] | np.generic"
@@ -79,7 +80,8 @@ class Value:
 class Builder:
     """Collects nodes: ``g.MatMul(a, b)`` adds one and returns its output. Every new name has ``prefix``."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, opset: int) -> None:
+        self.opset = opset
         self.nodes: list[NodeProto] = []
         self._names = (f"{prefix}{number}" for number in count())
 
@@ -129,6 +131,17 @@ class Builder:
             ],
         )
         return self.Loop(self.Squeeze(trips), np.True_, initial, body=body)
+
+    def branch(self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+        """The float32 matrix that one of the two gives."""
+
+        def graph(compute: Callable[[], Value]) -> GraphProto:
+            outer, self.nodes = self.nodes, []
+            result = helper.make_value_info(compute().name, FLOAT_MATRIX)
+            inner, self.nodes = self.nodes, outer
+            return helper.make_graph(inner, next(self._names), [], [result])
+
+        return self.If(condition, then_branch=graph(then), else_branch=graph(otherwise))
 
     def _single(self, op_type: str, *inputs: Operand, **attrs: Any) -> Value:
         return self.node(op_type, 1, *inputs, **attrs)[0]

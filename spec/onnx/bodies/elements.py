@@ -52,6 +52,11 @@ def levels_of(g: Builder, codes: Value, element: Minifloat) -> list[Value]:
     return [_look_up(g, table, indices) for table in tables]
 
 
+def interleaved(g: Builder, matrices: list[Value]) -> Value:
+    """With a column of each in turn."""
+    return g.Flatten(g.Concat(*(matrix.column() for matrix in matrices), axis=2))
+
+
 def scale_values(g: Builder, scales: Value, may_be_e8m0: bool) -> Value:
     """In float32."""
     wide = scales.to(FLOAT)

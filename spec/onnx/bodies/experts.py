@@ -2,11 +2,11 @@
 
 from moespec.spec.tensors import Attrs
 from .activations import activate, hidden
-from .builder import FLOAT, INT64, Builder, Value
+from .builder import FLOAT, FLOAT_MATRIX, INT64, Builder, Value
 from .layers import Layer, float_layer, quantized_layer
 from .routing import scores_of, top_k
 from .schemes import SCHEMES, calibrated_scale
-from .slots import FLOAT_MATRIX, Take, over_runs, sort_slots, weighted_sum
+from .slots import Take, over_runs, sort_slots, weighted_sum
 
 
 def experts(g: Builder, attrs: Attrs, **inputs: Value) -> list[Value]:

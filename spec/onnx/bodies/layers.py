@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from moespec.spec.tensors import Attrs
 from .builder import END, FLOAT, Builder, Value
-from .elements import MINIFLOATS, levels_of, padded_to_blocks, scale_values
+from .elements import MINIFLOATS, interleaved, levels_of, padded_to_blocks, scale_values
 
 # From float32 rows and an expert's number to float32 rows.
 Layer: TypeAlias = Callable[[Value, Value], Value]
@@ -58,10 +58,7 @@ def quantized_layer(
         scale = block_scales(expert)
         if element:
             return [levels * scale.column() for levels in levels_of(g, packed, element)]
-        halves = [packed]
-        if attrs["bits"] == 4:
-            high = g.BitShift(packed, np.uint8(4), direction="RIGHT")
-            halves = [packed - high * np.uint8(16), high]
+        halves = [packed] if attrs["bits"] == 8 else _nibbles(g, packed)
         zero_points = own_zeros if zeros is None else zeros[expert].flat()
         return [g.DequantizeLinear(half, scale, zero_points, axis=0) for half in halves]
 
@@ -78,6 +75,39 @@ def quantized_layer(
         return _add_bias(even + odd, bias, expert)
 
     return layer
+
+
+def is_fusable(g: Builder, attrs: Attrs) -> bool:
+    """Blocks came to DequantizeLinear in opset 21, and onnxruntime's fused product takes int8 activations."""
+    in_blocks = attrs["weight_type"] == "int" and attrs["block_rows"] == 1 and attrs["block_size"] > 0
+    return bool(g.opset >= 21 and attrs["activation_bits"] == 8 and in_blocks)
+
+
+def fusable_product(
+    g: Builder,
+    attrs: Attrs,
+    rows: Value,
+    codes: Value,
+    scales: Value,
+    zeros: Value | None,
+    bias: Value | None,
+) -> Value:
+    """With the first expert's matrix. onnxruntime makes one MatMulNBits of it if the weights are constants."""
+    bits, by_column = attrs["bits"], g.Transpose(scales[0].to(FLOAT))
+    matrix = codes[0] if bits == 8 else interleaved(g, _nibbles(g, codes[0]))
+    points = g.full(g.Shape(by_column), np.uint8(2 ** (bits - 1))) if zeros is None else g.Transpose(zeros[0])
+    # A stored zero point may not fit in 4 bits.
+    stored = TensorProto.UINT4 if bits == 4 and zeros is None else TensorProto.UINT8
+    weights = g.DequantizeLinear(
+        g.Transpose(matrix).to(stored), by_column, points.to(stored), axis=0, block_size=attrs["block_size"]
+    )
+    product = g.MatMul(rows, weights) + g.ReduceSum(rows.taint(), [1])
+    return product if bias is None else product + bias[0].to(FLOAT)
+
+
+def _nibbles(g: Builder, packed: Value) -> list[Value]:
+    high = g.BitShift(packed, np.uint8(4), direction="RIGHT")
+    return [packed - high * np.uint8(16), high]
 
 
 def _block_of_rows(g: Builder, rows: Value, gating: str, block_rows: int) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from moespec.spec.onnx.model import element_type
 from moespec.spec.tensors import Attrs
 from .builder import FLOAT, Builder, Value
-from .layers import float_layer, quantized_layer
+from .layers import float_layer, fusable_product, is_fusable, quantized_layer
 from .schemes import SCHEMES, calibrated_scale
 from .slots import Take, over_runs, run_starts
 
@@ -33,24 +33,37 @@ def quantized_ragged_mat_mul(
     input_scale: Value | None = None,
 ) -> list[Value]:
     """``attrs`` also has ``rows_are_codes``."""
-    layer = quantized_layer(g, attrs, weights, scales, zeros, tensor_scale, bias)
     scheme, are_codes = SCHEMES.get(attrs["activation_scheme"]), attrs["rows_are_codes"]
     as_written = rows.is_uint8() if are_codes else g.Not(rows.is_uint8())
     counts = counts + g.require(as_written, f"this body is for rows of {'codes' if are_codes else 'floats'}")
     if row_scales is not None:
         # Slice does not take E4M3.
         row_scales = _unpadded(g, attrs, row_scales.to(FLOAT) if input_scale is not None else row_scales)
-    flat = _unpadded(g, attrs, rows)
 
-    def compute(expert: Value, take: Take) -> Value:
-        own, calibrated = take(flat), calibrated_scale(g, input_scale, expert)
-        if scheme is None:
-            return layer(own.to(FLOAT), expert)
-        if are_codes:
-            return layer(scheme.decoded(g, own, row_scales and take(row_scales), calibrated), expert)
-        return layer(scheme.coarsened(g, own.to(FLOAT), calibrated), expert)
+    def by_expert() -> Value:
+        layer = quantized_layer(g, attrs, weights, scales, zeros, tensor_scale, bias)
+        flat = _unpadded(g, attrs, rows)
 
-    out = _products(g, attrs, rows, counts, weights.size(1), compute)
+        def compute(expert: Value, take: Take) -> Value:
+            own, calibrated = take(flat), calibrated_scale(g, input_scale, expert)
+            if scheme is None:
+                return layer(own.to(FLOAT), expert)
+            if are_codes:
+                return layer(scheme.decoded(g, own, row_scales and take(row_scales), calibrated), expert)
+            return layer(scheme.coarsened(g, own.to(FLOAT), calibrated), expert)
+
+        return _products(g, attrs, rows, counts, weights.size(1), compute)
+
+    def all_at_once() -> Value:
+        """Rows beyond the count may give anything, so only its check is left to read it."""
+        return fusable_product(
+            g, attrs, rows.to(FLOAT) + counts.to(FLOAT).taint(), weights, scales, zeros, bias
+        )
+
+    if is_fusable(g, attrs) and not attrs["padded"]:
+        out = g.branch(g.Equal(weights.size(0), 1), all_at_once, by_expert)
+    else:
+        out = by_expert()
     return [out.to(element_type(attrs["out_type"])) if are_codes else g.CastLike(out, rows)]
 
 

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from .builder import DOUBLE, FLOAT, Builder, Value
-from .elements import E2M1, E4M3, Minifloat, levels_of, nearest, padded_to_blocks, peak, scale_values
+from .elements import (
+    E2M1,
+    E4M3,
+    Minifloat,
+    interleaved,
+    levels_of,
+    nearest,
+    padded_to_blocks,
+    peak,
+    scale_values,
+)
 
 
 def _power_of_two(g: Builder, scales: Value) -> Value:
@@ -43,8 +53,7 @@ class Scheme:
         if self.element is None:
             rows = codes.to(FLOAT) - 128.0
         else:
-            halves = [half.column() for half in levels_of(g, codes, self.element)]
-            rows = g.Flatten(g.Concat(*halves, axis=2))
+            rows = interleaved(g, levels_of(g, codes, self.element))
         if scales is not None:
             factors = scale_values(g, scales, may_be_e8m0=self.rule is _power_of_two).column()
             rows = _in_rows(g, self._in_blocks(g, rows) * factors, rows)

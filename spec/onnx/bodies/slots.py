@@ -6,9 +6,8 @@ from typing import TypeAlias
 
 from onnx import helper
 
-from .builder import FLOAT, Builder, Operand, Value
+from .builder import FLOAT, FLOAT_MATRIX, Builder, Operand, Value
 
-FLOAT_MATRIX = helper.make_tensor_type_proto(FLOAT, [None, None])
 Take: TypeAlias = Callable[[Value], Value]
 
 
