@@ -6,26 +6,63 @@ The adapter changes layouts and names, and never corrects a result. See `docs/or
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from moespec import run
 from moespec.conformance import Array, Attrs, Backend, Tensors, all_dtypes
 
 _INPUTS = {
     "MoE": ("x", "logits", "w1", "b1", "w2", "b2"),
-    "QMoE": ("x", "logits", "w1", "s1", "b1", "w2", "s2", "b2", *[""] * 6, "router_weights"),
+    "QMoE": (
+        "x",
+        "logits",
+        "w1",
+        "s1",
+        "b1",
+        "w2",
+        "s2",
+        "b2",
+        "",
+        "",
+        "",
+        "z1",
+        "z2",
+        "",
+        "router_weights",
+        "t1",
+        "t2",
+    ),
 }
 _PER_CALL = ("x", "logits", "router_weights")
 _UNGATED = {"relu": "relu", "gelu_tanh": "gelu", "silu": "silu"}
 _INT8_ACCURACY_LEVEL = 4
 
-_ROUTER_LIMITS = ("score == 'softmax'", "not present(bias)", "num_groups == 1", "scale == 1", "E <= 1024")
+_ROUTER_LIMITS = (
+    "score == 'softmax'",
+    "not present(bias) and not present(given_ids)",
+    "num_groups == 1",
+    "scale == 1",
+    "epsilon == 0",
+    "E <= 1024",
+)
 _EXPERT_LIMITS = (
     "gating == 'none' or activation == 'silu'",
     "gating != 'none' or activation in ('relu', 'gelu_tanh', 'silu') and alpha == 1",
     "limit_after_activation == 0",
     "weight_on_input == 0",
+    "gate_softcap == 0 and up_softcap == 0",
+    "not present(gamma)",
+)
+_FORMAT_LIMITS = (
+    "activation_scheme == 'none'",
+    "weight_type != 'e4m3' and block_rows == 1",
+    "weight_type != 'int' or dtype(x) != 'bfloat16'",
+    "bits == 8 or all(z1 <= 15) and all(z2 <= 15)",
+    "weight_type != 'e2m1' or gating != 'none' and H % 32 == I % 32 == 0",
+    "not present(t1) or limit == 0 and up_offset == 0 and not present(b1)",
 )
 
 
@@ -33,16 +70,16 @@ class OrtContribBackend(Backend):
     """Experts on MoE, QuantizedExperts on QMoE, and TopKRouter on the router inside QMoE."""
 
     name = "ort-contrib"
+    opset = 2
     supports: Mapping[str, Sequence[str]] = {
-        **all_dtypes(["TopKRouter"]),
+        **all_dtypes(["TopKRouter", "QuantizedExperts"]),
         "Experts": ("float32", "float16"),
-        "QuantizedExperts": ("float32", "float16"),
     }
     # The limits on size keep the constants inside one protobuf message.
     limits: Mapping[str, tuple[str, ...]] = {
         "TopKRouter": _ROUTER_LIMITS,
         "Experts": (*_EXPERT_LIMITS, "dtype(w1) == dtype(x)", "L * N * H <= 2**27"),
-        "QuantizedExperts": (*_EXPERT_LIMITS, "L * N * H <= 2**29"),
+        "QuantizedExperts": (*_EXPERT_LIMITS, *_FORMAT_LIMITS, "L * N * H <= 2**29"),
     }
     router = "QMoE"
 
@@ -110,25 +147,54 @@ def _quantized_experts(inputs: Tensors, attrs: Attrs) -> Array:
     options = {"k": min(inputs["ids"].shape[1], experts), "expert_weight_bits": attrs["bits"]}
     if attrs["block_size"]:
         options["block_size"] = attrs["block_size"]
+    if attrs["weight_type"] == "int":
+        feeds |= _integer_format(feeds, attrs)
     else:
-        feeds |= {name: feeds[name][:, :, 0] for name in ("s1", "s2")}
+        feeds |= _fp4_format(feeds)
+        options |= {"quant_type": "nvfp4" if "t1" in inputs else "fp4", "weights_prepacked": 1}
     if attrs["activation_bits"]:
         options["accuracy_level"] = _INT8_ACCURACY_LEVEL
     return _summed(x, sources, _run_node("QMoE", feeds, options | _activation(attrs)))
 
 
+def _integer_format(feeds: Tensors, attrs: Attrs) -> Tensors:
+    """Scales have x's type or float32, zero points are packed like codes, and rows have no block axis."""
+    stored: Tensors = {}
+    for name in feeds.keys() & {"s1", "s2", "z1", "z2"}:
+        array = feeds[name] if attrs["block_size"] else feeds[name][:, :, 0]
+        if name.startswith("s"):
+            array = array if array.dtype == feeds["x"].dtype else array.astype(np.float32)
+        elif attrs["bits"] == 4:
+            even = np.concatenate([array, np.zeros_like(array[..., : array.shape[-1] % 2])], axis=-1)
+            array = even[..., 0::2] | even[..., 1::2] << 4
+        stored[name] = array
+    return stored
+
+
+def _fp4_format(feeds: Tensors) -> Tensors:
+    """QMoE has one tensor scale for gate and up. It gets gate's, and the rest of up's moves on to down's."""
+    if "t1" not in feeds:
+        ones = np.ones(len(feeds["w1"]), np.float32)
+        return {"t1": ones, "t2": ones} | {s: feeds[s].view(ml_dtypes.float8_e8m0fnu) for s in ("s1", "s2")}
+    gate, up = feeds["t1"].astype(np.float64).T
+    return {"t1": gate.astype(np.float32), "t2": (feeds["t2"] * up / gate).astype(np.float32)}
+
+
 def _local_slots(inputs: Tensors, attrs: Attrs) -> tuple[Array, Array, Array]:
-    local = inputs["ids"].astype(np.int64) - attrs["expert_start"]
+    ids = inputs["ids"].astype(np.int64)
+    local = (
+        np.append(inputs["expert_map"], -1)[ids] if "expert_map" in inputs else ids - attrs["expert_start"]
+    )
     token, slot = np.nonzero((local >= 0) & (local < len(inputs["w1"])))
     return token, slot, local[token, slot]
 
 
 def _layers(inputs: Tensors, attrs: Attrs) -> Tensors:
     """The kernels take gate and up rows only in turns."""
-    layers: Tensors = {name: inputs[name] for name in ("w1", "s1", "b1", "w2", "s2", "b2") if name in inputs}
+    layers = {name: array for name, array in inputs.items() if name[-1] in "12"}
     if attrs["gating"] == "concat":
         in_turns = np.arange(inputs["w1"].shape[1]).reshape(2, -1).T.ravel()
-        layers |= {name: array[:, in_turns] for name, array in layers.items() if name.endswith("1")}
+        layers |= {name: layers[name][:, in_turns] for name in layers.keys() & {"w1", "s1", "z1", "b1"}}
     return layers
 
 
@@ -142,7 +208,7 @@ def _activation(attrs: Attrs) -> dict[str, Any]:
 
 def _summed(x: Array, tokens: Array, rows: Array) -> Array:
     total = np.zeros(x.shape, np.float32)
-    np.add.at(total, tokens, rows)
+    np.add.at(total, tokens, rows.astype(np.float32))
     return total.astype(x.dtype)
 
 
@@ -162,5 +228,4 @@ def _run_node(op: str, tensors: Tensors, attributes: Mapping[str, Any]) -> Array
         ir_version=10,
     )
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    result: Array = session.run(None, feeds)[0]
-    return result
+    return run(session, feeds)["out"]

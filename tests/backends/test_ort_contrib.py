@@ -1,5 +1,7 @@
 """The adapter translates faithfully, and the findings of docs/ort-contrib.md are what the suite sees."""
 
+import platform
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -8,6 +10,7 @@ from moespec.backends.ort_contrib import MoERouterBackend, OrtContribBackend
 from moespec.conformance.cases import suite
 from moespec.conformance.judge import judge
 from moespec.spec.registry import operator
+from support.bodies import quantized_call
 from support.calls import make_call
 from support.in_process import check_backend
 
@@ -39,7 +42,7 @@ def test_layouts_repeats_and_absent_slots_are_translated(op, dtype, attrs):
 
 
 def test_the_suite_finds_faults_without_being_told_of_them():
-    results = list(check_backend(OrtContribBackend(), suite("quick", 0, ["TopKRouter", "Experts"])))
+    results = list(check_backend(OrtContribBackend(), suite("quick", 0, ["TopKRouter", "Experts"], opset=2)))
     failed = {each.id.split("/")[0] for each in results if each.status == "failed"}
     passed = {each.id.split("/")[0] for each in results if each.status == "passed"}
     assert failed == {"TopKRouter"}
@@ -74,3 +77,43 @@ def test_the_routers_conventions(backend, row, k, got):
 def test_blocks_of_eight_bits_conform_where_int8_activations_are_allowed():
     (inputs,), attrs = make_call("QuantizedExperts", "float32", block_size=64, activation_bits=8)
     assert not failures("QuantizedExperts", inputs, attrs)
+
+
+def formatted(form, dtype="float32", **sizes):
+    inputs, attrs = quantized_call("QuantizedExperts", form, **sizes)
+    return inputs | {"x": inputs["x"].astype(dtype)}, attrs
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"), [("mxfp4", "float32"), ("mxfp4", "bfloat16"), ("nvfp4", "bfloat16")]
+)
+def test_fp4_is_translated(form, dtype):
+    inputs, attrs = formatted(form, dtype)
+    if form == "nvfp4":
+        inputs["t1"][:] = 0.7, 3
+    assert not failures("QuantizedExperts", inputs, attrs)
+
+
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_zero_points_are_packed(form):
+    inputs, attrs = formatted(form)
+    random = np.random.default_rng(0)
+    inputs |= {f"z{n}": random.integers(0, 16, inputs[f"s{n}"].shape, np.uint8) for n in (1, 2)}
+    assert not failures("QuantizedExperts", inputs, attrs)
+
+
+def test_qmoe_rounds_the_scales_of_nvfp4_to_bfloat16():
+    inputs, attrs = formatted("nvfp4")
+    assert not failures("QuantizedExperts", inputs, attrs)
+    assert failures("QuantizedExperts", inputs | {"t2": inputs["t2"] * np.float32(1.003)}, attrs)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime has other kernels elsewhere")
+def test_the_zero_point_does_not_cancel_exactly():
+    inputs, attrs = formatted("int4", T=32, H=32, N=64)
+    inputs["w2"][:], attrs["block_size"] = 0x88, 32
+    attrs = operator("QuantizedExperts").with_defaults(attrs)
+    outputs = [
+        OrtContribBackend().run("QuantizedExperts", inputs, attrs | {"activation_bits": n}) for n in (0, 8)
+    ]
+    assert [each["out"].any() for each in outputs] == [False, True]
