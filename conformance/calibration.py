@@ -11,6 +11,8 @@ from .judge import Expectation, Verdict, expect
 from .stepwise import CorrectBackend
 from .stepwise.styles import STYLES
 
+_NEED_A_SCHEME = {"fp8_accumulator", "early_weight"}
+
 
 def correct_backends() -> list[CorrectBackend]:
     """Thirteen in NumPy, and two on torch's operators if torch is installed."""
@@ -53,6 +55,8 @@ def calibrate(cases: Iterable[Case], backends: Sequence[Backend] | None = None) 
         for backend, score in zip(backends, scores, strict=True):
             if case.dtype not in backend.supports.get(case.op, ()):
                 continue
+            if attrs.get("activation_scheme") == "none" and _NEED_A_SCHEME & set(backend.options):
+                continue  # It would cost a golden result of its own, and show nothing new.
             options, outputs = tuple(backend.options), backend.run_ranks(case.op, inputs, attrs)
             if options not in expectations:
                 expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)
