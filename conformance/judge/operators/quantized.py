@@ -65,7 +65,7 @@ class Activations:
     def _scales(self, experts: Array) -> Array:
         if self.calibrated is None:
             return np.ones(len(experts))
-        return self.calibrated.astype(np.float64)[experts % len(self.calibrated)]
+        return np.asarray(self.calibrated[experts % len(self.calibrated)], np.float64)
 
 
 def liberties(call: JudgedCall, rows: Array, calibrated: Array | None) -> Liberties:

@@ -1,6 +1,6 @@
 """The operators that multiply by experts' matrices on one device."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from moespec.spec.tensors import Array, Tensors
 
 
 class RaggedMatMul(Kernel):
-    op, options = "RaggedMatMul", ("tf32",)
+    op = "RaggedMatMul"
+    options: ClassVar[tuple[str, ...]] = ("tf32",)
 
     def run(self) -> Tensors:
         """The padded layout is taken as one list of rows, with gaps."""
@@ -59,7 +60,8 @@ class RaggedMatMul(Kernel):
 
 
 class Experts(Kernel):
-    op, options = "Experts", ("tf32",)
+    op = "Experts"
+    options: ClassVar[tuple[str, ...]] = ("tf32",)
 
     @property
     def narrow(self) -> np.dtype[Any]:
