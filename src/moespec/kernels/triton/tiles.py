@@ -31,7 +31,7 @@ def matmul_tile(
         return _fp8_tile(rows_per_expert, aligned=aligned, crowded=crowded)
     if not aligned:
         # Loads go element by element and cannot be pipelined, so a larger tile would only spill registers.
-        return Tile(32, 64, 32, 4, 2)
+        return Tile(32, 64, 32, 8, 2)
     size = operand.element_size()
     if rows_per_expert <= 12:
         # Reading the weights is the cost: narrow tiles spread it over the GPU, deep ones keep it in flight.
