@@ -97,7 +97,7 @@ def _content(attribute: AttributeProto) -> object:
     if attribute.type == AttributeProto.TENSOR and attribute.t.data_location != TensorProto.EXTERNAL:
         with suppress(ValueError, TypeError, KeyError):
             array = numpy_helper.to_array(attribute.t)
-            return attribute.t.data_type, array.shape, array.tolist()
+            return attribute.t.data_type, array.shape, array.tobytes()
     if attribute.type in (AttributeProto.TENSOR, AttributeProto.GRAPH):
         return None
     return attribute_value(attribute)

@@ -37,7 +37,7 @@ def quantized_ragged_mat_mul(
     as_written = rows.is_uint8() if are_codes else g.Not(rows.is_uint8())
     counts = counts + g.require(as_written, f"this body is for rows of {'codes' if are_codes else 'floats'}")
     if row_scales is not None:
-        # Slice does not take E4M3.
+        # Slice does not take E4M3, which is the type of those that come with a calibrated scale.
         row_scales = _unpadded(g, attrs, row_scales.to(FLOAT) if input_scale is not None else row_scales)
 
     def by_expert() -> Value:
@@ -55,7 +55,7 @@ def quantized_ragged_mat_mul(
         return _products(g, attrs, rows, counts, weights.size(1), compute)
 
     def all_at_once() -> Value:
-        """Rows beyond the count may give anything, so only its check is left to read it."""
+        """The count matters only for its check, since the rows beyond it may give anything."""
         return fusable_product(
             g, attrs, rows.to(FLOAT) + counts.to(FLOAT).taint(), weights, scales, zeros, bias
         )

@@ -117,7 +117,7 @@ def _routing(
         changes = {name: vector.reshape(feeds[name].shape) for name, vector in vectors.items()}
         changes[str(logits.name)] = probe.reshape(*batch_axes, *probe.shape)
         if given_ids is not None:
-            changes[str(fed[1].name)] = given_ids
+            changes[str(fed[1].name)] = given_ids.astype((fed[1].dtype or ir.DataType.INT64).numpy())
         results: list[Array] = session.run(None, feeds | changes)
         return results
 

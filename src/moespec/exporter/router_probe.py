@@ -82,24 +82,18 @@ def _choices(routing: Routing) -> Iterator[tuple[str | None, Array | None, dict[
         return
     yield None, None, {"k": routing.k, "score": "softmax"}
     # Sigmoids of 17 and more are all 1 in float32. A model that ranks the logits still tells them apart.
-    yield (
-        None,
-        np.zeros(routing.experts, np.float32),
-        {"k": routing.k, "score": "sigmoid", "bias_on_logits": 1},
-    )
+    zeros = np.zeros(routing.experts, np.float32)
+    yield None, zeros, {"k": routing.k, "score": "sigmoid", "bias_on_logits": 1}
     groupings: list[dict[str, Any]] = [
         {"num_groups": groups, "top_groups": kept, "group_score": rule}
         for groups, kept in routing.groupings
         for rule in ("top2_sum", "max")
     ]
     biases = [(None, None), *routing.vectors.items()]
-    for (name, bias), score, more in itertools.product(
-        biases, _SCORES, [{}, *groupings, {"bias_on_logits": 1}]
-    ):
-        attrs = {"k": routing.k, "score": score, **more}
-        if not violations(
-            "TopKRouter", {"logits": np.zeros((1, routing.experts), np.float32), "bias": bias}, attrs
-        ):
+    variants = [{}, *groupings, {"bias_on_logits": 1}]
+    for (name, bias), score, variant in itertools.product(biases, _SCORES, variants):
+        attrs = {"k": routing.k, "score": score, **variant}
+        if not violations("TopKRouter", {"logits": zeros[np.newaxis], "bias": bias}, attrs):
             yield name, bias, attrs
 
 
@@ -113,9 +107,8 @@ def _agreeing_rows(seen: _Observation, bias: Array | None, attrs: dict[str, Any]
         selection, doubt = scores + shift, 1e-4 * scores + 1e-6 * np.abs(shift) + 1e-36
     clear = np.ones(ROWS, bool)
     if groups := attrs.get("num_groups"):
-        best = np.sort(selection.reshape(ROWS, groups, -1))[
-            ..., -1 if attrs["group_score"] == "max" else -2 :
-        ]
+        counted = 1 if attrs["group_score"] == "max" else 2
+        best = np.sort(selection.reshape(ROWS, groups, -1))[..., -counted:]
         kept, clear = _best(best.sum(-1), 2 * doubt.reshape(ROWS, groups, -1).max(-1), attrs["top_groups"])
         selection = np.where(kept.repeat(logits.shape[1] // groups, axis=1), selection, -np.inf)
     chosen, clear_experts = _best(selection, doubt, attrs["k"])
@@ -150,9 +143,8 @@ def _weighting(
         {"normalize": 1, "epsilon": value} for value in scalars if value >= _LOWEST_SUM
     ]
     for weighting in [{"normalize": flag} for flag in (0, 1)] + epsilons:
-        ours = reference("TopKRouter", inputs, {"k": choice["k"], "score": choice["score"], **weighting})[
-            "weights"
-        ]
+        attrs = {"k": choice["k"], "score": choice["score"], **weighting}
+        ours = reference("TopKRouter", inputs, attrs)["weights"]
         with np.errstate(all="ignore"):
             measured = float(np.median(theirs.sum(axis=1) / ours.sum(axis=1)))
         scale = next((each for each in (1.0, *scalars) if abs(each - measured) <= 1e-5 * measured), measured)
