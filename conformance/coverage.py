@@ -13,7 +13,7 @@ from moespec.text import one_of
 from .cases import Case
 from .cases.conditions import may_hold, point_of
 from .cases.facts import facts
-from .cases.models import MODELS
+from .cases.models import MODELS, Model
 from .cases.search import Space
 from .claims import Claims
 
@@ -92,12 +92,22 @@ def _add_operator(
     if listed := [f"{subject} ({each})" for subject, each in words.items() if each]:
         found.sentences.append(f"{op.name} was tried with {', '.join(listed)}.")
     for name, model in MODELS.items():
-        for words, conditions in model.calls(op).items():
-            dtypes = [
-                each for each in claims.supports[op.name] if space.admits(f"{first} == {each!r}", *conditions)
-            ]
-            if dtypes:
-                found.models.setdefault(name, []).append(f"{op.name} in {', '.join(dtypes)}{words}")
+        if admitting := _admitting(model, space, first, claims.supports[op.name]):
+            found.models.setdefault(name, []).extend(admitting)
+
+
+def _admitting(model: Model, space: Space, first: str, dtypes: list[str]) -> list[str]:
+    """In words, the claims that admit a model's layer: with its weights as shipped, or in another format."""
+    layer, shipped = model.conditions(space.op), model.format_conditions(space.op)
+    admitted = [each for each in dtypes if layer and space.admits(f"{first} == {each!r}", *layer)]
+    own = [
+        each
+        for each in admitted
+        if layer and shipped and space.admits(f"{first} == {each!r}", *layer, *shipped)
+    ]
+    others = [each for each in admitted if each not in own]
+    ways = ((own, f", with its own {model.shipped} weights"), (others, ""))
+    return [f"{space.op.name} in {', '.join(each)}{words}" for each, words in ways if each]
 
 
 def _shown_sizes(op: Operator) -> list[str]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,6 +59,10 @@ class Case:
 
     def calls(self) -> list[Call]:
         """Each rank's call, without its data."""
+        return self._calls
+
+    @cached_property
+    def _calls(self) -> list[Call]:
         ranks = ({name: TensorInfo(*spec) for name, spec in rank.items()} for rank in self.signatures())
         return [Call(operator(self.op, self.opset), inputs, self.attrs) for inputs in ranks]
 

@@ -127,9 +127,9 @@ def finish(s: Settings, random: Random) -> None:
         s["H"], s["I"] = round_up(s["H"], step), round_up(s["I"], step)
         if s["matrix"] in _EXACT_PATTERNS and scheme_of(s):
             s["H"] = max(s["H"], 2)
-        # Or blocks could not be told from rows.
-        if formats.has_partial_blocks(s) and max(s["H"], s["I"]) <= 128:
-            s |= {name: s[name] + 128 for name in random.pick(("H", "I", "HI", "HI"))}
+        # Small calls grow, or blocks could seldom be told from rows.
+        if formats.has_partial_blocks(s) and max(s["H"], s["I"]) <= 128 and s["T"] < 1024 and s["L"] < 32:
+            s |= {name: s[name] + 128 for name in random.pick(("", "H", "I", "HI", "HI", "HI"))}
         elif step > 2 and s["H"] == s["I"] == step:
             s[random.pick(("H", "I"))] *= 2
 

@@ -79,6 +79,7 @@ class Generator:
 
     The rest serves to move a case inside a backend's limits. ``needs`` are the conditions under which its
     data does what it is for. ``place`` gives the settings of a call that are not named as in the schema.
+    ``rescale`` gives the sizes that keep a call as large as it was, where a move has changed their unit.
     ``refit`` proposes settings that go with mended inputs. ``products`` counts a call's multiplications.
     """
 
@@ -95,6 +96,7 @@ class Generator:
     range_limits: Sequence[str] = ()
     needs: Callable[[Settings], Sequence[str]] = lambda settings: ()
     place: Callable[[Point], Settings] = lambda point: {}
+    rescale: Callable[[Point, Point], Point] = lambda old, new: {}
     refit: Callable[[Settings, Callable[[], list[Tensors]]], Sequence[Settings]] = lambda settings, draw: [{}]
     products: str = "0"
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from moespec.spec.schema import Operator
+from moespec.spec.weight_formats import FORMAT_ATTRS
 from .conditions import implied
 from .factors import float32s, round_up
 from .formats import SHIPPED
@@ -10,7 +11,8 @@ from .generator import Factor, Settings
 
 # The choices of whoever loads the weights: the shard, the order of the rows of w1, the layout and the format.
 _FREE = ("expert_start", "num_experts", "expert_map", "gating", "transB", "padded", "out_type", "z1", "zeros")
-_FORMAT = ("bits", "weight_type", "block_rows", "block_size", "activation_bits", "activation_scheme")
+_FORMAT = ("bits", "weight_type", "block_rows", "block_size")
+_ACTIVATIONS = ("activation_bits", "activation_scheme")
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,13 @@ class Model:
     # How its makers ship it quantised, and how it is then run: labels of `formats.SHIPPED`.
     formats: tuple[str, ...] = ()
 
-    def calls(self, op: Operator) -> dict[str, list[str]]:
-        """The conditions of its calls of the operator, with any number of tokens and any shard.
+    @property
+    def shipped(self) -> str:
+        """The format of its weights, if its makers quantise them."""
+        return self.formats[0].partition("_x_")[0] if self.formats else ""
 
-        Those in any format come under "", and those in each of its own under the words for that.
-        """
+    def conditions(self, op: Operator) -> list[str] | None:
+        """Its calls of the operator, if it makes any, with any number of tokens, any shard and any format."""
         router, experts = {"normalize": 1, **self.router}, self.experts
         layer = {"H": self.H, "I": self.I, "E": self.E, "k": self.k}, experts
         product = {"K": self.H, "N": 2 * self.I}, {"bias": experts.get("b1")}
@@ -40,14 +44,18 @@ class Model:
             "QuantizedExperts": layer,
         }
         if op.name not in uses:
-            return {}
+            return None
         sizes, given = uses[op.name]
         attrs = op.with_defaults(
             {name: value[0] if isinstance(value, tuple) else value for name, value in given.items()}
         )
         values = sizes | {name: attrs[name] for name in op.attributes if name in attrs}
-        conditions = [
-            *(f"{name} == {value!r}" for name, value in values.items() if name not in (*_FREE, *_FORMAT)),
+        return [
+            *(
+                f"{name} == {value!r}"
+                for name, value in values.items()
+                if name not in (*_FREE, *_FORMAT, *_ACTIVATIONS)
+            ),
             *(
                 f"present({name}) == {bool(given.get(name))}"
                 for name, each in op.inputs.items()
@@ -55,12 +63,13 @@ class Model:
             ),
             *(["gating != 'none'"] if "gating" in attrs else []),
         ]
-        found = {"": conditions}
-        for label in self.formats if "weight_type" in op.attributes else ():
-            shipped = op.with_defaults(SHIPPED[label])
-            words = ", with {} weights and {} activations".format(*label.split("_x_"))
-            found[words] = [*conditions, *(f"{name} == {shipped[name]!r}" for name in _FORMAT)]
-        return found
+
+    def format_conditions(self, op: Operator) -> list[str] | None:
+        """Those of the calls of a quantised operator whose weights are as shipped."""
+        if not self.shipped or "weight_type" not in op.attributes:
+            return None
+        attrs = op.with_defaults(FORMAT_ATTRS[self.shipped])
+        return [f"{name} == {attrs[name]!r}" for name in _FORMAT]
 
 
 MODELS = {

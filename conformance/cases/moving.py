@@ -140,7 +140,10 @@ class Mover:
         """The draft moves first, so that what derives from it, such as a full capacity, derives anew."""
         before = self.generator.finished(draft, self.seed, Random(*key))
         old = point_of(max(self._calls(before), key=lambda call: sum(map(_size, call.inputs.values()))))
-        new = self.space.nearest(old, [*also, *self._needs(before)], Random(*key), spread=spread)
+        conditions = [*also, *self._needs(before)]
+        new = self.space.nearest(old, conditions, Random(*key), spread=spread)
+        if new and (sizes := self.generator.rescale(old, new)):
+            new = self.space.nearest(new | sizes, conditions, Random(*key), spread=spread)
         if new is None:
             return None
         draft = dict(draft)

@@ -4,8 +4,8 @@ Scales are drawn as numbers, so that "exponents" can multiply them, and `stored_
 """
 
 import math
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Stored:
     shape: Shape
     gating: str = "none"
 
-    @property
+    @cached_property
     def form(self) -> WeightFormat:
         return weight_format(self.s)
 
@@ -43,7 +43,7 @@ class Stored:
     def scale_dtype(self) -> str:
         return str(self.s["scale_dtype"] or self.form.scales[0])
 
-    @property
+    @cached_property
     def blocks(self) -> Shape:
         return self.form.stored_shapes(self.shape, self.gating)[1]
 
@@ -179,8 +179,9 @@ class Stored:
 
 def layer_of(s: Settings, layer: str, shape: Shape) -> Stored:
     """The first or second matrices of QuantizedExperts."""
-    stored = Stored(s, tuple(letter + layer for letter in "wszt"), shape)
-    return replace(stored, gating=s["gating"]) if layer == "1" else stored
+    return Stored(
+        s, tuple(letter + layer for letter in "wszt"), shape, s["gating"] if layer == "1" else "none"
+    )
 
 
 def stored_scales(values: Array, dtype: str) -> Array:

@@ -6,8 +6,10 @@ from .experts_factors import (
     EXACT_2,
     FEW_EXPERTS,
     FINE,
+    HUGE,
     INTEGERS,
     LONG,
+    MANY_ROWS,
     MAP_EDGES,
     ONE_HOT,
     OPTIONS,
@@ -62,6 +64,16 @@ _GATING: Factors = {"gating": OPTIONS["gating"]}
 _FAST: Settings = {"H": 128, "I": (64, 128), "L": (2, 3), "k": (1, 2, 2)}
 _TWO: Settings = {"L": 2, "k": (1, 2), "T": range(9, 30)}
 _TWIN: Settings = {**formats.FORMATS["fp8_row"], "T": 16, "H": 256, "I": 32, "L": 2, "k": 2}
+_HUGE: Factor = {
+    f"{size}_{label}": {**(HUGE | MANY_ROWS)[size], **COMMON[label]}
+    for size, label in (
+        ("T65536", "fp8_row_x_fp8_token"),
+        ("H16384", "fp8_block_x_fp8_block"),
+        ("I16384", "mxfp4_x_mxfp8"),
+        ("L1024", "nvfp4_x_nvfp4"),
+        ("one_experts_rows32768", "fp8_tensor_x_fp8_static"),
+    )
+}
 _SLOTS: Settings = {"k": (8, 9, 10), "L": 12, "T": range(6, 12), "H": 64, "I": 32}
 _NEW_FORMATS = without(formats.FORMATS, only(formats.FORMATS, "int8", "int4"))
 _TWINS: Factor = {
@@ -221,6 +233,14 @@ GROUPS = of_opset_2(
     ),
     Group(
         "exact", "long", {"size": LONG, **_EXACT_USUAL}, strength=1, settings=SATURATED, fallbacks=OR_DENSE
+    ),
+    Group(
+        "exact",
+        "huge",
+        {"size": _HUGE, "dtype": BFLOAT16_ONLY},
+        settings=SATURATED,
+        plain=True,
+        fallbacks=OR_DENSE,
     ),
     Group("dense", "long", {"size": LONG, **_COMMON, **_USUAL}, strength=1),
     Group(

@@ -68,10 +68,10 @@ def finish(s: Settings, random: Random) -> None:
     ragged.finish(s, random)
     step = formats.width_step(s)
     s["K"] = round_up(s["K"], step)
-    # Or blocks could not be told from rows.
-    if formats.has_partial_blocks(s):
-        s["K"] += 128 * (s["K"] <= 128)
-        s["N"] += 128 * (s["N"] <= 128 and s.get("block_rows") == 128 and s["K"] < 1024 and s["E"] < 64)
+    # Small calls grow, or blocks could seldom be told from rows.
+    if formats.has_partial_blocks(s) and s["R"] < 1024 and s["E"] < 64 and max(s["K"], s["N"]) < 1024:
+        for name in ("K", "N") if s.get("block_rows") == 128 else ("K",):
+            s[name] += random.pick((0, 128, 128, 128)) * (s[name] <= 128)
     elif s["K"] == step > 2:
         s["K"] *= 2
     if not _are_codes(s):
@@ -80,6 +80,11 @@ def finish(s: Settings, random: Random) -> None:
 
 def place(point: Point) -> Settings:
     return {"K": point["B"] * 8 // point["bits"], **quantized_data.settings_at(point, "scales", "zeros")}
+
+
+def rescale(old: Point, new: Point) -> Point:
+    """B is K in bytes."""
+    return {"B": -(-old["B"] * new["bits"] // old["bits"])} if new["bits"] != old["bits"] else {}
 
 
 def needs(s: Settings) -> list[str]:

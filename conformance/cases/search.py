@@ -39,6 +39,7 @@ class Space:
         numbers = {int(each) for clause in self.clauses for each in clause.numbers if 0 < each <= 1 << 40}
         near = [(each << shift >> 3) + step for each in numbers for shift in range(7) for step in (-1, 0, 1)]
         self.sizes = np.unique(np.concatenate([*map(np.ravel, _SIZES), [max(each, 1) for each in near]]))
+        self.reading = {name: [each for each in self.clauses if name in each.reads] for name in variables(op)}
         self._masks: dict[tuple[Any, ...], Array] = {}
 
     def nearest(self, target: Point, also: Sequence[str], random: Random, *, spread: bool) -> Point | None:
@@ -61,7 +62,7 @@ class Space:
 
     def mask(self, clause: Clause, name: str, point: Point) -> Array:
         """For which of ``sizes``, as the value of this variable, the clause may hold."""
-        key = (clause, name, *(point.get(other) for other in clause.reads if other != name))
+        key = (clause, name, *[point.get(other) for other in clause.reads if other != name])
         if key not in self._masks:
             self._masks[key] = clause.where_it_may_hold(point, name, self.sizes)
         return self._masks[key]
@@ -72,13 +73,13 @@ class _Search:
         self, space: Space, target: Point, also: Sequence[str], random: Random, spread: bool
     ) -> None:
         self.space, self.op, self.target, self.random, self.spread = space, space.op, target, random, spread
-        self.clauses = [*space.clauses, *(clause for each in also for clause in clauses(space.op, each))]
+        self.also = [clause for each in also for clause in clauses(space.op, each)]
         self.point: Point = {}
         self.steps_left = 0
         self.dead_ends: Counter[str] = Counter()
 
     def run(self) -> Point | None:
-        if not all(clause.may_hold({}) for clause in self.clauses if not clause.reads):
+        if not all(clause.may_hold({}) for clause in (*self.space.clauses, *self.also) if not clause.reads):
             return None
         dtype, *others = variables(self.op)
         sizes = [name for name in others if self._is_size(name)]
@@ -106,7 +107,7 @@ class _Search:
         return free, self.target[name]
 
     def _reading(self, name: str) -> list[Clause]:
-        return [clause for clause in self.clauses if name in clause.reads]
+        return self.space.reading[name] + [clause for clause in self.also if name in clause.reads]
 
     def _assign(self, names: list[str]) -> set[str] | None:
         """None once all have a value. Otherwise, the variables whose values stood in the way."""
@@ -114,7 +115,7 @@ class _Search:
             return None
         name, blamed = names[0], set[str]()
         # The clause that rules a value out should blame as few others as can be.
-        own = sorted(self._reading(name), key=lambda each: sum(other in self.point for other in each.reads))
+        own = sorted(self._reading(name), key=lambda each: len(self.point.keys() & each.reads))
         for value in self._sizes(name, own, blamed) if self._is_size(name) else self._choices(name, own):
             self.steps_left -= 1
             if self.steps_left < 0:

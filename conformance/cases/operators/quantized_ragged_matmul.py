@@ -64,6 +64,17 @@ _PARTIAL: Factor = {
     f"K{K}_N{N}": {"K": K, "N": N} for K, N in zip(formats.PARTIAL, formats.PARTIAL[::-1], strict=True)
 }
 _IN_BLOCKS = fixed({label: each for label, each in formats.EXACT.items() if each.get("block_rows") == 128})
+_HUGE = only(LONG, "R65536", "K16384", "N8192", "E1024")
+# For each dtype, a format that lets the other sizes stay small.
+_NARROWEST: Factor = {
+    dtype: {"dtype": dtype, **each}
+    for dtype, each in (
+        ("float32", COMMON["fp8_tensor_x_fp8_static"]),
+        ("float16", formats.FORMATS["int4_zeros"]),
+        ("bfloat16", COMMON["fp8_row_x_fp8_token"]),
+        ("uint8", COMMON["fp8_block_x_fp8_block"]),
+    )
+}
 _FAST: Settings = {"K": (128, 256), "N": (64, 128, 256), "E": (2, 3)}
 _FEW: Settings = {"E": (2, 3)}
 _TWIN: Settings = {**formats.FORMATS["fp8_row"], "R": 24, "K": 256, "N": 32, "E": 3}
@@ -214,6 +225,14 @@ GENERATORS = {
                 settings=INTEGERS,
                 fallbacks=OR_DENSE,
             ),
+            Group(
+                "exact",
+                "huge",
+                {"size": _HUGE, "dtype": _NARROWEST},
+                settings=INTEGERS,
+                plain=True,
+                fallbacks=OR_DENSE,
+            ),
             Group("dense", "long", {"size": only(LONG, "R4096", "K1024", "all256"), **_COMMON}, strength=1),
             Group(
                 "exact",
@@ -248,6 +267,7 @@ GENERATORS = {
         encode=quantized_ragged_data.encode,
         needs=quantized_ragged_data.needs,
         place=quantized_ragged_data.place,
+        rescale=quantized_ragged_data.rescale,
         refit=ragged.refit,
         products=ragged.PRODUCTS,
     )
