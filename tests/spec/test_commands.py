@@ -103,7 +103,7 @@ def test_check_looks_into_subgraphs_and_functions():
     ("spoil", "words"),
     [
         (lambda m: m.opset_import.pop(), "does not import the domain ai.moespec"),
-        (lambda m: setattr(m.opset_import[1], "version", 2), "imports ai.moespec 2"),
+        (lambda m: setattr(m.opset_import[1], "version", 99), "imports ai.moespec 99"),
         (lambda m: setattr(m.graph.node[0], "op_type", "Combined"), "did you mean Combine"),
         (lambda m: m.graph.node[0].input.append("rows"), "'input 3' is not an input"),
         (lambda m: m.graph.node[0].output.append("more"), "the outputs are out"),
