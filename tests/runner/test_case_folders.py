@@ -31,19 +31,39 @@ def judge(cases, outputs):
     return ran.status, report_of(outputs.parent / "report")
 
 
-def test_a_program_that_reads_only_the_files_earns_a_certificate(cases, tmp_path):
+def run_from_the_files(cases, outputs):
     for path in [path for path in cases.rglob("model.onnx") if "rank_" not in path.parent.name]:
         model, data = onnx.load(path), path.parent / "test_data_set_0"
         feeds = {
             value.name: numpy_helper.to_array(onnx.load_tensor(data / f"input_{number}.pb"))
             for number, value in enumerate(model.graph.input)
         }
-        folder = tmp_path / "outputs" / data.relative_to(cases)
+        folder = outputs / data.relative_to(cases)
         folder.mkdir(parents=True)
         for number, array in enumerate(
             ReferenceEvaluator(model, new_ops=api.reference_ops()).run(None, feeds)
         ):
             onnx.save_tensor(numpy_helper.from_array(array), folder / f"output_{number}.pb")
+
+
+def test_files_hold_codes_and_scales_of_every_type(tmp_path):
+    claims = {"name": "acme", "opset": 2, "supports": {"QuantizedRaggedMatMul": ["uint8"]}}
+    claims["limits"] = {"QuantizedRaggedMatMul": ["activation_scheme == 'nvfp4' and weight_type == 'e2m1'"]}
+    (tmp_path / "claims.json").write_text(json.dumps(claims))
+    cases = tmp_path / "cases"
+    assert (
+        moespec("cases", "--out", cases, "--tier", "quick", "--claims", tmp_path / "claims.json").status == 0
+    )
+    stored = {numpy_helper.to_array(onnx.load_tensor(path)).dtype.name for path in cases.rglob("input_*.pb")}
+    assert {"uint8", "float8_e4m3fn"} <= stored
+    run_from_the_files(cases, tmp_path / "outputs")
+    _, report = judge(cases, tmp_path / "outputs")
+    assert {case["status"] for case in report["cases"]} - {"outside"} == {"passed"}
+    assert "is intact" in moespec("verify", tmp_path / "report").out
+
+
+def test_a_program_that_reads_only_the_files_earns_a_certificate(cases, tmp_path):
+    run_from_the_files(cases, tmp_path / "outputs")
     status, report = judge(cases, tmp_path / "outputs")
     assert status == 3
     assert {case["op"] for case in with_status(report, "passed")} == {"Combine", "GateDispatchPartial"}

@@ -7,8 +7,9 @@ from moespec.conformance.cases import digest, suite
 from moespec.conformance.judge import judge
 from moespec.conformance.runner.shrink import shrink
 from moespec.spec.constraints import sizes, validate
+from moespec.spec.counterexamples import example
 from moespec.spec.reference import reference
-from moespec.spec.registry import operators
+from moespec.spec.registry import operators, versions
 from support.calls import make_call
 
 
@@ -19,7 +20,7 @@ def elements(ranks):
 @pytest.mark.parametrize("op", [op.name for op in operators()])
 def test_a_kernel_that_always_fails_gets_a_tiny_valid_call(op):
     case = max(
-        (each for each in suite("quick", 0, [op]) if not each.breaks),
+        (each for each in suite("quick", 0, [op], opset=versions(op)[0].since_version) if not each.breaks),
         key=lambda each: elements(each.inputs()),
     )
     inputs = case.inputs()
@@ -51,6 +52,14 @@ def test_it_stops_at_the_size_and_the_feature_that_cause_the_fault():
     (small,), attrs = shrink("Experts", ranks, attrs, fails)
     assert [sizes("Experts", small, attrs)[name] for name in "THIkL"] == [1, 33, 1, 1, 1]
     assert ("b1" in small, "b2" in small, attrs["limit"], attrs["up_offset"]) == (False, True, 0, 0)
+
+
+def test_inputs_go_together_with_their_twins_and_their_attributes():
+    attrs = {"norm_epsilon": 0.5, "activation_scheme": "fp8_static"}
+    inputs, attrs = example("QuantizedExperts", attrs=attrs, present=["gamma", "z1", "z2", "a1", "a2"])
+    (small,), attrs = shrink("QuantizedExperts", [inputs], attrs, lambda *call: True)
+    assert list(small) == ["x", "ids", "weights", "w1", "s1", "w2", "s2"]
+    assert (attrs["norm_epsilon"], attrs["activation_scheme"]) == (0, "none")
 
 
 def test_it_finds_the_one_token_that_matters():
