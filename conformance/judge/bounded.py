@@ -9,7 +9,7 @@ import numpy as np
 
 from moespec.spec.tensors import Array, Tensors, round_to
 from .arithmetic import Arithmetic
-from .census import Census, far_from_witnesses
+from .census import Census, far_from_witnesses, least_doubted
 from .comparisons import error_over_bound
 from .estimate import Estimate, quotient, repetition
 from .evidence import Evidence, Probe
@@ -57,6 +57,8 @@ class Bounded:
     places: Array | None
     ways: Sequence[Way]
     """A whole call is held to one of them. The first is that of ``arithmetic``."""
+    step: float
+    """The largest share of itself by which a code of h can flip."""
     cures: tuple[str, ...]
     unspecified: Array = field(init=False)
     """Which tokens were, in the last judgement."""
@@ -201,10 +203,11 @@ class Bounded:
         return Evidence(rows, golden, got, self.arithmetic, result_of, self.rank, self.output)
 
     def _doubt(self, census: Census, output: Array) -> Failure | None:
-        suspects = census.suspects(self.arithmetic.storage)
+        least = least_doubted(self.arithmetic.storage, self.step)
+        suspects = census.suspects(self.arithmetic.storage, least)
         while suspects.any():
             sample = self._sample(int(suspects.argmax()), output)
-            far = far_from_witnesses(sample, suspects[sample.tokens], few=self.large)
+            far = far_from_witnesses(sample, suspects[sample.tokens], least, few=self.large)
             for token in sample.tokens.start + np.flatnonzero(far):
                 cause = "its bounds overflow" if census.unspecified[token] else "its data is degenerate"
                 detail = f"this token is much further off than in any simulated kernel, but {cause}"

@@ -23,6 +23,8 @@ class Liberties:
     """How many products share their scales, if the activations are E4M3."""
     cures: tuple[str, ...] = ()
     """The options that would give it more."""
+    step: float = 0
+    """From one level of h to the next, as a share of the lower."""
 
 
 _NONE = Liberties()
@@ -93,5 +95,6 @@ class JudgedCall:
             probe,
             places,
             liberties.ways,
+            liberties.step,
             ("tf32",) * (depth > 0 and size <= LARGE_ELEMENTS) + liberties.cures,
         )

@@ -45,27 +45,28 @@ class Census:
         matters = self._signals > NEGLIGIBLE**2 * self._signals.sum() / max(1, len(self._signals))
         return np.flatnonzero(matters & (self._errors >= self._signals / 4))
 
-    def suspects(self, storage: FloatType) -> Array:
+    def suspects(self, storage: FloatType, least: float) -> Array:
         """Which tokens to show to witnesses. In float16, a loose bound alone can reach past the range."""
-        far = self.degenerate & (self._errors > _least_doubted(storage) ** 2 * self._signals)
+        far = self.degenerate & (self._errors > least**2 * self._signals)
         return np.asarray(far | (self.unspecified & (storage == FLOAT16)))
 
 
-def far_from_witnesses(evidence: Evidence, suspects: Array, *, few: bool) -> Array:
+def far_from_witnesses(evidence: Evidence, suspects: Array, least: float, *, few: bool) -> Array:
     """Those of the suspects whose errors are much larger than any witness's, and not small either."""
     arithmetic, value = evidence.arithmetic, evidence.golden.value
     if (free := np.isinf(evidence.golden.bound[:, :1])).any():
         value = np.where(free, evidence.result_of(Wary(arithmetic)), value)
     errors = np.nan_to_num(_energy(evidence.got - value), nan=np.inf)
-    far: Array = suspects & (errors > _least_doubted(arithmetic.storage) ** 2 * _energy(value))
+    far: Array = suspects & (errors > least**2 * _energy(value))
     for witness in doubting_witnesses(arithmetic, few=few):
         if far.any():
             far &= errors > WITNESS_MARGIN**2 * _energy(evidence.result_of(witness) - value)
     return far
 
 
-def _least_doubted(storage: FloatType) -> float:
-    return max(LEAST_DOUBTED, 16 * storage.unit)
+def least_doubted(storage: FloatType, step: float) -> float:
+    """As a share of the result. A code of h can flip by a ``step`` in a kernel and in no witness."""
+    return max(LEAST_DOUBTED, 16 * storage.unit, step)
 
 
 def _energy(rows: Array) -> Array:

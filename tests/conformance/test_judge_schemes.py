@@ -132,6 +132,11 @@ def test_no_false_alarm_on_awkward_data(seed):
             assert expectation.judge(backend.run_ranks(op, *call)).failures == (), (backend.name, keywords)
 
 
+def test_a_flip_that_no_witness_takes_is_no_cause_for_doubt():
+    op, call, _ = awkward_call(411)
+    assert judge(op, *call, run(op, call, Style("tf32", tf32=True)), options=["tf32"]).passed
+
+
 @pytest.mark.parametrize(
     ("scheme", "rule"), [(name, rule) for name in USUAL_FORMATS for rule in range(len(SCHEMES[name].rules))]
 )

@@ -87,7 +87,9 @@ def liberties(call: JudgedCall, rows: Array, calibrated: Array | None) -> Libert
         weightings += [Weighting("h")] * ("early_weight" in call.options)
     has_ties = "peak" not in scheme.rules and (calibrated is None or is_power_of_two(calibrated).any())
     ways = product(weightings, range(len(scheme.rules)), (0, 1, -1) if has_ties else (0,))
-    return Liberties([Way(*way) for way in ways], run, (*cures, *["tf32"] * (rows.dtype == np.float32)))
+    cures += ["tf32"] * (rows.dtype == np.float32)
+    step = float(elements.spacing(np.ones(()), scheme.element)) if "ids" in call.inputs else 0
+    return Liberties([Way(*way) for way in ways], run, tuple(cures), step)
 
 
 def weighted(arithmetic: Arithmetic, rows: Estimate, weights: Array) -> Estimate:
