@@ -182,6 +182,8 @@ class Arithmetic:
             sizes = np.abs(weights.value).T
             value[run, results] = rows.value[run] @ weights.value.T
             absolute[run, results] = reach[run] @ sizes
+            if matrices.offsets:
+                absolute[run, results] += 2 * reach[run] @ matrices.offsets(experts[run.start], results).T
             if self.fp8_run:
                 energy[run, results] = rows.value[run] ** 2 @ (sizes * sizes)
             if not rows.is_exact:

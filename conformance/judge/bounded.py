@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import tee
 
 import numpy as np
@@ -17,7 +17,7 @@ from .float_types import FLOAT32, float_type
 from .narrowing import Narrowing
 from .statistics import RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import CANNOT_TELL, Failure, Verdict
-from .ways import Way, descend
+from .ways import Way
 from .witnesses import Witness, extreme_witnesses, ideal, varied_witnesses
 
 KEPT_ELEMENTS = 2**22
@@ -60,8 +60,7 @@ class Bounded:
     step: float
     """The largest share of itself by which a code of h can flip."""
     cures: tuple[str, ...]
-    unspecified: Array = field(init=False)
-    """Which tokens were, in the last judgement."""
+    _census: Census = field(init=False)
     _kept: dict[int, Iterator[Estimate]] = field(default_factory=dict, init=False)
     _others: dict[Way, "Bounded"] = field(default_factory=dict, init=False)
     _unrounded: dict[int, Array] = field(default_factory=dict, init=False)
@@ -72,6 +71,11 @@ class Bounded:
         """So large that a failure must not take many more passes over the call."""
         return self.size > LARGE_ELEMENTS
 
+    @property
+    def unspecified(self) -> Array:
+        """Which tokens were, in the last judgement."""
+        return self._census.unspecified
+
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         output = outputs[self.rank][self.output]
         if len(self.ways) < 2 or self.exact or not self.count:
@@ -80,22 +84,24 @@ class Bounded:
         return verdict if verdict.passed else check._verdict(output)
 
     def in_the_kernels_way(self, output: Array) -> tuple["Bounded", Verdict]:
-        """A way that passes within the plain limits, or else the nearest. The search raises no limit."""
+        """A way that passes within the plain limits, or else the nearest whose hard bounds hold."""
         if (verdict := self._verdict(output, hasty=True)).passed:
             return self, verdict
         samples = [self._near(self._worst_token, output)[1]] if self.large else self.blocks
-
-        @cache
-        def distance(way: Way) -> float:
-            return sum(self._in(way)._distance(output, rows) for rows in samples)
-
-        # Little data can lie nearest to the wrong way, so as many are tried as cost one large call.
-        tries = max(1, LARGE_ELEMENTS // self.size)
-        ranked = sorted(self.ways if tries > 3 else descend(self.ways, distance), key=distance)
-        for way in ranked[:tries]:
-            if way != self.ways[0] and (verdict := self._in(way)._verdict(output, hasty=True)).passed:
-                return self._in(way), verdict
-        return self._in(ranked[0]), verdict
+        distances = {way: sum(self._in(way)._distance(output, rows) for rows in samples) for way in self.ways}
+        ranked, verdicts = sorted(self.ways, key=distances.__getitem__), {self.ways[0]: verdict}
+        for tried, way in enumerate(ranked):
+            # Little data can lie nearest to the wrong way. So all are tried that cost little, or are close.
+            if tried and tried * self.size > LARGE_ELEMENTS:
+                census = self._in(ranked[0])._census
+                if distances[way] > 2 * distances[ranked[0]] or any(map(census.is_far_off, samples)):
+                    break
+            if way not in verdicts:
+                verdicts[way] = self._in(way)._verdict(output, hasty=True)
+            if verdicts[way].passed:
+                return self._in(way), verdicts[way]
+        best = next((w for w in ranked if w in verdicts and verdicts[w].error_over_bound <= 1), ranked[0])
+        return self._in(best), verdicts[best]
 
     def _in(self, way: Way) -> "Bounded":
         if way == self.ways[0]:
@@ -142,7 +148,7 @@ class Bounded:
             if not self.exact:
                 tally.add(rows, golden, got)
                 census.add(rows, golden, got)
-        self.unspecified = census.unspecified
+        self._census = census
         failures = (
             (self._beyond_bounds(worst, wrong, self.count * output.shape[-1]),) if wrong and worst else ()
         )
@@ -156,7 +162,7 @@ class Bounded:
             statistics = tally.statistics()
             plain = {rule: statistic.limit for rule, statistic in statistics.items()}
             if not (verdict := self._held_to(plain, statistics, output)).passed:
-                return verdict
+                return replace(verdict, error_over_bound=ratio)
         verdict = self._closer_verdict(tally, census, output, failures)
         return replace(verdict, error_over_bound=ratio, notes=notes)
 

@@ -45,6 +45,11 @@ class Census:
         matters = self._signals > NEGLIGIBLE**2 * self._signals.sum() / max(1, len(self._signals))
         return np.flatnonzero(matters & (self._errors >= self._signals / 4))
 
+    def is_far_off(self, tokens: slice) -> bool:
+        """Whether those that have a variance err by more than twice their standard deviation, together."""
+        noises = self._noises[tokens]
+        return not self._errors[tokens][noises > 0].sum() <= 4 * noises.sum()
+
     def suspects(self, storage: FloatType, least: float) -> Array:
         """Which tokens to show to witnesses. In float16, a loose bound alone can reach past the range."""
         far = self.degenerate & (self._errors > least**2 * self._signals)

@@ -19,6 +19,8 @@ class Matrices:
     """From an expert and a range of results to their weights, [results, depth]."""
     varied: bool = True
     """False if the rows share their scales, so that a matrix has few distinct weights."""
+    offsets: Callable[[int, slice], Array] | None = None
+    """Likewise to the magnitudes of zero point times scale, if a kernel may sum those apart."""
 
     def slabs(self, experts: Array, depth: int) -> Iterator[tuple[slice, slice, Estimate]]:
         """Each run of rows with one expert, against each slab of that expert: (rows, results, weights)."""

@@ -29,6 +29,8 @@ class Style:
     flushes: bool = False
     int8_block: int | None = None
     """Where it may, it quantises activations in blocks of this size; 0 is the size of the weights' blocks."""
+    splits_zeros: bool = False
+    """With int8 activations it multiplies by the codes, and subtracts the zero points' share afterwards."""
     cuts_scales: bool = False
     mx_rule: Literal["up", "floor", "nearest"] = "up"
     quotients: Literal["divide", "reciprocal"] = "divide"
@@ -231,6 +233,7 @@ STYLES = (
         slot_order="tree",
         ties_away=True,
         int8_block=32,
+        splits_zeros=True,
         code_ties="zero",
         scales_after=True,
     ),

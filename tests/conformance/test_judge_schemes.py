@@ -1,19 +1,17 @@
 """The judge of opset 2: every legal way of quantising passes, and no step beyond them does."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from moespec.conformance import assert_conforms
 from moespec.conformance.calibration import correct_backends
-from moespec.conformance.judge import expect, judge
+from moespec.conformance.judge import bounded, expect, judge
 from moespec.conformance.judge.arithmetic import Arithmetic
 from moespec.conformance.judge.codes import Codes
 from moespec.conformance.judge.estimate import Estimate
 from moespec.conformance.judge.ways import Way
 from moespec.conformance.stepwise import KERNELS, CorrectBackend
-from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, Style
+from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, STYLES, Style
 from moespec.spec.activation_schemes import SCHEMES
 from moespec.spec.reference import reference
 from moespec.spec.registry import operator
@@ -172,10 +170,21 @@ def test_a_pass_bounds_no_other_way_than_the_golden_one_and_its_own(monkeypatch,
     assert len(ways) == passes
 
 
-def test_a_large_call_finds_the_way_of_its_kernel():
-    call = scheme_layer("mxfp4", "bfloat16", T=4, H=1024, I=512, E=1, k=1, weight_on_input=1)
-    style = replace(LOW_PRECISION, mx_rule="floor", code_ties="zero")
-    assert judge(LAYER, *call, run(LAYER, call, style)).passed
+@pytest.mark.parametrize(
+    ("seed", "name"), [(1076, "every-rounding-ties-away"), (1290, "tensor-core"), (1434, "tensor-core")]
+)
+def test_a_large_call_finds_a_way_that_its_sample_does_not_single_out(monkeypatch, seed, name):
+    monkeypatch.setattr(bounded, "LARGE_ELEMENTS", 0)
+    op, call, _ = awkward_call(seed)
+    assert judge(op, *call, run(op, call, next(style for style in STYLES if style.name == name))).passed
+
+
+def test_zero_points_may_be_a_term_of_their_own_under_int8_activations():
+    call = scheme_product("none", "float32", form="int8", x="sparse", w="sparse", activation_bits=8)
+    outputs = run(PRODUCT, call, Style("split", int8_block=0, splits_zeros=True))
+    assert outputs[0]["out"][reference(PRODUCT, *call)[0]["out"] == 0].any()
+    assert judge(PRODUCT, *call, outputs).passed
+    assert not judge(PRODUCT, *call, [{"out": outputs[0]["out"] + np.float32(1e-3)}]).passed
 
 
 @pytest.mark.parametrize(

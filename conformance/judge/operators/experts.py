@@ -54,6 +54,7 @@ def quantized_experts(call: JudgedCall) -> list[Check]:
 
 class _Layer:
     def __init__(self, call: JudgedCall) -> None:
+        self.call = call
         self.inputs, self.attrs = inputs, attrs = call.inputs, call.attrs
         self.inner: int = inputs["w1"].shape[1] // (1 if attrs["gating"] == "none" else 2)
         self.activations = {n: Activations(attrs, n, inputs.get(f"a{n}")) for n in (1, 2)}
@@ -145,7 +146,7 @@ class _Layer:
 
     def _matrices(self, arithmetic: Arithmetic, number: int) -> Matrices:
         if "s1" in self.inputs:
-            return dequantized(arithmetic, QuantizedMatrices.of(self.inputs, self.attrs, number))
+            return dequantized(arithmetic, self.call, QuantizedMatrices.of(self.inputs, self.attrs, number))
         return stored_matrices(arithmetic, self.inputs[f"w{number}"])
 
     def _influences(

@@ -103,7 +103,7 @@ def weighted(arithmetic: Arithmetic, rows: Estimate, weights: Array) -> Estimate
     return result.surely_in(arithmetic.storage) if weighting.rounds_product else result
 
 
-def dequantized(arithmetic: Arithmetic, stored: QuantizedMatrices) -> Matrices:
+def dequantized(arithmetic: Arithmetic, call: JudgedCall, stored: QuantizedMatrices) -> Matrices:
     form = stored.form
     of_row = form.scale_rows(stored.codes.shape[1], stored.gating)
 
@@ -116,7 +116,15 @@ def dequantized(arithmetic: Arithmetic, stored: QuantizedMatrices) -> Matrices:
             weights = arithmetic.dequantize(levels, scales)
         return weights[:, : stored.columns]
 
-    return Matrices(stored.codes.shape[1], slab, varied=form.block_rows == 1 and not form.tensor_scale)
+    def offsets(expert: int, results: slice) -> Array:
+        blocks = expert, of_row[results]
+        zeros = elements.middle(form.element) if stored.zeros is None else stored.zeros[blocks]
+        sizes = np.abs(stored.scales[blocks].astype(np.float64)) * zeros
+        return np.asarray(sizes.repeat(form.block_columns or stored.columns, axis=1)[:, : stored.columns])
+
+    splits = call.suite > 1 and call.attrs["activation_bits"] and "float" not in form.element
+    varied = form.block_rows == 1 and not form.tensor_scale
+    return Matrices(stored.codes.shape[1], slab, varied, offsets if splits else None)
 
 
 def _values(scales: Array) -> Array:

@@ -28,7 +28,7 @@ def ragged_mat_mul(call: JudgedCall) -> list[Check]:
 def quantized_ragged_mat_mul(call: JudgedCall) -> list[Check]:
     stored = QuantizedMatrices.of(call.inputs, call.attrs)
     width = stored.codes.shape[1]
-    return _products(call, lambda arithmetic: dequantized(arithmetic, stored), width, stored.columns)
+    return _products(call, lambda arithmetic: dequantized(arithmetic, call, stored), width, stored.columns)
 
 
 def _products(

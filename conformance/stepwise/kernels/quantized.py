@@ -210,6 +210,18 @@ class Quantized(QuantizedWeights):
             total += sums * left_scales[:, start, np.newaxis] * right_scales[:, start]
         return total
 
+    def times_matrix(self, rows: Array, matrix: Array, layer: str, expert: int) -> Array:
+        """``rows`` are the operand."""
+        if not (
+            self.style.splits_zeros and self.attrs["activation_bits"] and self.attrs["weight_type"] == "int"
+        ):
+            return self.dot(rows, matrix)
+        codes = self.unpack(self.weight_codes(layer, expert), self.attrs["bits"])
+        levels, scales = self.factors(layer, expert)
+        block = self.attrs["block_size"] or rows.shape[1]
+        of_zeros = self.dot(_in_blocks(rows, block).sum(axis=2), ((codes - levels) * scales)[:, ::block])
+        return np.asarray(self.dot(rows, codes * scales) - of_zeros)
+
     @property
     def sums_levels(self) -> bool:
         return self.has_scheme and self.style.scales_after
@@ -238,7 +250,7 @@ class QuantizedExperts(Quantized, Experts):
     def multiply(self, rows: Array, layer: str, expert: int) -> Array:
         if self.sums_levels:
             return self.scaled_sums(self.row_factors(rows, layer, expert), layer, expert)
-        return super().multiply(self.operand(rows, layer, expert), layer, expert)
+        return self.times_matrix(self.operand(rows, layer, expert), self.matrix(layer, expert), layer, expert)
 
 
 class QuantizedRaggedMatMul(Quantized, RaggedMatMul):
@@ -265,7 +277,9 @@ class QuantizedRaggedMatMul(Quantized, RaggedMatMul):
         elif self.sums_levels:
             factors = self.row_factors(self.rows(run), "", expert)
         else:
-            return self.dot(self.operand(self.rows(run), "", expert), self.matrix(expert))
+            return self.times_matrix(
+                self.operand(self.rows(run), "", expert), self.matrix(expert), "", expert
+            )
         if self.sums_levels:
             return self.scaled_sums(factors, "", expert)
         return self.dot(self.intermediate(factors[0] * factors[1], "operand"), self.matrix(expert))
