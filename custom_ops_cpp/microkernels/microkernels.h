@@ -39,9 +39,8 @@ struct Matrix {
   int64_t stride;   // Bytes from one stored row to the next.
   bool transposed;  // [N,K] rather than [K,N]. Only float weights and kInt8ByCodes may be [K,N].
   bool has_zeros;   // Whether integer codes have zero points of their own.
-  int64_t
-      block;  // 16 to 256 weights a scale, or 0 for one scale a column. A last block of 128 may be smaller.
-  int64_t blocks;  // in a column
+  int64_t block;    // 16 to 256 weights a scale, or 0 for a whole column. A last one of 128 may be smaller.
+  int64_t blocks;   // in a column
 };
 
 // out[r][c] = rows[r] . weights[:, column + c]. An element's bits depend only on its row, its column and
@@ -55,7 +54,7 @@ struct Product {
   bool few_rows;  // Picks the kernel that does not repack the weights.
   float* out;     // Written up to the next multiple of kColumnPadding columns.
   int64_t out_stride;
-  // [columns, blocks] each, for codes. In blocks of 16, kScalePadding finite values follow the scales.
+  // [columns, blocks] each, for codes. With E2M1 or zero points, kScalePadding finite values follow each.
   const float* scales = nullptr;
   const float* zeros = nullptr;
 };
@@ -67,8 +66,7 @@ struct ProductKernels {
   // The size of a prepared row, a multiple of 64.
   int64_t (*prepared_bytes)(const Matrix& weights);
   // Rounds, quantises, reorders and pads a row of activations as `multiply` needs it. With a `given_scale`,
-  // the row holds the levels of int8 codes, which are kept. That is for products by codes, except 4-bit
-  // integers.
+  // the row holds the levels of int8 codes, which are kept. 4-bit integer weights cannot take those.
   void (*prepare)(const float* row, const float* given_scale, const Matrix& weights, uint8_t* prepared);
   // `previous` and `next`, which may be null, are this thread's neighbouring products. They steer
   // prefetching.
@@ -127,8 +125,7 @@ struct RowKernels {
   float (*quantize[kFloatFormats])(const void* row, int8_t* codes, int64_t count);
   // to = factor * the stored values
   void (*decode[kStoredTypes])(const void* from, float factor, float* to, int64_t count);
-  // Replaces each value by what it stands for as an E4M3 or E2M1 code. A block that is not finite becomes
-  // NaN.
+  // Replaces each value by what it stands for as an E4M3 or E2M1 code. A non-finite block becomes NaN.
   void (*coarsen)(const Quantizer& quantizer, float calibrated_scale, float* row, int64_t count);
 };
 

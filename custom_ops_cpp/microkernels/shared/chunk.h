@@ -49,7 +49,8 @@ template <class D>
 void lay_out(Chunk& chunk, const RowLayout<D>& layout, const Matrix& weights, int64_t first_word,
              int64_t words) {
   constexpr bool kWholeSquares = kPacksPlanes<D> || D::Arithmetic::kCrossed;
-  const bool has_halves = !weights.block || weights.block > layout.segment_words * D::kWeightsPerWord;
+  const bool has_halves =
+      D::Arithmetic::kNarrow && (!weights.block || weights.block > layout.segment_words * D::kWeightsPerWord);
   chunk.is_first = first_word == 0;
   chunk.step_count = round_up(round_up(words, kWholeSquares ? kLanes : 1) * D::kSteps, kTickSteps<D>);
   const int64_t ticks = chunk.step_count / kTickSteps<D>, segment_ticks = chunk.segment_steps / kTickSteps<D>;
@@ -86,7 +87,7 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
       // A chunk starts with a block, or lies within one.
       const int64_t first = strip.block_of(first_word);
       for (int64_t block = 0; block <= strip.block_of(round_up(words, kLanes) - 1); ++block) {
-        blocks[block] = {strip.scales(first + block), -strip.zeros(first + block)};
+        blocks[block] = {strip.scales(first + block), D::kMiddle - truncated(strip.shifts(first + block))};
       }
     }
     for (int64_t word = 0; word < words; word += kLanes) {
@@ -104,12 +105,7 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
       } else {
         strip.read_interleaved(first_word + word, square);
       }
-      Block block{};
-      MOESPEC_UNROLL
-      for (int w = 0; w < kLanes; ++w) {
-        if constexpr (kScalesCodes) {
-          if (w % (D::kSmallestBlock / D::kWeightsPerWord) == 0) block = blocks[strip.block_of(word + w)];
-        }
+      const auto pack_word = [&](int w, const Block& block) __attribute__((always_inline)) {
         Ints steps[D::kSteps];
         D::decode(square[w], block, steps);
         if constexpr (D::Arithmetic::kCrossed) own_terms = D::Arithmetic::step(own_terms, steps[0], steps[1]);
@@ -118,6 +114,14 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
           const int place = kPacksPlanes<D> ? step * kLanes + w : w * D::kSteps + step;
           chunk.steps[word * D::kSteps + place][v] = steps[step];
         }
+      };
+      if constexpr (kScalesCodes) {
+        // A word is many steps, so unrolling would only slow the build.
+        _Pragma("GCC unroll 1") for (int w = 0; w < kLanes; ++w)
+            pack_word(w, Block{blocks[strip.block_of(word + w)]});
+      } else {
+        MOESPEC_UNROLL
+        for (int w = 0; w < kLanes; ++w) pack_word(w, Block{});
       }
       if constexpr (D::Arithmetic::kCrossed) chunk.segments[segment].starts[v] = -own_terms;
     }
@@ -131,7 +135,7 @@ void pack_chunk(const Product& product, int64_t column, int64_t first_word, int6
         if (block != strip.block_of(first_word + word)) {
           block = strip.block_of(first_word + word);
           if (!scales_come_last<D>(product.weights)) scales = strip.scales(block);
-          shifts = float{D::kMiddle} - strip.zeros(block);
+          shifts = strip.shifts(block);
         }
         chunk.segments[index].scales[v] = scales;
         if (D::kStoredZeros && product.weights.has_zeros) chunk.segments[index].shifts[v] = shifts;

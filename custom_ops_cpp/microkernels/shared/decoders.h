@@ -11,9 +11,10 @@
 namespace moespec {
 namespace {
 
-// What turns each lane's code into a float weight: (code + offset) * scale.
+// What turns each lane's code into a float weight: (code - zero) * scale.
 struct Block {
-  Floats scales, offsets;
+  Floats scales;
+  Ints zeros;
 };
 
 template <class StepArithmetic, int kWeightBits, int kStepsPerWord>
@@ -68,8 +69,8 @@ struct BFloat16AsFloats : Decoder<SingleFloats, 16, 2> {
   }
 };
 
-// E4M3's levels span 18 bits, too many for any integer arithmetic here. Products come out kE4m3InFloat16
-// times too small.
+// E4M3's levels span 18 bits, too many for any integer arithmetic here. Its products come out multiplied
+// by kE4m3InFloat16.
 struct E4m3AsFloats : Decoder<SingleFloats, 8, 4> {
   static constexpr bool kE4m3 = true;
   static constexpr int kPlanes = 1;
@@ -85,53 +86,39 @@ struct E4m3AsFloats : Decoder<SingleFloats, 8, 4> {
   }
 };
 
-// The weight in field `index` of each word. All but the last product is exact.
-template <int kFieldBits>
-MOESPEC_INLINE Ints weight_in_field(Ints word, int index, const Block& block) {
-  const int shift = kFieldBits * index;
-  const bool is_last = shift + kFieldBits == 32;
-  const Floats field =
-      to_floats(is_last ? as<Ints>(as<Words>(word) >> shift) : word & ((1 << kFieldBits) - 1) << shift);
-  const Floats level = is_last || index == 0
-                           ? field + block.offsets
-                           : multiply_add(field, splat(1.0f / static_cast<float>(1 << shift)), block.offsets);
-  return as<Ints>(level * block.scales);
-}
-
-// These two decoders also work a step at a time, from what `unpack` makes of a word.
-template <int kCodeBits>
-struct CodesAsFloats : Decoder<SingleFloats, kCodeBits, 32 / kCodeBits> {
-  static constexpr int kZeroByte = kCodeBits == 8 ? 0x80 : 0x88, kMiddle = 1 << (kCodeBits - 1);
-  static constexpr bool kStoredZeros = true, kSmallBlocks = true;
-  static MOESPEC_INLINE Ints unpack(Ints word) { return word; }
-  static MOESPEC_INLINE Ints decode_step(Ints word, const Block& block, int step) {
-    return weight_in_field<kCodeBits>(word, step, block);
-  }
-  static MOESPEC_INLINE void decode(Ints word, const Block& block, Ints (&steps)[32 / kCodeBits]) {
-    MOESPEC_UNROLL
-    for (int step = 0; step < 32 / kCodeBits; ++step) steps[step] = decode_step(word, block, step);
-  }
-};
-
 // The even or the odd 4-bit codes, one in each byte.
 MOESPEC_INLINE Ints nibbles_of(Ints word, int parity) { return word >> 4 * parity & 0x0f0f0f0f; }
 
-struct E2m1AsFloats : Decoder<SingleFloats, 4, 8> {
-  static constexpr int kMiddle = kE2m1Bytes[0], kSmallestBlock = 16;
-  static constexpr bool kSmallBlocks = true, kLargeBlocks = false;
-  struct Bytes {
-    Ints of_parity[2];
-  };
-  static MOESPEC_INLINE Bytes unpack(Ints word) {
-    return {{e2m1_bytes(nibbles_of(word, 0)), e2m1_bytes(nibbles_of(word, 1))}};
+// This decoder also works a step at a time, from the words of integer fields that `unpack` makes of a word.
+template <int kCodeBits, bool kE2m1 = false>
+struct CodesAsFloats : Decoder<SingleFloats, kCodeBits, 32 / kCodeBits> {
+  static constexpr int kSteps = 32 / kCodeBits, kFieldBits = kE2m1 ? 8 : kCodeBits,
+                       kUnpacked = kFieldBits / kCodeBits;
+  static constexpr int kZeroByte = kE2m1 ? 0 : kCodeBits == 8 ? 0x80 : 0x88;
+  static constexpr int kMiddle = kE2m1 ? kE2m1Bytes[0] : 1 << (kCodeBits - 1),
+                       kSmallestBlock = kE2m1 ? 16 : 32;
+  static constexpr bool kStoredZeros = !kE2m1, kSmallBlocks = true, kLargeBlocks = !kE2m1;
+
+  static MOESPEC_INLINE void unpack(Ints word, Words (&fields)[kUnpacked]) {
+    MOESPEC_UNROLL
+    for (int parity = 0; parity < kUnpacked; ++parity)
+      fields[parity] = as<Words>(kE2m1 ? e2m1_bytes(nibbles_of(word, parity)) : word);
   }
-  static MOESPEC_INLINE Ints decode_step(const Bytes& bytes, const Block& block, int step) {
-    return weight_in_field<8>(bytes.of_parity[step % 2], step / 2, block);
+  static MOESPEC_INLINE Ints decode_step(const Words (&fields)[kUnpacked], const Block& block, int step) {
+    const Words code = fields[step % kUnpacked] >> step / kUnpacked * kFieldBits & ((1 << kFieldBits) - 1);
+    return as<Ints>(to_floats(as<Ints>(code) - block.zeros) * block.scales);
+  }
+  // The same with one instruction less, for integers whose zero is their middle code.
+  static MOESPEC_INLINE Ints decode_centred_step(Words word, Floats scales, int step) {
+    // Flipping a code's top bit makes it the two's complement of code - middle.
+    const Words codes = word ^ (kCodeBits == 8 ? 0x80808080u : 0x88888888u);
+    return as<Ints>(to_floats(as<Ints>(codes << (32 - kCodeBits * (step + 1))) >> (32 - kCodeBits)) * scales);
   }
   static MOESPEC_INLINE void decode(Ints word, const Block& block, Ints (&steps)[kSteps]) {
-    const Bytes bytes = unpack(word);
+    Words fields[kUnpacked];
+    unpack(word, fields);
     MOESPEC_UNROLL
-    for (int step = 0; step < kSteps; ++step) steps[step] = decode_step(bytes, block, step);
+    for (int step = 0; step < kSteps; ++step) steps[step] = decode_step(fields, block, step);
   }
 };
 

@@ -10,12 +10,14 @@
 namespace moespec {
 namespace {
 
-// As many rows as the registers serve. More take several passes over the same columns.
+// As many rows as the registers serve, and no more than most_few_rows sends here. More take several passes
+// over the same columns.
 template <class D, class Unit>
-constexpr int kPassRows = !D::kCodes                        ? 3 * kTileVectors / 2
-                          : !D::kInteger || kSplitsQuads<D> ? 4
-                          : Unit::kIsSmall                  ? 5
-                                                            : 6;
+constexpr int pass_rows() {
+  if (!D::kCodes) return 3 * kTileVectors / 2;
+  if (!D::kInteger) return Unit::kHasZeros ? 2 : D::kLargeBlocks ? 4 : 3;
+  return kSplitsQuads<D> ? 4 : Unit::kIsSmall ? 5 : 6;
+}
 
 // Some rows, and some consecutive columns of each stream.
 struct Pass {
@@ -105,7 +107,7 @@ void run_pass(const Streams& streams, const Pass& pass) {
   }
 }
 
-template <class D, class Unit, int kRows = kPassRows<D, Unit>>
+template <class D, class Unit, int kRows = pass_rows<D, Unit>()>
 MOESPEC_INLINE auto pass_for(int64_t rows) -> void (*)(const Streams&, const Pass&) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return pass_for<D, Unit, kRows - 1>(rows);
@@ -143,7 +145,7 @@ Streams streams_of(const Product& product, int64_t passes) {
 template <class D, class Unit>
 void stream_columns(const Product& product) {
   constexpr int64_t kFetchDistance = 6 * kLineBytes, kBatchBytes = 2048;
-  const int64_t passes = divide_up(product.row_count, kPassRows<D, Unit>);
+  const int64_t passes = divide_up(product.row_count, pass_rows<D, Unit>());
   const int64_t height = product.row_count / passes, taller = product.row_count % passes;
   const Streams streams = streams_of<D>(product, passes);
   // A single pass fetches just ahead of itself. Several reread a batch of columns, and each fetches a share
@@ -164,6 +166,9 @@ void stream_columns(const Product& product) {
 
 template <class D>
 void multiply_few_rows(const Product& product) {
+  if constexpr (D::kStoredZeros && !D::kInteger) {
+    if (product.weights.has_zeros) return stream_columns<D, UnitWithZeros<D>>(product);
+  }
   with_unit<D>(product.weights.block, [&](auto unit) { stream_columns<D, decltype(unit)>(product); });
 }
 

@@ -30,9 +30,8 @@ namespace {
 
 static_assert(kColumnPadding % kPanelColumns == 0);
 
-template <class D>
-void apply_whole_row_scales(const Product& product) {
-  const int64_t scale_at = RowLayout<D>(product.weights).row_scale_at();
+// `scale_at` is where a prepared row holds its own.
+inline void apply_whole_row_scales(const Product& product, int64_t scale_at) {
   const float* column_scales = product.scales;
   for (int64_t r = 0; r < product.row_count; ++r) {
     float* out = product.out + r * product.out_stride;
@@ -66,7 +65,8 @@ void multiply(const Product& product, const Product* previous, const Product* ne
     multiply_few_rows_across<D>(product);
   }
   if constexpr (D::kInteger) {
-    if (scales_come_last<D>(product.weights)) apply_whole_row_scales<D>(product);
+    if (scales_come_last<D>(product.weights))
+      apply_whole_row_scales(product, RowLayout<D>(product.weights).row_scale_at());
   } else if constexpr (D::kE4m3) {
     for (int64_t r = 0; r < product.row_count; ++r) {
       scale_and_shift(product.out + r * product.out_stride, 1 / kE4m3InFloat16, nullptr, product.columns);
@@ -79,7 +79,7 @@ template <class D>
 int64_t most_few_rows(const Matrix& weights) {
   if (!weights.transposed) return kMostRowsAcross;
   if (!D::kCodes) return kLanes == 16 ? 12 : 21;
-  if (!D::kInteger) return 4;
+  if (!D::kInteger) return weights.has_zeros ? 2 : D::kLargeBlocks ? 4 : 3;
   if (weights.block == 16) return 4;
   if (weights.block == 32 || weights.block == 64) return 5;
   return (D::kBits == 8 ? 11 : 9) - (kLanes == 16 ? 3 : 0);
@@ -118,7 +118,7 @@ inline void install_float_kernels(Microkernels& table) {
   table.products[kCodes8ByFloats] = product_kernels<CodesAsFloats<8>>();
   table.products[kCodes4ByFloats] = product_kernels<CodesAsFloats<4>>();
   table.products[kE4m3ByFloats] = product_kernels<E4m3AsFloats>();
-  table.products[kE2m1ByFloats] = product_kernels<E2m1AsFloats>();
+  table.products[kE2m1ByFloats] = product_kernels<CodesAsFloats<4, true>>();
   install_row_kernels<Float32Values>(table.rows, kFloat32Format);
   install_row_kernels<Float16Values>(table.rows, kFloat16Format);
   install_row_kernels<BFloat16Values>(table.rows, kBFloat16Format);

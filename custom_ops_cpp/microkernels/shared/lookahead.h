@@ -23,24 +23,25 @@ MOESPEC_INLINE void prefetch(uintptr_t address) {
 }
 
 // Some words of some columns, counted from the product's first.
-template <class D>
 struct Slab {
   const Product* product = nullptr;  // Null after the last slab.
   int64_t column = 0, word = 0;
   int64_t full_columns = 0, full_words = 0, total_words = 0;
+  int64_t bits, chunk_words;  // of a weight, and of a chunk
 
-  explicit Slab(const Product* of) : product(of) {
+  Slab(const Product* of, int64_t weight_bits, int64_t words_in_chunk)
+      : product(of), bits(weight_bits), chunk_words(words_in_chunk) {
     if (!product) return;
-    constexpr int64_t kPackedBytes = 64 << 10, kChunkWords = kChunkSteps / D::kSteps;
+    constexpr int64_t kPackedBytes = 64 << 10;
     const Matrix& weights = product->weights;
-    full_words = total_words = divide_up(weights.depth, D::kWeightsPerWord);
+    full_words = total_words = divide_up(weights.depth * bits, 32);
     if (!weights.transposed) {
       full_columns = product->columns;
-      full_words = kChunkWords;
+      full_words = chunk_words;
     } else {
       full_columns = round_up(divide_up(kPackedBytes, weights.stride), kPanelColumns);
       if (kPanelColumns * weights.stride > 2 * kPackedBytes) {
-        full_words = round_up(2 * kPackedBytes / (4 * kPanelColumns), kChunkWords);
+        full_words = round_up(2 * kPackedBytes / (4 * kPanelColumns), chunk_words);
       }
     }
   }
@@ -54,7 +55,7 @@ struct Slab {
     if (slab.word < total_words) return slab;
     slab.word = 0;
     slab.column += full_columns;
-    return slab.column < product->columns ? slab : Slab(next_product);
+    return slab.column < product->columns ? slab : Slab(next_product, bits, chunk_words);
   }
 };
 
@@ -69,8 +70,7 @@ struct Pace {
 class Lookahead {
  public:
   // Also fetches the slab's scales, all at once.
-  template <class D>
-  explicit Lookahead(const Slab<D>& slab) {
+  explicit Lookahead(const Slab& slab) {
     if (!slab.product) {
       at_ = address_of(this);  // An address that is not mapped would walk the page tables at each visit.
       return;
@@ -83,10 +83,10 @@ class Lookahead {
       run = smaller(4 * slab.words(), weights.stride - 4 * slab.word);
       runs_ = slab.columns();
     } else {
-      const int64_t row = slab.word * D::kWeightsPerWord;
-      start = row * weights.stride + column * D::kBits / 8;
-      run = slab.columns() * D::kBits / 8;
-      runs_ = smaller(slab.words() * D::kWeightsPerWord, weights.depth - row);
+      const int64_t row = slab.word * 32 / slab.bits;
+      start = row * weights.stride + column * slab.bits / 8;
+      run = slab.columns() * slab.bits / 8;
+      runs_ = smaller(slab.words() * 32 / slab.bits, weights.depth - row);
     }
     if (run == weights.stride) {
       gap_ = run_ = static_cast<uintptr_t>(divide_up(run * runs_, kStreams));
@@ -100,7 +100,7 @@ class Lookahead {
     at_ = address_of(weights.data + start) & -kLineBytes;
     if (at_ != address_of(weights.data + start) || stride_ % kLineBytes) run_ += kLineBytes;
     end_ = at_ + run_;
-    if (D::kCodes && slab.word == 0) {
+    if (slab.product->scales && slab.word == 0) {
       const uintptr_t first = address_of(slab.product->scales + slab.column * weights.blocks);
       const uintptr_t end = first + static_cast<uintptr_t>(slab.columns() * weights.blocks) * sizeof(float);
       for (uintptr_t line = first & -kLineBytes; line < end; line += kLineBytes) prefetch(line);

@@ -59,6 +59,22 @@ MOESPEC_INLINE void tick(typename Arithmetic::Sum (&sums)[kRows][kTileVectors],
   }
 }
 
+// From sums in memory and in a loop, which leaves the registers of a tile to the formats without zero points.
+MOESPEC_INLINE void fold_with_zero_points(Floats (*totals)[kTileVectors], const Ints (*sums)[kTileVectors],
+                                          const ChunkSegment& segment, const uint8_t* const* rows,
+                                          int count) {
+  _Pragma("GCC unroll 1") for (int r = 0; r < count; ++r) {
+    const uint8_t* own = rows[r] + segment.at;
+    const Floats row_sum = splat(load<float>(own + offsetof(Segment, sum))),
+                 row_scale = splat(load<float>(own + offsetof(Segment, scale)));
+    MOESPEC_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      totals[r][v] = fold(totals[r][v], with_zero_points(to_floats(sums[r][v]), segment.shifts[v], row_sum),
+                          segment.scales[v], row_scale);
+    }
+  }
+}
+
 #define MOESPEC_EACH_SUM \
   MOESPEC_UNROLL for (int r = 0; r < kRows; ++r) MOESPEC_UNROLL for (int v = 0; v < kTileVectors; ++v)
 
@@ -101,25 +117,21 @@ void multiply_tile(const Chunk& chunk, const uint8_t* const* row_list, float* ou
       const int64_t at = afresh(segment)->at;
       MOESPEC_EACH_SUM {
         const Floats row_scale = splat(load<float>(rows[r] + at + offsetof(Segment, scale)));
-        totals[r][v] = fold(totals[r][v], whole_sum(r, v), segment->scales[v], row_scale);
+        totals[r][v] = fold(totals[r][v], to_floats(whole_sum(r, v)), segment->scales[v], row_scale);
       }
     };
     keep_in_memory(totals);
     if constexpr (!Arithmetic::kInteger) {
       MOESPEC_EACH_SUM totals[r][v] += sums[r][v];
-    } else if (kAreWhole || segment->part == Part::kWhole ||
-               (!Arithmetic::kNarrow && segment->part != Part::kWithZeros)) {
-      fold_all([&](int r, int v) { return to_floats(Arithmetic::widen(sums[r][v])); });
-    } else if (!Arithmetic::kNarrow || segment->part == Part::kWithZeros) {
-      const int64_t at = afresh(segment)->at + int64_t{offsetof(Segment, sum)};
-      fold_all([&](int r, int v) {
-        return with_zero_points(to_floats(Arithmetic::widen(sums[r][v])), segment->shifts[v],
-                                splat(load<float>(rows[r] + at)));
-      });
-    } else if (segment->part == Part::kFirstHalf) {
-      MOESPEC_EACH_SUM carried[r][v] = Arithmetic::widen(sums[r][v]);
+    } else if (kAreWhole || segment->part == Part::kWhole) {
+      fold_all([&](int r, int v) { return Arithmetic::widen(sums[r][v]); });
+    } else if (Arithmetic::kNarrow && segment->part == Part::kSecondHalf) {
+      fold_all([&](int r, int v) { return Arithmetic::widen(sums[r][v]) + carried[r][v]; });
     } else {
-      fold_all([&](int r, int v) { return to_floats(Arithmetic::widen(sums[r][v]) + carried[r][v]); });
+      MOESPEC_EACH_SUM carried[r][v] = Arithmetic::widen(sums[r][v]);
+      keep_in_memory(carried);
+      if (segment->part == Part::kWithZeros)
+        fold_with_zero_points(totals, carried, *segment, row_list, kRows);
     }
     keep_in_memory(totals);
     if constexpr (Arithmetic::kNarrow) keep_in_memory(carried);
@@ -138,7 +150,7 @@ MOESPEC_INLINE auto tile_for(int64_t rows) -> decltype(&multiply_tile<Arithmetic
 }
 
 template <class D>
-void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
+void multiply_slab(const Slab& slab, Lookahead& ahead) {
   using A = typename D::Arithmetic;
   constexpr int64_t kChunkWords = kChunkSteps / D::kSteps;
   const Product& product = *slab.product;
@@ -178,15 +190,15 @@ void multiply_slab(const Slab<D>& slab, Lookahead& ahead) {
 // `fetched` says that the first slab was fetched while the previous product ran.
 template <class D>
 void multiply_many_rows(const Product& product, bool fetched, const Product* next) {
-  Slab<D> slab(&product);
+  Slab slab(&product, D::kBits, kChunkSteps / D::kSteps);
   if (!fetched) {
     Lookahead own(slab);
     own.fetch(own.pace(1, 1));
   }
   while (slab.product == &product) {
-    const Slab<D> following = slab.following(next);
+    const Slab following = slab.following(next);
     Lookahead ahead(following);
-    multiply_slab(slab, ahead);
+    multiply_slab<D>(slab, ahead);
     slab = following;
   }
 }

@@ -20,7 +20,7 @@ struct Segment {
 // The few-row kernel advances by units of whole vectors. In a unit of codes, each lane has a single scale.
 template <class D, bool kSmallBlocks>
 struct UnitOf {
-  static constexpr bool kIsSmall = kSmallBlocks;
+  static constexpr bool kIsSmall = kSmallBlocks, kHasZeros = false;
   static constexpr int kVectorWeights = kLanes * D::kWeightsPerWord;
   static constexpr int kWeights = !D::kCodes                              ? 16 * D::kWeightsPerWord
                                   : kSmallBlocks                          ? larger(32, kVectorWeights)
@@ -28,6 +28,12 @@ struct UnitOf {
                                                                           : 128;
   static constexpr int kVectors = kWeights / kVectorWeights;
   static constexpr int kParts = kSmallBlocks ? kWeights / D::kSmallestBlock : 1;  // that may differ in scale
+};
+
+// For zero points in float arithmetic, which cost each weight a subtraction. It serves any block size.
+template <class D>
+struct UnitWithZeros : UnitOf<D, true> {
+  static constexpr bool kHasZeros = true;
 };
 
 template <class D, class Visit>

@@ -123,7 +123,7 @@ float quantize(const void* row, int8_t* codes, int64_t count) {
           const Floats quotient = read<Values>(row, first + i, lanes) * boost / step;
           // The float just below a half, so that only a true tie is carried to the next integer.
           const Floats half = with_sign_of(quotient, splat(0x1.fffffep-2f));
-          store(wide + i, __builtin_convertvector(quotient + half, Ints));
+          store(wide + i, truncated(quotient + half));
         });
     for (int64_t i = 0; i < piece; ++i) codes[first + i] = static_cast<int8_t>(wide[i]);
   }

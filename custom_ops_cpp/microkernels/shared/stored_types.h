@@ -80,7 +80,7 @@ inline void decode_stored_e2m1(const void* stored, float factor, float* to, int6
   for (int code = 0; code < 16; ++code)
     levels[code] = static_cast<float>(kE2m1Bytes[code] - kE2m1Bytes[0]) / 2 * factor;
   const uint8_t* from = static_cast<const uint8_t*>(stored);
-  for (int64_t byte = 0; byte < count / 2; ++byte) {
+  for (int64_t byte = 0; byte < count / 2; byte = afresh(byte + 1)) {
     to[2 * byte] = levels[from[byte] & 15];
     to[2 * byte + 1] = levels[from[byte] >> 4];
   }

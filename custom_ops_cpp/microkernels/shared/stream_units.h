@@ -6,6 +6,8 @@
 namespace moespec {
 namespace {
 
+static_assert(kLanes <= kScalePadding);
+
 // A place in each stream. They are evenly spaced, so that few registers hold them all.
 struct Places {
   uintptr_t first;
@@ -84,31 +86,29 @@ template <class D, class Unit, int kRows>
 MOESPEC_INLINE void add_codes_as_floats(Floats (&totals)[kRows][kStreams], Places weights,
                                         Places column_scales, const uint8_t* const* rows, int64_t at,
                                         const Streams& streams) {
-  Floats scales[kStreams], offsets[kStreams];
+  Floats scales[kStreams], zeros[kStreams];
   read_scales<D, Unit>(column_scales, unit_at<D, Unit>(at), streams, scales);
-  if (D::kStoredZeros && streams.zeros_from_scales) {
-    read_scales<D, Unit>(column_scales + streams.zeros_from_scales, unit_at<D, Unit>(at), streams, offsets);
-    MOESPEC_UNROLL
-    for (Floats& offset : offsets) offset = -offset;
-  } else {
-    MOESPEC_UNROLL
-    for (Floats& offset : offsets) offset = splat(-float{D::kMiddle});
-  }
+  if constexpr (Unit::kHasZeros)
+    read_scales<D, Unit>(column_scales + streams.zeros_from_scales, unit_at<D, Unit>(at), streams, zeros);
   // Enough streams at once for four sums, which then do not wait for each other.
   constexpr int kTogether = kRows == 1 ? 4 : 2;
   MOESPEC_UNROLL
   for (int first = 0; first < kStreams; first += kTogether) {
     Floats sums[kTogether][kRows] = {};
     _Pragma("GCC unroll 1") for (int v = 0; v < Unit::kVectors; ++v) {
-      decltype(D::unpack(Ints{})) words[kTogether];
+      Words fields[kTogether][D::kUnpacked];
       MOESPEC_UNROLL
       for (int c = 0; c < kTogether; ++c)
-        words[c] = D::unpack(load<Ints>(weights[first + c] + v * kVectorBytes));
+        D::unpack(load<Ints>(weights[first + c] + v * kVectorBytes), fields[c]);
       MOESPEC_UNROLL
       for (int step = 0; step < D::kSteps; ++step) {
         MOESPEC_UNROLL
         for (int c = 0; c < kTogether; ++c) {
-          Ints decoded = D::decode_step(words[c], {scales[first + c], offsets[first + c]}, step);
+          const Block block{scales[first + c],
+                            Unit::kHasZeros ? truncated(zeros[first + c]) : splat(D::kMiddle)};
+          Ints decoded = D::kStoredZeros && !Unit::kHasZeros
+                             ? D::decode_centred_step(fields[c][0], block.scales, step)
+                             : D::decode_step(fields[c], block, step);
           pin(decoded);
           MOESPEC_UNROLL
           for (int r = 0; r < kRows; ++r) {
@@ -202,7 +202,14 @@ MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][1], Places weights, Places
   sum_two_streams<D, Unit>(right, weights, 2, rows, at);
   const int64_t unit = unit_at<D, Unit>(at),
                 lanes_at = afresh(streams.units_at + unit * int64_t{sizeof(UnitLanes)});
-  const auto by_stream = [&](Places column) __attribute__((always_inline)) {
+  const bool has_zeros = D::kStoredZeros && streams.zeros_from_scales;
+  const auto by_stream = [&](Places column, bool is_padded) __attribute__((always_inline)) {
+    // Where each quad is a block, its values need only be transposed.
+    if (D::kBits == 4 && Unit::kIsSmall && is_padded && (!D::kLargeBlocks || streams.block_shift == 0)) {
+      const Places own = column + 4 * Unit::kParts * unit;
+      return interleave_first_halves(interleave_first_halves(load<Floats>(own[0]), load<Floats>(own[2])),
+                                     interleave_first_halves(load<Floats>(own[1]), load<Floats>(own[3])));
+    }
     Floats each[kStreams];
     read_scales<D, Unit>(column, unit, streams, each);
     const Ints stream = lane_numbers() & 3;
@@ -214,14 +221,14 @@ MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][1], Places weights, Places
     const Sum starts = load<Sum>(rows[r] + lanes_at + offsetof(UnitLanes, starts));
     sums[r] = to_floats(D::Arithmetic::widen(merge_pairs(left[r], right[r]) + starts));
   }
-  if (D::kStoredZeros && streams.zeros_from_scales) {
-    const Floats shifts = float{D::kMiddle} - by_stream(column_scales + streams.zeros_from_scales);
+  if (has_zeros) {
+    const Floats shifts = float{D::kMiddle} - by_stream(column_scales + streams.zeros_from_scales, true);
     const int64_t sums_at = streams.sums_at + unit * kVectorBytes;
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r)
       sums[r] = with_zero_points(sums[r], shifts, load<Floats>(rows[r] + sums_at));
   }
-  const Floats scales = by_stream(column_scales);
+  const Floats scales = by_stream(column_scales, has_zeros || !D::kLargeBlocks);
   MOESPEC_UNROLL
   for (int r = 0; r < kRows; ++r) {
     totals[r][0] =
@@ -229,13 +236,11 @@ MOESPEC_INLINE void add_codes(Floats (&totals)[kRows][1], Places weights, Places
   }
 }
 
-// In blocks of 16 a quad of lanes holds two sums of each stream, so there is a vector for each pair of
-// streams.
+// In blocks of 16 a quad of lanes holds two sums of a stream, so each pair of streams has a vector.
 template <class D, class Unit, int kRows>
 MOESPEC_INLINE void add_split_quads(Floats (&totals)[kRows][2], Places weights, Places column_scales,
                                     const uint8_t* const* rows, int64_t at, const Streams& streams) {
   using Sum = typename D::Arithmetic::Sum;
-  static_assert(kLanes <= kScalePadding);
   const int64_t unit = unit_at<D, Unit>(at),
                 lanes_at = afresh(streams.units_at + unit * int64_t{sizeof(UnitLanes)});
   const Places own = column_scales + 4 * Unit::kParts * unit;

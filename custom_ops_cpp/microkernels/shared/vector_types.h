@@ -64,6 +64,7 @@ MOESPEC_INLINE Floats splat(float value) { return value - Floats{}; }
 MOESPEC_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 MOESPEC_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+MOESPEC_INLINE Ints truncated(Floats values) { return __builtin_convertvector(values, Ints); }
 MOESPEC_INLINE Floats magnitude_of(Floats values) { return as<Floats>(as<Ints>(values) & INT32_MAX); }
 MOESPEC_INLINE Floats with_sign_of(Floats signs, Floats magnitudes) {
   return as<Floats>((as<Ints>(signs) & INT32_MIN) | as<Ints>(magnitudes));

@@ -124,9 +124,11 @@ class Strip {
     return block < blocks_ ? gather(scales_ + block, blocks_, columns_) : Floats{};
   }
 
-  MOESPEC_INLINE Floats zeros(int64_t block) const {
-    return D::kStoredZeros && zeros_ && block < blocks_ ? gather(zeros_ + block, blocks_, columns_)
-                                                        : splat(float{D::kMiddle});
+  // The middle code less the zero points.
+  MOESPEC_INLINE Floats shifts(int64_t block) const {
+    return D::kStoredZeros && zeros_ && block < blocks_
+               ? float{D::kMiddle} - gather(zeros_ + block, blocks_, columns_)
+               : Floats{};
   }
 
  private:

@@ -90,7 +90,7 @@ void BlockScales::decode(int64_t expert, float* buffer, const Product& product) 
     const int64_t column = product.column + index, row = rows.row_of(column);
     float* to = buffer + index * blocks;
     if (index >= period && row == rows.row_of(column - period)) {
-      std::copy_n(to - period * blocks, blocks, to);
+      for (int64_t block = 0; block < blocks; ++block) to[block] = to[block - period * blocks];
       continue;
     }
     const float tensor_scale =
@@ -101,8 +101,9 @@ void BlockScales::decode(int64_t expert, float* buffer, const Product& product) 
   const int64_t count = product.columns * blocks;
   std::fill_n(buffer + count, kScalePadding, 0.0f);
   if (!zeros) return;
-  kernels.decode[kStoredByte](zeros + (expert * columns + product.column) * blocks, 1.0f,
-                              buffer + padded_floats(product.columns, blocks), count);
+  float* own_zeros = buffer + padded_floats(product.columns, blocks);
+  kernels.decode[kStoredByte](zeros + (expert * columns + product.column) * blocks, 1.0f, own_zeros, count);
+  std::fill_n(own_zeros + count, kScalePadding, 0.0f);
 }
 
 }  // namespace moespec
