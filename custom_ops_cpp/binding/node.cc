@@ -62,7 +62,9 @@ void compute_with_other_ranks(const Scope& scope, Context& context) {
 }  // namespace
 
 Node::Node(const Schema& schema, const OrtKernelInfo* info)
-    : schema_(schema), attributes_(schema, read_attributes(schema, info)), session_(info) {}
+    : schema_(schema),
+      attributes_(schema, read_attributes(schema, info), find_stray_attribute(schema, info)),
+      session_(info) {}
 
 void Node::compute(OrtKernelContext* call) const {
   CallContext context(call, session_);

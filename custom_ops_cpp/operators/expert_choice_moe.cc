@@ -9,7 +9,10 @@
 namespace moespec {
 namespace {
 
+// A row with any value that is not finite becomes NaN.
 void softmax(float* row, int64_t count) {
+  if (!std::all_of(row, row + count, [](float logit) { return std::isfinite(logit); }))
+    return std::fill(row, row + count, std::nanf(""));
   const float peak = *std::max_element(row, row + count);
   double sum = 0;
   for (int64_t e = 0; e < count; ++e) sum += row[e] = std::exp(row[e] - peak);
@@ -44,7 +47,9 @@ Routing pick_tokens(const ExpertChoiceMoE& call, Context& context) {
       const int64_t expert = index % experts, start = index / experts * length * experts + expert;
       for (int32_t token = 0; token < length; ++token) {
         const float probability = probabilities[start + token * experts];
-        candidates[token] = {std::isnan(probability) ? 2.0f : probability, token};
+        candidates[token] = {std::isnan(probability) ? -1.0f : probability, token};
+        // Such a token takes no other's place. It goes to the expert all the same, so that its result is NaN.
+        if (std::isnan(probability)) ids[start + token * experts] = static_cast<int32_t>(expert);
       }
       std::nth_element(candidates, candidates + call.sizes.C, candidates + length);
       for (int64_t pick = 0; pick < call.sizes.C; ++pick) {

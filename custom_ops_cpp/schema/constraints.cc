@@ -15,7 +15,7 @@ std::string format(const Shape& shape) {
   return "[" + list + "]";
 }
 
-std::string missing_inputs(const Scope& scope) {
+std::string wrong_names(const Scope& scope) {
   std::string list;
   const Table<TensorSchema> inputs = scope.schema().inputs;
   for (size_t index = 0; index < inputs.size(); ++index) {
@@ -23,6 +23,7 @@ std::string missing_inputs(const Scope& scope) {
       append(list, concat(inputs[index].name, " is missing"));
     }
   }
+  if (const char* stray = scope.attributes().stray()) append(list, in_quotes(stray) + " is not an attribute");
   return list;
 }
 
@@ -99,7 +100,7 @@ std::string false_condition(const Scope& scope, const Constraint& constraint) {
 std::string offence(const Scope& scope, const Constraint& constraint) {
   switch (constraint.check) {
     case Constraint::Check::kNames:
-      return missing_inputs(scope);
+      return wrong_names(scope);
     case Constraint::Check::kAttribute:
       return wrong_attribute(scope, constraint.subject);
     case Constraint::Check::kDtype:

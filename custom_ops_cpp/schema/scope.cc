@@ -24,7 +24,8 @@ Value typed_value(const AttributeSchema& schema, const GivenAttribute& given) {
 
 }  // namespace
 
-Attributes::Attributes(const Schema& schema, std::vector<GivenAttribute> given) : given_(std::move(given)) {
+Attributes::Attributes(const Schema& schema, std::vector<GivenAttribute> given, const char* stray)
+    : given_(std::move(given)), stray_(stray) {
   for (size_t index = 0; index < given_.size(); ++index) {
     const Value value = typed_value(schema.attributes[index], given_[index]);
     values_.push_back(schema.attributes[index].is_valid(value).is_true() ? value : Value());

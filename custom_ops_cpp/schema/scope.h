@@ -20,16 +20,19 @@ using GivenAttribute = std::variant<Missing, OtherType, int64_t, float, std::str
 // A node's attributes with defaults filled in. One that breaks its constraint reads as unknown.
 class Attributes {
  public:
-  Attributes(const Schema& schema, std::vector<GivenAttribute> given);
+  Attributes(const Schema& schema, std::vector<GivenAttribute> given, const char* stray = nullptr);
   Attributes(const Attributes&) = delete;
   Attributes& operator=(const Attributes&) = delete;
 
   const GivenAttribute& given(size_t index) const { return given_[index]; }
   const Value& value(size_t index) const { return values_[index]; }
+  // The name of one that the node has and the operator lacks, or null.
+  const char* stray() const { return stray_; }
 
  private:
   std::vector<GivenAttribute> given_;
   std::vector<Value> values_;  // Strings point into given_.
+  const char* stray_;
 };
 
 // Before a call runs, a negative extent is unknown, and an empty shape may be an unknown rank.

@@ -10,7 +10,8 @@ from onnx import ModelProto
 
 from moespec.errors import ConstraintError, MoespecError
 from moespec.spec.onnx.graphs import nodes
-from moespec.spec.onnx.model import imported_opsets
+from moespec.spec.onnx.model import declared_types, imported_opsets, node_attrs, node_inputs
+from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import operators
 
 Source: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
@@ -48,12 +49,22 @@ def _check_serialized(data: bytes) -> None:
 
 
 def _refuse_hidden_faults(model: ModelProto) -> None:
-    """A kernel would ignore a misspelt attribute, and run a later opset's node as if it were of this one."""
+    """A kernel sees neither a misspelt attribute nor which opset the model imports."""
     opsets = imported_opsets(model)
-    known = {op.name: op for domain in opsets for op in operators(opsets[domain]) if op.domain == domain}
-    for node in nodes(model.graph, *model.functions):
-        op = known.get(node.op_type) if node.domain in opsets else None
-        for attribute in node.attribute:
-            if op and attribute.name not in op.attributes:
+    latest = {(op.domain, op.name): op for op in operators()}
+    types = declared_types(model.graph)
+    for scope in (model.graph, *model.functions):
+        for node in nodes(scope):
+            op = latest.get((node.domain, node.op_type))
+            if op is None or node.domain not in opsets:
+                continue
+            attrs, imported = node_attrs(node), opsets[node.domain]
+            if stray := next((name for name in attrs if name not in op.attributes), None):
                 names = op.constraints[0]
-                raise ConstraintError(names.id, f"{names.text}; {attribute.name!r} is not an attribute")
+                raise ConstraintError(names.id, f"{names.text}; {stray!r} is not an attribute")
+            if imported < op.since_version:
+                inputs = node_inputs(node, types if scope is model.graph else {})
+                if imported < (needed := lowest_opset(op.name, inputs, attrs)):
+                    raise MoespecError(
+                        f"a {op.name} node needs {op.domain} {needed}; the model imports {imported}"
+                    )
