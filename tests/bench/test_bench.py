@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from moespec.bench import timing
+from moespec.bench import onnx_contenders, timing
 from moespec.bench.layer import FORMATS, SHAPES, Layer
 from moespec.bench.results import Results
 from moespec.errors import MoespecError
@@ -31,6 +32,14 @@ def test_a_run_checks_and_times_every_contender(tmp_path):
         assert all(len(times) == 5 for times in cell.seconds.values())
         assert cell.errors["moespec"] < (0.03 if FORMATS[cell.format].int8_activations else 1e-5)
         assert is_left_out or f"{cell.format}: " in result.stdout
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if not form.peers])
+def test_a_format_without_peers_gives_its_true_result(name, tmp_path):
+    layer = Layer(SHAPES["tiny"], FORMATS[name])
+    ours = onnx_contenders.moespec(layer, tmp_path, SimpleNamespace(cores=[], threads=1))
+    errors = timing.checked_errors({"moespec": ours}, layer, np.random.default_rng(0))
+    assert errors["moespec"] < (0.03 if FORMATS[name].int8_activations else 1e-5)
 
 
 def test_an_unknown_name_is_refused_with_the_choices():

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from moespec.spec import elements
 from moespec.spec.tensors import Array, dtype_of
-from moespec.spec.weight_formats import QuantizedMatrices, weight_format
+from moespec.spec.weight_formats import FORMAT_ATTRS, QuantizedMatrices, WeightFormat, weight_format
 
 
 class Shape(NamedTuple):
@@ -31,9 +32,26 @@ class Precision:
     peers: tuple[str, ...]
     """Those that are as accurate as we are in this format."""
     dtype: str = "float32"
-    bits: int = 0
+    codes: str = ""
+    """The name of a quantised format."""
     block: int = 0
+    """For int8 and int4."""
     int8_activations: bool = False
+    zeros: bool = False
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        chosen = {"block_size": self.block, "activation_bits": 8 * self.int8_activations}
+        return chosen | dict(FORMAT_ATTRS[self.codes])
+
+    @property
+    def bits(self) -> int:
+        return weight_format(self.attrs).bits if self.codes else 0
+
+    @property
+    def scale_type(self) -> str:
+        """Checkpoints with zero points have 16-bit scales."""
+        return "float16" if self.zeros else weight_format(self.attrs).scales[0]
 
     @property
     def arithmetic(self) -> str:
@@ -46,20 +64,31 @@ class Precision:
     def bytes_per_weight(self) -> float:
         if not self.bits:
             return dtype_of(self.dtype).itemsize
-        return self.bits / 8 + (4 / self.block if self.block else 0)
+        codec = weight_format(self.attrs)
+        block = codec.block_rows * codec.block_columns
+        return self.bits / 8 + ((dtype_of(self.scale_type).itemsize + self.zeros) / block if block else 0)
 
 
 FORMATS = {
     "float32": Precision(("ort-moe", "torch-loop", "torch-grouped", "unrolled-export")),
     "bfloat16": Precision(("torch-loop", "torch-grouped"), "bfloat16"),
-    "int8": Precision(("ort-qmoe",), bits=8, block=128, int8_activations=True),
-    "int4": Precision(("ort-qmoe",), bits=4, block=128, int8_activations=True),
+    "int8": Precision(("ort-qmoe",), codes="int8", block=128, int8_activations=True),
+    "int4": Precision(("ort-qmoe",), codes="int4", block=128, int8_activations=True),
     "float16": Precision(("ort-moe",), "float16"),
-    "int8-block32": Precision(("ort-qmoe",), bits=8, block=32, int8_activations=True),
-    "int4-block32": Precision(("ort-qmoe",), bits=4, block=32, int8_activations=True),
+    "int8-block32": Precision(("ort-qmoe",), codes="int8", block=32, int8_activations=True),
+    "int4-block32": Precision(("ort-qmoe",), codes="int4", block=32, int8_activations=True),
     # With blocks, QMoE quantises the activations of 8-bit weights whatever it is asked.
-    "int8-float": Precision(("ort-qmoe",), bits=8),
-    "int4-float": Precision(("ort-qmoe",), bits=4, block=128),
+    "int8-float": Precision(("ort-qmoe",), codes="int8"),
+    "int4-float": Precision(("ort-qmoe",), codes="int4", block=128),
+    "int8-zeros": Precision((), codes="int8", block=128, int8_activations=True, zeros=True),
+    "int4-zeros": Precision((), codes="int4", block=128, int8_activations=True, zeros=True),
+    "int4-block32-zeros": Precision((), codes="int4", block=32, int8_activations=True, zeros=True),
+    # E4M3 weights meet float activations, whatever the kernels are permitted.
+    "fp8": Precision((), codes="fp8_block"),
+    "mxfp8": Precision((), codes="mxfp8"),
+    "mxfp4": Precision((), codes="mxfp4", int8_activations=True),
+    "nvfp4": Precision((), codes="nvfp4", int8_activations=True),
+    "mxfp4-float": Precision((), codes="mxfp4"),
 }
 
 
@@ -73,22 +102,47 @@ class Projection:
         self, width: int, depth: int, experts: int, form: Precision, random: np.random.Generator
     ) -> None:
         self._width, self._experts = width, experts
-        drawn = random.standard_normal((width + experts, depth), np.float32) * np.float32(depth**-0.5)
+        codec = weight_format(form.attrs) if form.codes else None
+        # Each window starts with a block, and all blocks are whole.
+        self._step = codec.block_rows if codec else 1
+        drawn = random.standard_normal((width + experts * self._step, depth), np.float32) * np.float32(
+            depth**-0.5
+        )
         self.stored: Array = drawn.astype(dtype_of(form.dtype))
         self.exact: Array = self.stored.astype(np.float64)
         self.scales: Array = np.empty(0, np.float32)
-        if form.bits:
-            blocks = drawn.reshape(len(drawn), -1, form.block or depth)
-            self.scales = np.abs(blocks).max(axis=2) / np.float32(2 ** (form.bits - 1) - 1)
-            codec = weight_format({"bits": form.bits, "block_size": form.block})
-            self.stored = codec.encode(np.rint(blocks / self.scales[..., np.newaxis]).reshape(drawn.shape))
-            self.exact = QuantizedMatrices(codec, self.stored[np.newaxis], self.scales[np.newaxis]).weights(0)
+        self.zeros: Array | None = None
+        self.tensor_scale: float | None = None
+        if codec:
+            self._quantize(drawn, codec, form, random)
+
+    def _quantize(
+        self, drawn: Array, codec: WeightFormat, form: Precision, random: np.random.Generator
+    ) -> None:
+        blocks = elements.in_blocks(drawn, codec.block_columns)
+        peaks = np.abs(blocks).reshape(-1, self._step, *blocks.shape[1:]).max(axis=(1, 3))
+        steps = peaks / np.float32(elements.top(codec.element))
+        if codec.tensor_scale:
+            self.tensor_scale = float(steps.max() / np.float32(elements.top(form.scale_type)))
+        self.scales = elements.stored_scales(steps / (self.tensor_scale or 1), form.scale_type)
+        steps = codec.spread(elements.scale_values(self.scales), drawn.shape) * (self.tensor_scale or 1)
+        self.stored = codec.encode(elements.nearest(drawn / steps, codec.element))
+        if form.zeros:
+            self.zeros = (elements.middle(codec.element) + random.integers(-1, 2, peaks.shape)).astype(
+                np.uint8
+            )
+        zeros = None if self.zeros is None else self.zeros[np.newaxis]
+        matrices = QuantizedMatrices(codec, self.stored[np.newaxis], self.scales[np.newaxis], zeros)
+        self.exact = matrices.weights(0) * (self.tensor_scale or 1)
 
     def of_expert(self, rows: Array, expert: int) -> Array:
-        return rows[expert : expert + self._width]
+        """Its part of an array that has a row for each row, or for each block of rows."""
+        in_each = len(self.stored) // len(rows)
+        first = expert * self._step // in_each
+        return rows[first : first + self._width // in_each]
 
     def each(self, rows: Array, *, interleave: bool = False) -> Iterator[Array]:
-        """Each expert's part of `stored` or `scales`, with gate and up rows alternating if asked."""
+        """Each expert's part, with gate and up rows alternating if asked."""
         order = np.arange(self._width).reshape(2, -1).T.reshape(-1) if interleave else slice(None)
         return (self.of_expert(rows, expert)[order] for expert in range(self._experts))
 

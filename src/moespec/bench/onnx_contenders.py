@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper
@@ -11,6 +12,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph
 
 from moespec.runtime import session
 from moespec.spec.onnx.model import make_node, model_of
+from moespec.spec.registry import operator
 from moespec.spec.tensors import Array
 from .layer import Layer
 from .machine import Machine
@@ -26,12 +28,11 @@ def moespec(layer: Layer, folder: Path, machine: Machine) -> Contender:
     form = layer.format
     router = make_node("TopKRouter", ["logits"], ["ids", "shares"], {"k": layer.shape.slots, "normalize": 1})
     weights = _write_weights(layer, folder, interleave=False)
-    inputs = ["x", "ids", "shares", *(tensor.name for tensor in weights)]
-    attrs = {"bits": form.bits, "block_size": form.block, "activation_bits": 8 * form.int8_activations}
-    if form.bits:
-        experts = make_node("QuantizedExperts", inputs, ["y"], attrs)
-    else:
-        experts = make_node("Experts", inputs, ["y"])
+    op = operator("QuantizedExperts" if form.codes else "Experts")
+    given = {"x": "x", "ids": "ids", "weights": "shares"} | {tensor.name: tensor.name for tensor in weights}
+    experts = make_node(
+        op.name, [given.get(name, "") for name in op.inputs], ["y"], form.attrs if form.codes else {}
+    )
     return open_model(_save(layer, folder, [router, experts], weights), machine)
 
 
@@ -91,9 +92,14 @@ def _write_weights(layer: Layer, folder: Path, *, interleave: bool) -> list[onnx
     tensors = []
     for number, projection in enumerate((layer.first, layer.second), 1):
         parts = {"w": projection.stored} | ({"s": projection.scales} if layer.format.bits else {})
+        if projection.zeros is not None:
+            parts["z"] = projection.zeros
         for letter, rows in parts.items():
             experts = projection.each(rows, interleave=interleave and number == 1)
             tensors.append(_external(folder / f"{letter}{number}", experts))
+        if projection.tensor_scale:
+            own = np.full((2,) if number == 1 else (), projection.tensor_scale, np.float32)
+            tensors.append(_external(folder / f"t{number}", [own] * layer.shape.experts))
     return tensors
 
 

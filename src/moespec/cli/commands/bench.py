@@ -25,7 +25,8 @@ def command(
         typer.Option(
             "--format",
             help="float32, bfloat16, int8, int4 (default: these four), float16, int8-block32, int4-block32, "
-            "int8-float or int4-float.",
+            "int8-float, int4-float, int8-zeros, int4-zeros, int4-block32-zeros, fp8, mxfp8, mxfp4, nvfp4 or "
+            "mxfp4-float.",
         ),
     ] = None,
     tokens: Annotated[
@@ -71,7 +72,7 @@ def command(
         machine = Machine(threads, Path(folder))
         if any("torch" in CONTENDERS[peer][2] for peer in running):
             importlib.import_module("torch")  # Before this thread is pinned, or torch would see one core.
-        print(f"{'shape':10}{'format':13}{'tokens':>6}{'ms':>10}{'roofline':>9}{'speed-up':>9}  peers, ms")
+        print(f"{'shape':10}{'format':19}{'tokens':>6}{'ms':>10}{'roofline':>9}{'speed-up':>9}  peers, ms")
         for shape, form in product(shapes, formats):
             own = [peer for peer in FORMATS[form].peers if peer in running]
             for cell in time_cells(
@@ -95,7 +96,7 @@ def _row(cell: "Cell", ceilings: dict[str, float]) -> str:
     share = f"{cell.share_of_roofline(ceilings):.0%}" if ceilings else "-"
     speed_up = f"{cell.speed_up():.2f}x" if cell.peers() else "-"
     peers = ", ".join(f"{peer} {1e3 * cell.median(peer):.2f}" for peer in cell.peers())
-    name = f"{cell.shape:10}{cell.format:13}{cell.tokens:6}"
+    name = f"{cell.shape:10}{cell.format:19}{cell.tokens:6}"
     return f"{name}{1e3 * cell.median():10.2f}{share:>9}{speed_up:>9}  {peers}"
 
 
