@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moespec import infer
+from moespec import OPSET_VERSION, infer
 from moespec.conformance import Backend
 from moespec.spec.onnx.model import element_type
 from moespec.spec.registry import operator
@@ -21,6 +21,7 @@ OPERATORS = (
     "Combine",
     "Experts",
     "QuantizedExperts",
+    "QuantizedRaggedMatMul",
     "ExpertChoiceMoE",
     "DispatchFFNCombine",
 )
@@ -28,6 +29,7 @@ OPERATORS = (
 
 class DriverBackend(Backend):
     name = "cpu-driver"
+    opset = OPSET_VERSION
     supports: Mapping[str, tuple[str, ...]] = {name: operator(name).dtypes for name in OPERATORS}
     limits: Mapping[str, tuple[str, ...]] = {"DispatchFFNCombine": ("world_size == 1",)}
     simulated = True

@@ -35,6 +35,10 @@ LIMITS = [
     ("RaggedMatMul", "E", 2**20, 1, "C9", {}),
     ("RaggedMatMul", "R", 2**31 - 1, 1, "C11", {}),
     ("RaggedMatMul", "R", 2**17, 1, "C11", {"N": 2**17}),
+    ("RaggedMatMul", "R", 2**21 - 1, 1, "C11", {"padded": 1, "E": 2**10}),
+    ("QuantizedRaggedMatMul", "E", 2**20, 1, "C26", {"A": 1}),
+    ("QuantizedRaggedMatMul", "R", 2**31 - 1, 1, "C28", {}),
+    ("QuantizedRaggedMatMul", "R", 2**17, 1, "C28", {"N": 2**17}),
     ("Combine", "H", 2**24, 1, "C8", {}),
     ("Combine", "k", 2**20, 1, "C9", {}),
     ("Combine", "T", 2**30 - 1, 1, "C9", {"k": 2}),
@@ -70,8 +74,13 @@ def signature(op, changes):
     schema = operator(op)
     settings = schema.example["sizes"] | schema.example["attrs"] | changes
     attrs = {name: value for name, value in settings.items() if name in schema.attributes}
-    call = Call(schema, dict.fromkeys(schema.inputs, TensorInfo(None, ())), attrs, settings)
-    return {name: (each.dtypes[0], call.shape(each)) for name, each in schema.inputs.items()}, attrs
+    dtypes = {
+        name: each.dtypes[0]
+        for name, each in schema.inputs.items()
+        if name not in schema.example.get("absent", ())
+    }
+    call = Call(schema, {name: TensorInfo(dtype, ()) for name, dtype in dtypes.items()}, attrs, settings)
+    return {name: (dtype, call.shape(schema.inputs[name])) for name, dtype in dtypes.items()}, attrs
 
 
 def zeros(dtype, shape):

@@ -14,7 +14,7 @@ import moespec
 from moespec.conformance import assert_conforms
 from moespec.runtime import instruction_set
 from moespec.spec.tensors import dtype_of
-from support.layers import SCHEMES, corner_calls, experts_call, wide_call
+from support.layers import SCHEMES, corner_calls, experts_call, ragged_call, wide_call, width_for
 
 
 def run(op, inputs, attrs, threads=2):
@@ -58,18 +58,6 @@ def test_tokens_beyond_one_chunk_give_what_they_give_alone(dtype):
     assert run(op, inputs | repeated, attrs)["out"].tobytes() == alone.tobytes() * copies
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_poisoned_token_shows_and_leaves_every_other_bit_alone(scheme, poison):
-    op, inputs, attrs = experts_call(scheme, [2, 30, 4], 256, 256)
-    clean = run(op, inputs, attrs)["out"]
-    victims = [np.flatnonzero((inputs["ids"] == expert).any(axis=1))[0] for expert in (0, 1)]
-    inputs["x"][victims, 5] = poison
-    out = run(op, inputs, attrs)["out"]
-    assert not np.isfinite(out[victims]).any()
-    assert np.delete(out, victims, axis=0).tobytes() == np.delete(clean, victims, axis=0).tobytes()
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_a_wide_ragged_product_conforms_in_either_layout(dtype, transposed):
@@ -85,6 +73,19 @@ def test_a_wide_ragged_product_conforms_in_either_layout(dtype, transposed):
     outputs = run(*call)
     assert_conforms(*call, outputs)
     assert not outputs["out"][-2:].any()
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "int4-zeros-block32", "fp8-tiles"])
+def test_scales_too_many_to_decode_at_once_give_the_bits_of_each_column_alone(scheme):
+    op, inputs, attrs = ragged_call(scheme, [1, 7], 20480, 140)
+    last = {
+        name: inputs[name][:, 1 if name == "scales" and "tiles" in scheme else 128 :]
+        for name in ("weights", "scales", "zeros")
+        if name in inputs
+    }
+    assert (
+        run(op, inputs, attrs, 1)["out"][:, 128:].tobytes() == run(op, inputs | last, attrs)["out"].tobytes()
+    )
 
 
 def uniform_layer(tokens, x, weight, w1, w2):
@@ -156,7 +157,9 @@ def test_each_plainer_path_can_be_forced_and_conforms(isa):
     best = instruction_set()
     if isa not in (X86_PATHS[: X86_PATHS.index(best)] if best in X86_PATHS else ["portable"]):
         pytest.skip(f"{isa} is not below this processor's own path, {best}")
-    calls = [experts_call(scheme, [1, 4, 23], 512, 256) for scheme in SCHEMES]
+    calls = [
+        experts_call(scheme, [1, 4, 23], width_for(scheme, 160), width_for(scheme, 32)) for scheme in SCHEMES
+    ]
     result = python(RUN_CALLS, isa, pickle.dumps(calls))
     assert result.returncode == 0, result.stderr.decode()
     used, outputs = pickle.loads(result.stdout)

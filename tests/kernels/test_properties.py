@@ -11,6 +11,7 @@ from moespec.conformance import assert_conforms
 from moespec.distributed import split_layer
 from moespec.spec.registry import operator, operators
 from support.binding import run_kernel
+from support.layers import SCHEMES, experts_call, ragged_call, width_for
 from support.random_calls import sized_call, valid_calls
 from support.ranks import run_on_ranks
 
@@ -22,7 +23,8 @@ randoms = st.integers(0, 2**32).map(np.random.default_rng)
 dtypes = st.sampled_from(["float32", "float16", "bfloat16"])
 threads = st.integers(1, 3)
 PER_TOKEN = ("x", "ids", "weights", "logits", "index", "expert_idx", "probs", "x_active_mask")
-PER_EXPERT = ("w1", "w2", "s1", "s2", "b1", "b2")
+PER_EXPERT = ("w1", "w2", "s1", "s2", "b1", "b2", "z1", "z2", "t1", "t2", "a1", "a2", "gamma")
+QUANTIZED = [name for name, form in SCHEMES.items() if not isinstance(form, str)]
 
 
 def choices(op, *names):
@@ -30,17 +32,19 @@ def choices(op, *names):
 
 
 @st.composite
-def layers(draw, ops=("Experts", "QuantizedExperts"), dtype=dtypes):
+def layers(draw, ops=("Experts", "QuantizedExperts"), dtype=dtypes, norms=(0.0, 0.0, 0.01)):
     op = draw(st.sampled_from(ops))
     attrs = draw(st.fixed_dictionaries(choices(op, "activation", "gating", "weight_on_input")))
-    unit = 2
     if op == "QuantizedExperts":
-        attrs |= draw(st.fixed_dictionaries(choices(op, "bits", "activation_bits")))
-        attrs["block_size"] = draw(st.sampled_from([0, 32]))
-        unit = attrs["block_size"] or unit
-    widths = st.integers(1, 96 // unit).map(lambda count: count * unit)
+        scheme, widths = draw(st.sampled_from(QUANTIZED)), st.sampled_from([32, 96, 160])
+        if not SCHEMES[scheme].activation_bits:
+            attrs |= draw(st.fixed_dictionaries(choices(op, "activation_scheme")))
+        counts = draw(st.lists(st.integers(1, 12), min_size=2, max_size=4))
+        hidden, inner = width_for(scheme, draw(widths)), width_for(scheme, draw(widths))
+        return experts_call(scheme, counts, hidden, inner, dtype=draw(dtype), **attrs)
+    attrs["norm_epsilon"] = draw(st.sampled_from(norms))
     sizes = {"T": draw(st.integers(1, 50)), "k": draw(st.integers(1, 4)), "L": draw(st.integers(2, 6))}
-    sizes |= {"H": draw(widths), "N": 2 * draw(widths)}
+    sizes |= {"H": draw(st.integers(1, 96)), "N": 4 * draw(st.integers(1, 48))}
     return op, sized_call(draw(randoms), op, sizes, attrs, draw(dtype)), attrs
 
 
@@ -96,6 +100,34 @@ def test_relabelled_experts_give_a_result_of_the_original_call(call, random):
 
 
 @quick
+@given(layers(), randoms)
+def test_a_map_gives_the_bits_of_the_ids_that_it_maps_to(call, random):
+    op, inputs, attrs = call
+    held = len(inputs["w1"])
+    expert_map = random.integers(-1, held, 2 * held, np.int32)
+    ids = random.integers(-1, 2 * held, inputs["ids"].shape, np.int32)
+    mapped = run_kernel(
+        op, inputs | {"ids": ids, "expert_map": expert_map}, attrs | {"num_experts": 2 * held}
+    )
+    direct = run_kernel(op, inputs | {"ids": np.where(ids < 0, ids, expert_map[ids])}, attrs)
+    assert mapped["out"].tobytes() == direct["out"].tobytes()
+
+
+@quick
+@given(
+    st.sampled_from(QUANTIZED), st.lists(st.sampled_from([0, 1, 3, 13, 270]), min_size=1, max_size=3), threads
+)
+def test_padded_rows_give_the_bits_of_packed_ones_whatever_the_padding_holds(scheme, counts, threads):
+    op, inputs, attrs = ragged_call(scheme, counts, width_for(scheme, 40), 21, padded=1)
+    is_owned = np.arange(inputs["rows"].shape[1]) < inputs["counts"][:, np.newaxis]
+    inputs["rows"][~is_owned] = np.nan
+    out = run_kernel(op, inputs, attrs, threads=threads)["out"]
+    packed = run_kernel(op, inputs | {"rows": inputs["rows"][is_owned]}, attrs | {"padded": 0})["out"]
+    assert out[is_owned].tobytes() == packed.tobytes()
+    assert not out[~is_owned].any()
+
+
+@quick
 @given(layers(dtype=st.just("float32")), st.data())
 def test_runs_of_experts_sum_to_the_whole(call, data):
     op, inputs, attrs = call
@@ -109,7 +141,7 @@ def test_runs_of_experts_sum_to_the_whole(call, data):
 
 
 @quick
-@given(layers(ops=["Experts"], dtype=st.just("float32")))
+@given(layers(ops=["Experts"], dtype=st.just("float32"), norms=[0.0]))
 def test_halves_of_the_inner_width_sum_to_the_whole(call):
     op, inputs, attrs = call
     del inputs["b2"]

@@ -66,6 +66,44 @@ def test_a_misspelt_attribute_is_refused_wherever_it_is(form, tmp_path):
         moespec.session(source)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("activation_type", "gelu"), ("swiglu_limit", 7.0), ("bits", 4), ("top_k", [2])]
+)
+def test_plain_onnxruntime_refuses_another_operators_attribute(name, value):
+    inputs = experts_call()
+    model = moespec.make_model("Experts", inputs)
+    model.graph.node[0].attribute.append(helper.make_attribute(name, value))
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(moespec.library_path())
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    with pytest.raises(moespec.ConstraintError, match=rf"Experts\.C1: .*'{name}' is not an attribute"):
+        moespec.run(session, inputs)
+
+
+@pytest.mark.parametrize(
+    ("op", "changes"),
+    [
+        ("TopKRouter", {"attrs": {"score": "sqrt_softplus"}}),
+        ("Experts", {"attrs": {"up_softcap": 2.0}}),
+        ("Experts", {"present": ["expert_map"]}),
+        ("QuantizedExperts", {"types": {"S": "float16"}}),
+        ("QuantizedRaggedMatMul", {}),
+    ],
+)
+def test_a_node_of_opset_2_is_refused_under_an_import_of_1(op, changes):
+    model = moespec.make_model(op, *example(op, **changes))
+    model.opset_import[1].version = 1
+    with pytest.raises(moespec.MoespecError, match=rf"a {op} node needs ai\.moespec 2; the model imports 1"):
+        moespec.session(model)
+
+
+def test_float8_arrays_go_in_and_come_out():
+    codes = np.arange(256, dtype=np.uint8).view("float8_e4m3fn")
+    model = graph_model([helper.make_node("Identity", ["x"], ["y"])], {"x": (codes.dtype, [256])}, ["y"])
+    out = moespec.run(moespec.session(model, threads=1), {"x": codes})["y"]
+    assert (out.dtype, out.tobytes()) == (codes.dtype, codes.tobytes())
+
+
 def test_a_later_opset_is_refused():
     model = moespec.make_model("Experts", experts_call())
     model.opset_import[1].version = 99

@@ -31,7 +31,8 @@ def graph_model(nodes, inputs, outputs):
         ],
         [onnx.ValueInfoProto(name=name) for name in outputs],
     )
-    return helper.make_model(graph, opset_imports=OPSET_IMPORTS, ir_version=IR_VERSION)
+    imports = [OPSET_IMPORTS[0], *(helper.make_opsetid(domain, moespec.OPSET_VERSION) for domain in DOMAINS)]
+    return helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION)
 
 
 def experts_call(seed=0, tokens=9, width=24, inner=16, experts=4, k=2, dtype=np.float32):

@@ -24,7 +24,7 @@ class Quantized(NamedTuple):
         return FORMAT_ATTRS[self.format] | block | {"activation_bits": self.activation_bits}
 
 
-# Name -> dtype of the weights, or their format. One for each kernel of a path, and for each way to the scales.
+# Name -> dtype of the weights, or their format. One for each kernel, and for each way to the scales.
 SCHEMES = {
     "float32": "float32",
     "float16": "float16",
@@ -114,7 +114,7 @@ def experts_call(scheme, counts, hidden, inner, *, slots=2, dtype="float32", see
 
 
 def ragged_call(scheme, counts, depth, width, *, as_codes=False, **attrs):
-    """A call of QuantizedRaggedMatMul with two rows to spare, in all or with `padded` for the fullest expert."""
+    """A call of QuantizedRaggedMatMul in which at least two rows belong to no expert."""
     random, form = np.random.default_rng(0), SCHEMES[scheme]
     leading = (len(counts), max(counts) + 2) if attrs.get("padded") else (sum(counts) + 2,)
     inputs = {

@@ -4,15 +4,19 @@ import math
 
 import numpy as np
 
+from moespec.spec.activation_schemes import SCHEMES
 from moespec.spec.call import Call, TensorInfo
 from moespec.spec.constraints import broken_constraints, world_size
 from moespec.spec.registry import operator
 from moespec.spec.tensors import dtype_of
+from moespec.spec.weight_formats import FORMAT_ATTRS, weight_format
+from support.layers import random_codes
 
 HOSTILE_INTEGERS = [-(2**63), -2, -1, 0, 1, 2, 3, 2**20, 2**20 + 1, 2**31 - 1, 2**31, 2**32, 2**40, 2**63 - 1]
 HOSTILE_VALUES = [*HOSTILE_INTEGERS, math.nan, math.inf, -0.0, 1e-45, 3e38, 1.0, "", "é" * 64, "silu\0", [1]]
 HUGE_SIZES = [2**16, 2**17 + 1, 2**20, 2**20 + 1, 2**24 + 1, 2**31 - 1, 2**31, 2**32, 2**34 + 1, 2**45]
 DTYPES = ["float32", "float16", "bfloat16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+DTYPES += ["float8_e4m3fn"]
 MOST_RANKS = 8
 STEPS_BETWEEN_CALLS = 5
 
@@ -21,11 +25,24 @@ def pick(random, choices):
     return choices[random.integers(len(choices))]
 
 
+def _example_plan(schema, dtype):
+    types = {name: dtype if dtype in dtypes else dtypes[0] for name, dtypes in schema.types.items()}
+    example = schema.example
+    return {
+        "sizes": example["sizes"],
+        "attrs": example["attrs"],
+        "types": types,
+        "absent": set(example.get("absent", ())),
+    }
+
+
 def sized_call(random, op, sizes, attrs, dtype="float32"):
-    """One rank's inputs with these sizes, every optional one among them."""
+    """One rank's inputs with these sizes: those of the schema's example, and gamma for a norm."""
     schema = operator(op)
-    plan = {"sizes": sizes, "attrs": attrs, "types": dict.fromkeys(schema.types, dtype), "absent": ()}
-    return _draw_inputs(random, _planned_call(schema, plan))
+    plan = _example_plan(schema, dtype)
+    if attrs.get("norm_epsilon"):
+        plan["absent"].remove("gamma")
+    return _draw_inputs(random, _planned_call(schema, plan | {"sizes": sizes, "attrs": attrs}))
 
 
 def valid_calls(random, op, *, most_elements):
@@ -34,8 +51,7 @@ def valid_calls(random, op, *, most_elements):
     It walks away from the schema's example, and keeps each step that leaves the call valid and small.
     """
     schema = operator(op)
-    plan = {"sizes": schema.example["sizes"], "attrs": schema.example["attrs"], "absent": set()}
-    plan["types"] = dict.fromkeys(schema.types, "float16")
+    plan = _example_plan(schema, "float16")
     while True:
         for _ in range(STEPS_BETWEEN_CALLS):
             if _is_affordable(_planned_call(schema, changed := _step(random, schema, plan)), most_elements):
@@ -52,7 +68,7 @@ def _step(random, schema, plan):
     sizes, attrs, types = dict(plan["sizes"]), dict(plan["attrs"]), dict(plan["types"])
     absent = set(plan["absent"])
     for _ in range(random.integers(1, 4)):
-        match random.integers(6):
+        match random.integers(8):
             case 0 | 1 if schema.attributes:
                 name = pick(random, list(schema.attributes))
                 attrs[name] = value = _attribute(random, schema.attributes[name])
@@ -69,9 +85,53 @@ def _step(random, schema, plan):
                 # An empty tensor can have any other size.
                 sizes[pick(random, list(sizes))] = pick(random, HUGE_SIZES)
                 sizes[pick(random, list(sizes))] = 0
+            case 4 if optional := [name for name, each in schema.inputs.items() if each.optional]:
+                name = pick(random, optional)
+                absent ^= {name}
+                if name == "gamma":
+                    attrs["norm_epsilon"] = 0.0 if name in absent else 1e-3
+                if name == "given_ids":
+                    absent.add("bias")
+            case 5 | 6 if "weight_type" in schema.attributes:
+                _choose_formats(random, schema, sizes, attrs, types, absent)
             case _:
                 sizes[pick(random, list(sizes))] = _size(random)
     return {"sizes": sizes, "attrs": attrs, "types": types, "absent": absent}
+
+
+def _choose_formats(random, schema, sizes, attrs, types, absent):
+    """A weight format and a scheme, with all that must change together for them."""
+    attrs |= {"weight_type": "int", "block_rows": 1, "block_size": 0} | pick(
+        random, list(FORMAT_ATTRS.values())
+    )
+    if weight_format(attrs).stored_zeros:
+        attrs["block_size"] = pick(random, (0, 32, 64, 128, 256))
+    form = weight_format(attrs)
+    name = pick(random, ("none", pick(random, schema.attributes["activation_scheme"].schema["enum"])))
+    scheme = SCHEMES.get(name)
+    attrs |= {"activation_scheme": name, "activation_bits": 0 if scheme else pick(random, (0, 8))}
+    types["S"] = pick(random, form.scales)
+    are_codes = "X" in types and scheme and (name == "int8_token" or random.random() < 0.5)
+    if "X" in types:
+        types["F"] = pick(random, schema.types["F"])
+        types |= {"X": "uint8" if are_codes else types["F"], "Q": (scheme and scheme.scale) or "float32"}
+        attrs["out_type"] = types["F"] if are_codes else "bfloat16"
+    for names, wanted in {
+        ("z1", "z2", "zeros"): form.stored_zeros and random.random() < 0.5,
+        ("t1", "t2", "tensor_scale"): form.tensor_scale,
+        ("a1", "a2", "input_scale"): scheme and scheme.calibrated,
+        ("row_scales",): are_codes and scheme.scale,
+    }.items():
+        (absent.difference_update if wanted else absent.update)(names)
+    sizes["A"] = pick(random, (1, sizes["E" if "X" in types else "L"]))
+    # The blocks that must divide a row.
+    unit = max(
+        8 // form.bits, form.block_columns * (form.block_rows == 1), scheme.block % 128 if scheme else 0
+    )
+    for size, multiple in (
+        {"B": unit * form.bits // 8} if "X" in types else {"H": unit, "N": 2 * unit}
+    ).items():
+        sizes[size] += -sizes[size] % multiple
 
 
 def _size(random):
@@ -92,12 +152,15 @@ def _attribute(random, attribute):
 
 def _planned_call(schema, plan):
     # A rank of 0 selects the last layout of a tensor that may have several ranks.
-    shapes = Call(schema, dict.fromkeys(schema.inputs, TensorInfo(None, ())), plan["attrs"], plan["sizes"])
-    inputs = {
-        name: TensorInfo(plan["types"].get(tensor.type, tensor.type), shapes.shape(tensor))
-        for name, tensor in schema.inputs.items()
+    dtypes = {
+        name: plan["types"].get(each.type, each.type)
+        for name, each in schema.inputs.items()
         if name not in plan["absent"]
     }
+    shapes = Call(
+        schema, {name: TensorInfo(dtype, ()) for name, dtype in dtypes.items()}, plan["attrs"], plan["sizes"]
+    )
+    inputs = {name: TensorInfo(dtype, shapes.shape(schema.inputs[name])) for name, dtype in dtypes.items()}
     return Call(schema, inputs, plan["attrs"])
 
 
@@ -129,9 +192,20 @@ def _draw_inputs(random, call):
 def _values(random, call, name, shape, dtype):
     if 0 in shape:
         return np.zeros(shape, dtype)
+    if name == "counts" and call.attrs.get("padded"):
+        return random.integers(0, call.value("R"), shape, endpoint=True)
     if name == "counts":
         rows = pick(random, (call.value("R"), random.integers(call.value("R") + 1)))
         return random.multinomial(rows, random.dirichlet(np.full(shape, pick(random, (0.1, 5)))))
+    if name == "expert_map":
+        return random.integers(-1, call.value("L"), shape)
+    if name in ("a1", "a2", "input_scale", "t1", "t2", "tensor_scale"):
+        return random.uniform(0.002, 0.02, shape)
+    if name in ("s1", "s2", "scales", "row_scales") and dtype.itemsize == 1:
+        return random.integers(116, 121, shape) if dtype == np.uint8 else random.uniform(0, 4, shape)
+    if dtype == np.uint8 and name not in ("z1", "z2", "zeros"):
+        coded = SCHEMES[call.attrs["activation_scheme"]] if name == "rows" else weight_format(call.attrs)
+        return random_codes(random, shape, coded.element)
     if dtype.kind == "b":
         return random.random(shape) < random.random()
     if dtype.kind in "iu" and dtype != np.int32:
@@ -139,7 +213,7 @@ def _values(random, call, name, shape, dtype):
     if dtype == np.int32:
         return _indices(random, call, shape)
     values = random.standard_normal(shape, np.float32)
-    if name in ("s1", "s2", "scale1", "scale2"):
+    if name in ("s1", "s2", "scales", "row_scales", "scale1", "scale2"):
         return values / 512
     if random.random() < 0.1:
         return values.round()  # Ties, and zeros of both signs.
@@ -217,6 +291,13 @@ BUSY_CALLS = [
     ("Experts", _LAYER | {"T": 300, "N": 16}, {"weight_on_input": 1, "gating": "interleaved"}),
     ("QuantizedExperts", _LAYER, {"bits": 8, "activation_bits": 8}),
     ("QuantizedExperts", _LAYER | {"T": 2, "H": 512}, {"bits": 4, "block_size": 32, "activation_bits": 8}),
+    ("Experts", _LAYER | {"T": 300, "H": 600, "N": 4}, {"norm_epsilon": 0.5}),
+    ("QuantizedExperts", _LAYER, {"bits": 8, "weight_type": "e4m3", "activation_scheme": "fp8_token"}),
+    (
+        "QuantizedRaggedMatMul",
+        {"R": 100, "B": 128, "N": 64, "E": 3, "A": 3},
+        {"bits": 4, "padded": 1, "activation_scheme": "fp8_static"},
+    ),
     ("ExpertChoiceMoE", {"B": 4, "S": 256, "H": 32, "E": 40, "I": 8}, {"capacity": 4}),
     ("DispatchFFNCombine", _LAYER | {"T": 300, "N": 16}, {"max_output_size": 1000}),
     ("DispatchFFNCombine", _LAYER, _PAIR | {"max_output_size": 1000, "transB": 1}),

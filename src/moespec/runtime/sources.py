@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto
 
 from moespec.errors import ConstraintError, MoespecError
-from moespec.spec.onnx.graphs import nodes
+from moespec.spec.onnx.graphs import Scope, nodes
 from moespec.spec.onnx.model import declared_types, imported_opsets, node_attrs, node_inputs
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import operators
@@ -53,7 +53,8 @@ def _refuse_hidden_faults(model: ModelProto) -> None:
     opsets = imported_opsets(model)
     latest = {(op.domain, op.name): op for op in operators()}
     types = declared_types(model.graph)
-    for scope in (model.graph, *model.functions):
+    roots: list[Scope] = [model.graph, *model.functions]
+    for scope in roots:
         for node in nodes(scope):
             op = latest.get((node.domain, node.op_type))
             if op is None or node.domain not in opsets:
