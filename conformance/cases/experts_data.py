@@ -18,7 +18,15 @@ from .case import Signature
 from .conditions import Point
 from .factors import float32s, reach_limit, round_up
 from .generator import Settings
-from .integers import STORAGE_BUDGET, Pairing, near_ties, nonzero_integers, past_ties, thin_out, with_scales
+from .integers import (
+    HARD_TO_ROUND,
+    STORAGE_BUDGET,
+    Pairing,
+    hard_to_round,
+    nonzero_integers,
+    thin_out,
+    with_scales,
+)
 from .quantized_data import Stored, layer_of, scheme_of
 from .random import Random
 from .routing import expert_ids, poison_unread, routing_weights
@@ -53,9 +61,9 @@ _NEEDS = {
         f"k == 1 and {_POWERS_OF_TWO}",
         "weight_on_input == 0 or activation == 'relu' and gating == 'none'",
         "activation_bits == 0",
-        _NO_SCHEME,
+        f"{_NO_SCHEME} or weight_on_input == 0 and I > 1",
     ),
-    "past_ties": (f"2 <= k <= 64 and weight_on_input == 0 and {_POWERS_OF_TWO}", _NO_SCHEME),
+    "past_ties": (f"2 <= k <= 64 and weight_on_input == 0 and {_POWERS_OF_TWO}", f"{_NO_SCHEME} or I > 1"),
 }
 PRODUCTS = "T * k * N * H"
 LATER_DEFAULTS: Settings = {"expert_map": None}
@@ -199,7 +207,7 @@ def _real(s: Settings, random: Random, ids: Array) -> Tensors:
 def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     H, I, L = s["H"], s["I"], s["L"]
     signed, one_magnitude = s["matrix"] == "integers", bool(s.get("activation_bits"))
-    rounding = s["weights"] in ("near_ties", "past_ties")
+    rounding = s["weights"] in HARD_TO_ROUND
     unit = 1 if signed else _SATURATED_GATE
     # The widest ranges of x and of the routing weights under which a token's sum fits the budget.
     for largest_x, largest_weight in _RANGES[-2:] if one_magnitude or rounding else _RANGES:
@@ -227,10 +235,8 @@ def _exact(s: Settings, random: Random, ids: Array) -> Tensors:
     w1, row_unit = w1.reshape(L, -1, H), row_unit.reshape(L, -1, 1)
 
     weights = nonzero_integers(random, largest_weight, ids.shape, signed=signed)
-    if s["weights"] == "near_ties":
-        weights = near_ties(random, ids.shape, s["dtype"])
-    elif rounding:
-        weights = past_ties(ids.shape, s["dtype"])
+    if rounding:
+        weights = hard_to_round(random, s["weights"], ids.shape, s["dtype"])
     inputs = {
         "x": columns.inputs(random, (s["T"],), -largest_x * signed, largest_x),
         "ids": thin_out(random, ids, STORAGE_BUDGET // largest_term),

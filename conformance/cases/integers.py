@@ -18,6 +18,7 @@ from .values import SIGNIFICANT_BITS, one_hot
 STORAGE_BUDGET = 256
 # Sums of magnitudes stay two bits under float32's 2^24, for hardware that truncates as it aligns terms.
 _ACCUMULATOR_BUDGET = 1 << 22
+HARD_TO_ROUND = ("near_ties", "past_ties")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ def past_ties(shape: Shape, dtype: str) -> Array:
     values = np.zeros(shape)
     values[:, :2] = 1, 1.75 / (1 << SIGNIFICANT_BITS[dtype])
     return values
+
+
+def hard_to_round(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
+    return near_ties(random, shape, dtype) if pattern == "near_ties" else past_ties(shape, dtype)
 
 
 def one_product(random: Random, rows: Shape, weights: Shape, dtype: str) -> tuple[Array, Array]:

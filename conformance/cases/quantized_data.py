@@ -6,6 +6,7 @@ Scales are drawn as numbers, so that "exponents" can multiply them, and `stored_
 import math
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import cycle
 
 import numpy as np
 
@@ -157,24 +158,24 @@ class Stored:
         return self.form.encode(shifted), zeros
 
     def _every_scale(self, random: Random) -> Tensors:
-        """The rows count through the scales' codes. No level exceeds 1, so the largest scale can be used."""
+        """The rows count through the scales' codes. Each has one small level, so the largest can be used."""
         experts, rows, across = self.blocks
         first, last = self.s["scale_codes"] if self.scale_dtype == "uint8" else (0, 126)
         codes = (first + np.arange(experts * rows) % (last - first + 1)).astype(np.uint8)
         scales = elements.scale_values(codes.view(self.scale_dtype)).reshape(experts, rows, 1)
-        levels = random.choices(np.array((-1, -0.5, 0, 0.5, 1), np.float32), self.shape)
-        tensor_scales = np.full(self.parts, 1 / 64 / math.sqrt(self.shape[-1]))
+        levels = one_hot(random, self.shape) * random.choices((-1, -0.5, 0.5, 1), (*self.shape[:2], 1))
+        tensor_scales = np.full(self.parts, 1 / 64)
         return self._named(self.form.encode(levels), scales.repeat(across, axis=2), None, tensor_scales)
 
     def _poison(self, random: Random, codes: Array, scales: Array, tensor_scales: Array) -> None:
-        """Every third expert, in the first or last place of a tensor, which its neighbours' tiles touch."""
+        """Every third expert, at both ends of a tensor, which the tiles of its neighbours touch."""
         is_float = self.scale_dtype not in ("uint8", E4M3)
-        ways = [(scales, np.nan), *[(scales, np.inf), (scales, -np.inf)] * is_float]
-        ways += [(codes, 0x7F), (codes, 0xFF)] * (self.form.element == E4M3)
+        ways = [(codes, 0x7F), (codes, 0xFF)] * (self.form.element == E4M3)
+        ways += [(scales, np.inf), (scales, -np.inf)] * is_float
         ways += [(scales, -1.0), (tensor_scales, np.inf)] * self.form.tensor_scale
-        for expert in range(1, self.shape[0], 3):
-            tensor, poison = random.pick(ways)
-            tensor[expert].flat[random.pick((0, -1))] = poison
+        turns = cycle([(scales, np.nan), *random.shuffled(ways)])
+        for expert, (tensor, poison) in zip(range(1, self.shape[0], 3), turns, strict=False):
+            tensor[expert].flat[[0, -1]] = poison
 
 
 def layer_of(s: Settings, layer: str, shape: Shape) -> Stored:

@@ -41,6 +41,7 @@ from .factors import (
 from .formats import COMMON, SHIPPED, fixed, where, without
 from .generator import Factor, Factors, Group, Settings
 from .models import as_shipped
+from .routing import ROUNDING
 
 _COMMON = fixed(COMMON)
 _USUAL: Factors = {**USUAL, "norm": OFF}
@@ -84,7 +85,7 @@ _ROUTINGS = only(EDGES, *(label for label in EDGES if label not in formats.HARD_
 _BYTE_SCALES = fixed(only(SHIPPED, "mxfp4_x_float", "mxfp8_x_mxfp8", "nvfp4_x_float"))
 _EVERY_SCALE: Factor = {
     "low": {"scale_codes": [0, 127], "exponents": {"s1": 20}},
-    "high": {"scale_codes": [127, 254], "exponents": {"s1": -9}},
+    "high": {"scale_codes": [127, 254], "exponents": {"s1": -2}},
 }
 
 
@@ -169,7 +170,7 @@ GROUPS = of_opset_2(
         "codes",
         {"data": formats.HARD_CODES, **_COMMON, **_USUAL},
         cross=(),
-        settings={"L": (5, 6), "k": (1, 2)},
+        settings={"L": (6, 8), "k": (1, 2)},
     ),
     Group("edge", "high_zeros", {"dtype": BFLOAT16_ONLY}, settings=formats.HIGH_ZEROS, plain=True),
     Group(
@@ -183,7 +184,7 @@ GROUPS = of_opset_2(
         "every_scale",
         {"data": _EVERY_SCALE, **_BYTE_SCALES, **PLAIN_2, "dtype": only(FLOATS, "float32", "bfloat16")},
         strength=1,
-        settings={"matrix": "every_scale", "H": 64, "I": 32, "L": 2},
+        settings={"matrix": "every_scale", "H": 64, "I": 32, "L": 2, "k": 1},
     ),
     Group("precision", "quantiser", {**_SCHEMES, **_USUAL}, strength=1, settings=ONE_HOT | {"L": 2}),
     Group("precision", "fine", {"data": FINE, **_COMMON, **_USUAL}, strength=1, settings={"T": 8}),
@@ -221,6 +222,14 @@ GROUPS = of_opset_2(
         1,
         _SLOTS | _ANCHORED,
         fallbacks=OR_DENSE,
+    ),
+    Group(
+        "exact",
+        "rounding",
+        {**_SCHEMES, **_USUAL, "dtype": NARROW_FLOATS},
+        (),
+        1,
+        _ANCHORED | ROUNDING | {"L": 2},
     ),
     Group("dense", "slots", {**_SCHEMES, **_USUAL}, (), 1, _SLOTS),
     Group(

@@ -13,9 +13,9 @@ from moespec.spec import elements
 from moespec.spec.activation_schemes import ActivationScheme
 from moespec.spec.tensors import Array, Tensors
 from .generator import Settings
-from .integers import nonzero_integers
+from .integers import HARD_TO_ROUND, hard_to_round, nonzero_integers
 from .quantized_data import E2M1, layer_of
-from .random import Random
+from .random import Random, Shape
 from .values import one_hot
 
 # Those of E4M3 are in 64ths. fp8_static saturates, and the peak of mxfp4 rounds up to 6.
@@ -65,49 +65,50 @@ def calibrated_scales(random: Random, scheme: ActivationScheme, count: int, size
 
 
 def layer(s: Settings, random: Random, scheme: ActivationScheme, ids: Array, first_id: int) -> Tensors:
-    """The inputs of QuantizedExperts. Biases are zero, and a token's slots fill different columns."""
+    """The inputs of QuantizedExperts. Biases are zero, and a token's slots fill different columns.
+
+    With routing weights that are hard to round, every output is a power of two times them instead.
+    """
     H, I, L, gated = s["H"], s["I"], s["L"], s["gating"] != "none"
     size = 1 if s["activation"] in ("relu", "relu2") else _SATURATED_GATE
+    rounding = s["weights"] in HARD_TO_ROUND
     x = Anchored.draw(random, scheme, s["T"], H, signed=gated)
 
     # For each unit of h: the column of x that it reads, and its weight in quarters.
     block = scheme.block or I
     anchors = _one_in_each_block(random, I, block)
     source = random.integers(0, len(x.anchors) - 1, (L, len(anchors))).repeat(block, axis=1)[:, :I]
+    source[:, :block] *= not rounding
     starts = source * x.block
     columns = starts + random.integers(0, 1 << 20, (L, I)) % np.minimum(x.block, H - starts)
     columns[:, anchors] = x.anchors[source[:, anchors]]
     quarters = random.choices((4, 3, 3, -4, -3) if gated else (4, 3, 3), (L, I))
     # Under mxfp4, a peak of 6 would lie where the rules part, and 4.5 does not.
     quarters[columns == x.anchors[source]] = 3 if scheme.name == "mxfp4" else 4
+    plain_unit = (anchors[0] + 1) % min(block, I)
+    if rounding:
+        columns[:, plain_unit], quarters[:, plain_unit] = x.gate_column, 4
     up = (np.arange(H) == columns[..., None]) * quarters[..., None].astype(np.int8)
     if gated:
         is_open = random.chances(0.9, (L, I, 1))
-        is_open[:, anchors] = True
+        is_open[:, [*anchors, plain_unit]] = True
         gate = ((np.arange(H) == x.gate_column) & is_open).astype(np.int8)
         w1 = np.stack([gate, up], axis=1 if s["gating"] == "concat" else 2).reshape(L, 2 * I, H)
     else:
         w1 = up
     units = (size / _GATE_INPUT, 1 / 4) if gated else (size / 4,)
 
-    colours = min(2 * s["k"] - 1, L, H)
-    written = np.arange(H) % colours == np.arange(L)[:, None] % colours
-    w2 = one_hot(random, (L, H, I)) * (nonzero_integers(random, 3, (L, H)) * written)[..., None].astype(
-        np.int8
-    )
-    local = (ids >= first_id) & (ids < first_id + L)
-    for colour in range(colours):
-        slots = local & ((ids - first_id) % colours == colour)
-        ids = np.where(slots & (slots.cumsum(axis=1) > 1), -1, ids)
-
-    # A kernel may weigh a row before it quantises it, which under a static scale would move what saturates.
-    weights: tuple[float, ...] = (1, 2) if scheme.scale else (1,)
-    weights += () if s["weight_on_input"] else (0.5, -1) if scheme.scale else (-1,)
+    if rounding:
+        w2 = (np.arange(I) == plain_unit) * nonzero_integers(random, 2, (L, H, 1)).astype(np.int8)
+        weights = hard_to_round(random, s["weights"], ids.shape, s["dtype"])
+    else:
+        w2, ids = _apart(random, (L, H, I), ids, first_id)
+        weights = random.choices(_routing_weights(scheme, on_input=s["weight_on_input"]), ids.shape)
     count = L if s["per_expert"] else 1
     return {
         "x": x.values,
         "ids": ids,
-        "weights": random.choices(weights, ids.shape),
+        "weights": weights,
         "b1": np.zeros(w1.shape[:2]),
         "b2": np.zeros((L, H)),
         "a1": calibrated_scales(random, scheme, count),
@@ -115,6 +116,26 @@ def layer(s: Settings, random: Random, scheme: ActivationScheme, ids: Array, fir
         **layer_of(s, "1", w1.shape).exact(random, w1, units),
         **layer_of(s, "2", w2.shape).exact(random, w2, (1 / size,)),
     }
+
+
+def _apart(random: Random, shape: Shape, ids: Array, first_id: int) -> tuple[Array, Array]:
+    """Second matrices that each write some columns only, and ids that give no token a column twice."""
+    L, H, _ = shape
+    colours = min(2 * ids.shape[1] - 1, L, H)
+    written = np.arange(H) % colours == np.arange(L)[:, None] % colours
+    w2 = one_hot(random, shape) * (nonzero_integers(random, 3, (L, H)) * written)[..., None].astype(np.int8)
+    local = (ids >= first_id) & (ids < first_id + L)
+    for colour in range(colours):
+        slots = local & ((ids - first_id) % colours == colour)
+        ids = np.where(slots & (slots.cumsum(axis=1) > 1), -1, ids)
+    return w2, ids
+
+
+def _routing_weights(scheme: ActivationScheme, *, on_input: bool) -> tuple[float, ...]:
+    """A kernel may weigh a row before it quantises it, which moves what a static scale saturates."""
+    if scheme.scale:
+        return (1, 2) if on_input else (1, 2, 0.5, -1)
+    return (1,) if on_input else (1, -1)
 
 
 def _one_in_each_block(random: Random, width: int, block: int) -> Array:

@@ -57,7 +57,7 @@ _AS_CODES: Factors = {**fixed({**where(COMMON), **_INT8_ROWS}), "dtype": _CODES}
 _WIDE_RESULT: Factors = {"dtype": {**only(FLOATS, "float32", "bfloat16"), **_CODES}, "out_type": OFF}
 _EVERY_SCALE: Factor = {
     "low": {"scale_codes": [0, 127], "exponents": {"rows": 40}},
-    "high": {"scale_codes": [127, 254], "exponents": {"rows": -7}},
+    "high": {"scale_codes": [127, 254], "exponents": {"rows": -3}},
 }
 _BYTE_SCALES = fixed(only(SHIPPED, "mxfp4_x_float", "mxfp8_x_mxfp8", "nvfp4_x_float", "nvfp4_x_nvfp4"))
 _PARTIAL: Factor = {
@@ -170,7 +170,7 @@ GENERATORS = {
                 {"data": only(formats.HARD_ROWS, "poisoned", "vanishing"), **_AS_CODES},
                 settings={"routing": "mixed"},
             ),
-            Group("edge", "codes", {"data": formats.HARD_CODES, **_COMMON}, cross=(), settings={"E": (5, 6)}),
+            Group("edge", "codes", {"data": formats.HARD_CODES, **_COMMON}, cross=(), settings={"E": (6, 8)}),
             Group("edge", "high_zeros", _BFLOAT16, settings=formats.HIGH_ZEROS, plain=True),
             Group(
                 "edge",

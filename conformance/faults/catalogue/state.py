@@ -15,7 +15,7 @@ from moespec.conformance.stepwise import KERNELS, Kernel
 from moespec.conformance.stepwise.kernels.dispatch import Combine, Dispatch, PartialDispatch, RandomRouting
 from moespec.conformance.stepwise.kernels.distributed import FusedLayer
 from moespec.conformance.stepwise.kernels.experts import Experts, RaggedMatMul
-from moespec.conformance.stepwise.kernels.quantized import QuantizedExperts
+from moespec.conformance.stepwise.kernels.quantized import QuantizedExperts, QuantizedRaggedMatMul
 from moespec.conformance.stepwise.kernels.router import Router
 from moespec.spec.constraints import sizes
 from moespec.spec.registry import operator
@@ -162,7 +162,7 @@ def _of_any_operator(kernel: type[Kernel]) -> Iterator[Fault]:
     # A mover does no arithmetic in which NaN could spread.
     if kernel not in (Dispatch, PartialDispatch, RandomRouting):
         yield Fault(f"reads-past-{first}", f"The last tile reads past {first}, and masks it by multiplying.",
-                    kernel, _overread(first))  # fmt: skip
+                    kernel, _overread(first), f"dtype({first}) != 'uint8'")  # fmt: skip
 
 
 _FAULTS = [
@@ -191,9 +191,16 @@ _FAULTS = [
           QuantizedExperts, _moved_workspace(_CRASH, reserved=512)),
 
     Fault("reads-past-s1", "The last tile reads past the scales, and masks it by multiplying.",
-          QuantizedExperts, _overread("s1")),
+          QuantizedExperts, _overread("s1"), "dtype(s1) != 'uint8'"),
     Fault("reads-before-s2", "The first tile reads before the scales, and masks it by multiplying.",
-          QuantizedExperts, _overread("s2", before=True)),
+          QuantizedExperts, _overread("s2", before=True), "dtype(s2) != 'uint8'"),
+    Fault("reads-past-e8m0-scales", "The last tile adds a byte from past the scales.",
+          QuantizedExperts, _overread("s2", times=1), "dtype(s2) == 'uint8'"),
+    Fault("reads-past-row-scales", "The last tile reads past the rows' scales, and masks it by multiplying.",
+          QuantizedRaggedMatMul, _overread("row_scales"),
+          "present(row_scales) and dtype(row_scales) != 'uint8'"),
+    Fault("reads-past-calibrated-scale", "The one calibrated scale is read as one of many, and masked.",
+          QuantizedExperts, _overread("a1"), "present(a1)"),
     Fault("reads-past-weight1", "The last tile adds a code from past the weights.",
           FusedLayer, _overread("weight1", times=1)),
     Fault("reads-row-minus-1", "The index -1 reads before the rows, and gets the weight 0.",
