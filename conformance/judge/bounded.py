@@ -56,7 +56,7 @@ class Bounded:
     probe: Probe | None
     places: Array | None
     ways: Sequence[Way]
-    """A whole call is held to one of them. The first is that of ``arithmetic``."""
+    """A whole call is held to one of them. The first is the golden one."""
     step: float
     """The largest share of itself by which a code of h can flip."""
     cures: tuple[str, ...]
@@ -107,7 +107,7 @@ class Bounded:
         if way == self.ways[0]:
             return self
         if way not in self._others:
-            self._others[way] = replace(self, arithmetic=self.arithmetic.in_way(way), ways=())
+            self._others[way] = replace(self, arithmetic=self.arithmetic.in_way(way))
         return self._others[way]
 
     def _distance(self, output: Array, rows: slice) -> float:
@@ -133,7 +133,8 @@ class Bounded:
         tally, census = Tally(self.count, output.shape[-1]), Census(self.count)
         worst: Failure | None = None
         ratio, wrong, worst_token = 0.0, 0, 0
-        keep = self.count * output.shape[-1] <= KEPT_ELEMENTS
+        sharers = len(self.ways) if self.arithmetic.way in self.ways[1:] else 1
+        keep = self.count * output.shape[-1] * sharers <= KEPT_ELEMENTS
         for rows in self.blocks:
             got = self._got(output, rows)
             golden = _best_fit(self._goldens(rows, keep), got)

@@ -46,7 +46,7 @@ def times(factor, index=...):
 
 @pytest.mark.parametrize("op", [op.name for op in operators()])
 def test_correct_backends_and_the_reference_pass_the_quick_tier(op):
-    cases = [case for case in suite("quick", 0, [op]) if case.kind != "negative"]
+    cases = [case for case in suite("quick", 0, [op], opset=2) if case.kind != "negative"]
     assert cases
     assert [alarm for score in calibrate(cases) for alarm in score.false_alarms] == []
     for case in cases:
