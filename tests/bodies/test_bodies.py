@@ -166,3 +166,16 @@ def test_one_constant_expert_becomes_a_matmulnbits(form, zeros, rewrite, tmp_pat
     assert run(session, {"rows": inputs["rows"][:0], "counts": np.int64([0])})["out"].shape == (0, 48)
     with pytest.raises(Exception, match=r"QuantizedRaggedMatMul\.C47"):
         run(session, feeds | {"counts": np.int64([41])})
+
+
+def test_several_experts_in_the_format_that_one_would_fuse_in():
+    inputs, attrs = quantized_call("QuantizedRaggedMatMul", "int8", B=32)
+    attrs |= {"block_size": 32, "activation_bits": 8}
+    outputs = OnnxFunctionsBackend().run("QuantizedRaggedMatMul", inputs, attrs)
+    assert_conforms("QuantizedRaggedMatMul", inputs, attrs, outputs)
+
+
+def test_scores_that_add_up_to_zero_are_not_divided_by_it():
+    inputs = {"logits": np.float32([[-np.inf, 1]]), "given_ids": np.int32([[0, -1]])}
+    attrs = {"k": 2, "score": "sigmoid", "normalize": 1}
+    assert OnnxFunctionsBackend().run("TopKRouter", inputs, attrs)["weights"].tolist() == [[0, 0]]

@@ -56,9 +56,8 @@ def quantized_ragged_mat_mul(
 
     def all_at_once() -> Value:
         """The count matters only for its check, since the rows beyond it may give anything."""
-        return fusable_product(
-            g, attrs, rows.to(FLOAT) + counts.to(FLOAT).taint(), weights, scales, zeros, bias
-        )
+        checked = rows.to(FLOAT) + counts[0].to(FLOAT).taint()
+        return fusable_product(g, attrs, checked, weights, scales, zeros, bias)
 
     if is_fusable(g, attrs) and not attrs["padded"]:
         out = g.branch(g.Equal(weights.size(0), 1), all_at_once, by_expert)

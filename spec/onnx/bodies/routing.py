@@ -45,7 +45,9 @@ def top_k_router(
         ids = given_ids.to(INT64)
         weights = g.Where(ids >= 0, g.GatherElements(scores, ids, axis=1), np.float64(0))
     if attrs["normalize"]:
-        weights = weights / (g.ReduceSum(weights, [1]) + np.float64(attrs["epsilon"] or 1e-300))
+        # A maximum, since onnxruntime drops the Add of a constant that is 0 in float32.
+        total = g.ReduceSum(weights, [1]) + np.float64(attrs["epsilon"])
+        weights = weights / g.Max(total, np.finfo(np.float64).tiny)
     # A softmax is NaN for just those rows whose weights are unspecified.
     softmax = scores if attrs["score"] == "softmax" else scores_of(g, logits, "softmax")
     spoiled = g.ReduceSum(softmax, [1]).to(FLOAT).taint()
