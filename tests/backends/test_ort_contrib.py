@@ -1,7 +1,5 @@
 """The adapter translates faithfully, and the findings of docs/ort-contrib.md are what the suite sees."""
 
-import platform
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -108,12 +106,8 @@ def test_qmoe_rounds_the_scales_of_nvfp4_to_bfloat16():
     assert failures("QuantizedExperts", inputs | {"t2": inputs["t2"] * np.float32(1.003)}, attrs)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime has other kernels elsewhere")
-def test_the_zero_point_does_not_cancel_exactly():
+def test_a_zero_point_that_is_subtracted_apart_conforms():
+    """On x86 the two terms do not cancel exactly, so weights of 0 give small results."""
     inputs, attrs = formatted("int4", T=32, H=32, N=64)
-    inputs["w2"][:], attrs["block_size"] = 0x88, 32
-    attrs = operator("QuantizedExperts").with_defaults(attrs)
-    outputs = [
-        OrtContribBackend().run("QuantizedExperts", inputs, attrs | {"activation_bits": n}) for n in (0, 8)
-    ]
-    assert [each["out"].any() for each in outputs] == [False, True]
+    inputs["w2"][:] = 0x88
+    assert not failures("QuantizedExperts", inputs, attrs | {"block_size": 32, "activation_bits": 8})

@@ -92,7 +92,7 @@ def fusable_product(
     zeros: Value | None,
     bias: Value | None,
 ) -> Value:
-    """With the first expert's matrix. onnxruntime makes one MatMulNBits of it if the weights are constants."""
+    """With the first expert's matrix. onnxruntime makes one MatMulNBits of it if the weights are constant."""
     bits, by_column = attrs["bits"], g.Transpose(scales[0].to(FLOAT))
     matrix = codes[0] if bits == 8 else interleaved(g, _nibbles(g, codes[0]))
     points = g.full(g.Shape(by_column), np.uint8(2 ** (bits - 1))) if zeros is None else g.Transpose(zeros[0])
