@@ -5,7 +5,7 @@ from itertools import product
 
 from moespec.spec.activation_schemes import SCHEMES
 from moespec.spec.weight_formats import FORMAT_ATTRS, weight_format
-from .factors import OFF, flag, levels
+from .factors import OFF, flag, levels, only
 from .generator import Factor, Factors, Settings
 
 # A scale_dtype of None is the format's usual one. With per_expert, each expert has its own calibrated scale.
@@ -81,6 +81,11 @@ HIGH_ZEROS: Settings = {**FORMATS["int4_zeros"], "block_size": 32, "matrix": "hi
 MISCALIBRATED: Factor = {
     "saturating": {"calibration": [-4, -3]},
     "spread": {"calibration": [-3, 7], "per_expert": 1},
+}
+# A calibrated scale for each expert.
+PER_EXPERT: Factors = {
+    "activation_bits": {"": {"activation_scheme": ("fp8_static", "nvfp4")}},
+    "per_expert": only(OPTIONS["per_expert"], "per_expert"),
 }
 # The widths at which blocks of 128 are partial, or at which gate's last block would reach into up.
 PARTIAL = (129, 136, 160, 192, 200, 255, 257, 320)

@@ -201,6 +201,7 @@ GROUPS = of_opset_2(
     ),
     twins(_TWIN, _TWINS, BFLOAT16_ONLY),
     *twins_2(formats.FORMATS["int8"]),
+    Group("dense", "calibrated", formats.PER_EXPERT, _FORMAT, 1, _TWO),
     Group("dense", "scales", {**_NO_SCHEME, **_USUAL}, ("dtype", "scales"), settings=_TWO),
     Group(
         "dense",

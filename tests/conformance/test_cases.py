@@ -3,22 +3,27 @@
 import json
 import re
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from itertools import combinations, product
 
 import numpy as np
 import pytest
 
-from moespec.conformance.cases import KINDS, digest, suite
+from moespec.conformance import cases
+from moespec.conformance.cases import KINDS, digest
+from moespec.conformance.cases.conditions import may_hold, point_of
 from moespec.conformance.cases.covering import covering
+from moespec.conformance.cases.facts import facts
 from moespec.conformance.cases.random import Random
+from moespec.conformance.cases.search import Space
 from moespec.errors import MoespecError
 from moespec.spec.call import TensorInfo
 from moespec.spec.constraints import sizes, violations
-from moespec.spec.registry import operator, operators
+from moespec.spec.registry import OPSET_VERSION, operator, operators
 from support.suite_digests import frozen_path, suite_digests
 
 OPERATORS = [op.name for op in operators()]
+suite = partial(cases.suite, opset=OPSET_VERSION)
 
 
 @cache
@@ -116,7 +121,7 @@ def test_every_constraint_has_a_negative_case(op):
 
 def features(case):
     """What a kernel might branch on: dtypes, optional inputs, listed values, and default or not."""
-    op, signature = operator(case.op), case.signatures()[0]
+    op, signature = operator(case.op, 1), case.signatures()[0]
     attrs = op.with_defaults(case.attrs)
     found = {"dtypes": tuple(dict.fromkeys(dtype for dtype, _ in signature.values() if "float" in dtype))[:1]}
     if "w1" in signature:
@@ -145,14 +150,14 @@ IMPOSSIBLE = [
 ]
 
 
-@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.parametrize("op", [op.name for op in operators(1)])
 def test_attributes_optional_inputs_and_dtypes_are_covered_pairwise(op):
-    rows = [features(case) for case in valid_cases(op) if case.kind in ("dense", "exact")]
+    rows = [features(case) for case in suite(ops=[op], opset=1) if case.kind in ("dense", "exact")]
     levels = defaultdict(set)
     for row in rows:
         for name, value in row.items():
             levels[name].add(value)
-    for name, attribute in operator(op).attributes.items():
+    for name, attribute in operator(op, 1).attributes.items():
         if name in levels and not name.endswith("p_world_size"):
             assert levels[name] == set(attribute.schema.get("enum", (False, True))), name
     seen = {frozenset(pair) for row in rows for pair in combinations(row.items(), 2)}
@@ -162,6 +167,20 @@ def test_attributes_optional_inputs_and_dtypes_are_covered_pairwise(op):
         for a, b in product(levels[first], levels[second])
     ]
     assert [pair for pair in wanted if frozenset(pair) not in seen and pair not in IMPOSSIBLE] == []
+
+
+@pytest.mark.parametrize("op", [op for op in operators() if op.since_version > 1], ids=lambda op: op.name)
+def test_every_valid_pair_of_what_opset_2_lets_a_kernel_branch_on_has_a_case(op):
+    subjects, space = list(facts(op, ()).values()), Space(op, ())
+    points = [point_of(case.calls()[0]) for case in valid_cases(op.name) if case.kind in ("dense", "exact")]
+    holding = {
+        fact: {number for number, point in enumerate(points) if may_hold(op, fact, point)}
+        for each in subjects
+        for fact in each
+    }
+    pairs = [pair for two in combinations(subjects, 2) for pair in product(*two)]
+    missing = [(a, b) for a, b in pairs if not holding[a] & holding[b] and space.admits(a, b)]
+    assert not missing, str(missing)
 
 
 def test_a_covering_array_holds_every_triple_and_no_conflict():
@@ -184,6 +203,7 @@ def test_a_covering_array_holds_every_triple_and_no_conflict():
         ("GateDispatchPartial", {"T": 65536, "H": 65536}),
         ("Dispatch", {"T": 65536, "H": 65536, "k": 64}),
         ("RaggedMatMul", {"R": 65536, "K": 16384, "N": 8192, "E": 1024}),
+        ("QuantizedRaggedMatMul", {"R": 65536, "K": 16384, "N": 8192, "E": 1024}),
         ("Combine", {"T": 65536, "H": 65536, "k": 64}),
         ("Experts", {"T": 65536, "H": 16384, "I": 16384, "L": 1024, "k": 32}),
         ("QuantizedExperts", {"T": 65536, "H": 16384, "I": 16384, "L": 1024, "k": 32}),
@@ -201,7 +221,7 @@ def test_the_large_tier_passes_two_to_the_31_elements():
     def most_elements(case):
         return max(np.prod(shape, dtype=np.int64) for _, shape in case.signatures()[0].values())
 
-    for op in ("RaggedMatMul", "Combine", "Experts", "QuantizedExperts"):
+    for op in ("RaggedMatMul", "Combine", "Experts", "QuantizedExperts", "QuantizedRaggedMatMul"):
         assert max(map(most_elements, valid_cases(op, "large"))) > 2**31
 
 

@@ -22,7 +22,7 @@ def covered(op, *limits, dtypes=None, passed=lambda case: True):
 
 
 def test_a_claim_of_everything_can_reach_the_floor_on_one_rank_or_on_all():
-    cases, claims = suite(), Claims(name="all", supports=all_dtypes())
+    cases, claims = suite(opset=2), Claims(name="all", supports=all_dtypes(opset=2), opset=2)
     found = coverage(claims, cases, {case.id for case in cases}, set())
     assert (found.gaps, len(found.models)) == ([], 5)
     alone = {case.id for case in cases if case.ranks == 1}
@@ -109,6 +109,8 @@ def test_a_claim_of_nothing_is_below_the_floor():
         ({"x": ONES}, {"out": 0 * ONES, "index": np.full(2, -1)}, True),
         ({"counts": np.array([0, 0])}, {"out": ONES}, True),
         ({"counts": np.array([0, 1])}, {"out": ONES}, False),
+        ({"counts": np.array([1, 0])}, {"out": np.array([[[0.0], [5]], [[5], [5]]])}, True),
+        ({"counts": np.array([0, 1])}, {"out": np.array([[[0.0], [0]], [[5], [0]]])}, False),
     ],
 )
 def test_a_result_is_trivial_if_it_needs_no_computing(inputs, outputs, trivial):

@@ -100,9 +100,11 @@ def differing_outputs(case, liberties=Liberties):
 
 @pytest.mark.parametrize("op", ARITHMETIC)
 def test_no_permitted_rounding_changes_an_exact_result(op):
-    # These two groups are the data of the others at thousands of tokens, which take minutes here.
+    # These groups are the data of the others at thousands of tokens, which take minutes here.
     cases = [case for case in suite("full", ops=[op], opset=2) if case.exact]
-    cases = [case for case in cases if not case.group.endswith(("tuned", "rows")) or "_to192" in case.id]
+    cases = [
+        case for case in cases if not case.group.endswith(("tuned", "rows", "2_huge")) or "_to192" in case.id
+    ]
     assert cases
     assert [case.id for case in cases if differing_outputs(case)] == []
 
@@ -125,6 +127,20 @@ def test_a_moved_exact_case_is_still_exact(op, limit):
     ]
     assert len(small) > 10
     assert [case.id for case in small if differing_outputs(case)] == []
+
+
+@pytest.mark.parametrize(
+    ("op", "limit"),
+    [
+        ("QuantizedExperts", "block_size == 16 and activation_scheme == 'nvfp4' and present(expert_map)"),
+        ("QuantizedRaggedMatMul", "present(zeros) and activation_scheme == 'fp8_token'"),
+    ],
+)
+def test_an_exact_case_that_is_moved_into_a_scheme_is_still_exact(op, limit):
+    cases = inside(op, limit, dtypes=("float16",), tier="quick", opset=2)
+    moved = [case for case in cases if case.exact and "-moved" in case.id]
+    assert len(moved) > 1
+    assert [case.id for case in moved if differing_outputs(case)] == []
 
 
 def test_the_liberties_do_change_a_dense_result():

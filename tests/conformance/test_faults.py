@@ -71,6 +71,11 @@ def test_every_fault_is_well_formed():
         ("geglu-64", "Experts/caches-without-activation", False),
         ("pipeline-64", "Experts/caches-without-activation", True),
         ("gpt-oss-block-32", "QuantizedExperts/one-token-ignores-limit", True),
+        ("int4-block-128", "QuantizedExperts/activations-always-int8", True),
+        ("int4-block-128", "QuantizedExperts/zero-points-plus-1", False),
+        ("awq-int4", "QuantizedExperts/zero-points-plus-1", True),
+        ("fp8-block-128", "QuantizedExperts/blocks-run-on-into-up", False),
+        ("nvfp4-64", "QuantizedExperts/first-experts-calibration", True),
     ],
 )
 def test_a_fault_can_occur_only_where_the_claims_leave_it_room(claims, name, occurs):
@@ -92,6 +97,11 @@ def test_a_fault_that_only_low_precision_hides_survives(monkeypatch):
     monkeypatch.setattr(faults, "catalogue", lambda: (Fault("zeros", "Zeros.", Combine, zeros),))
     result = faults_command("--op", "Combine", "--tier", "quick", "--seeds", "0")
     assert (result.exit_code, "SURVIVED in low-precision" in result.output) == (1, True)
+
+
+def test_a_fault_that_only_a_repeated_call_shows_is_caught_although_it_says_nothing_of_state():
+    strided = after("total", lambda k, total: total * k.inputs["rows"].flags.c_contiguous)
+    assert "with strided rows" in finding_of(strided).message
 
 
 def test_a_change_that_conforms_survives():

@@ -4,7 +4,7 @@ from functools import cache
 
 from moespec.conformance.cases import SUITE_VERSION
 from moespec.conformance.claims import Claims
-from moespec.spec.registry import operator
+from moespec.spec.registry import operator, versions
 
 SWIGLU = (
     "activation == 'silu' and gating == 'concat' and alpha == 1 and up_offset == 0 and limit == 0",
@@ -14,14 +14,15 @@ SWIGLU = (
 
 def claims_on(op, *limits, dtypes=None, **others):
     supports = {op: list(dtypes or operator(op).dtypes)}
+    others.setdefault("opset", versions(op)[0].since_version)
     return Claims.declared(
         {"name": "mine", "supports": supports, "limits": {op: list(limits)}, **others}, "claims"
     )
 
 
 @cache
-def inside(op, *limits, dtypes=None, tier="full", seed=0):
-    claims = claims_on(op, *limits, dtypes=dtypes)
+def inside(op, *limits, dtypes=None, tier="full", seed=0, **others):
+    claims = claims_on(op, *limits, dtypes=dtypes, **others)
     return [case for case in claims.suite(tier, seed, [op], SUITE_VERSION) if not claims.excludes(case)]
 
 

@@ -54,6 +54,7 @@ _NARROW_OR_CODES: Factors = {"dtype": {**NARROW_FLOATS, **_CODES}}
 _EXACT: Factors = {**fixed({**formats.EXACT, **_INT8_ROWS}), **_NARROW_OR_CODES}
 _EXACT_COMMON: Factors = {**_COMMON, **_NARROW_OR_CODES}
 _AS_CODES: Factors = {**fixed({**where(COMMON), **_INT8_ROWS}), "dtype": _CODES}
+_OUT_TYPES: Factors = {"dtype": _CODES, "out_type": only(_OPTIONS["out_type"], "to_float32", "to_float16")}
 _WIDE_RESULT: Factors = {"dtype": {**only(FLOATS, "float32", "bfloat16"), **_CODES}, "out_type": OFF}
 _EVERY_SCALE: Factor = {
     "low": {"scale_codes": [0, 127], "exponents": {"rows": 40}},
@@ -124,6 +125,8 @@ GENERATORS = {
             ),
             Group("exact", "small", _EXACT_COMMON, strength=1, settings=SMALL | INTEGERS, tier="quick"),
             Group("dense", "mix", cross=None, settings=_FEW),
+            Group("dense", "calibrated", formats.PER_EXPERT, ("bits", "block_size", "scales"), 1, _FEW),
+            Group("dense", "out_type", _OUT_TYPES, ("bits",), settings=_FEW),
             *batches("R", _FAST, _ANY, ("dtype",), 1),
             Group("dense", "shapes", {"shape": SHAPES, **_COMMON}, strength=2, cross=(), settings=_FEW),
             Group("exact", "mix", _EXACT, settings=_FEW | INTEGERS),
