@@ -25,12 +25,13 @@ from moespec.conformance.runner import wire
 from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
 from moespec.conformance.selection import Selection
 from moespec.conformance.stepwise import CorrectBackend
-from moespec.spec.registry import operators
+from moespec.spec.counterexamples import example
+from moespec.spec.registry import operators, versions
 from moespec.spec.tensors import BFLOAT16
 from support import stateful
 from support.runner import moespec, report_of, with_status
 
-ANYTHING = Claims(name="anything", supports=all_dtypes(), views=True)
+ANYTHING = Claims(name="anything", opset=2, supports=all_dtypes(opset=2), views=True)
 
 
 def adapter(name):
@@ -43,7 +44,7 @@ def router(tokens):
 
 
 def opener(op):
-    return Problem.of(openers_first(suite("quick", ops=[op]))[0])
+    return Problem.of(openers_first(suite("quick", ops=[op], opset=versions(op)[0].since_version))[0])
 
 
 def limited(op, *limits):
@@ -120,6 +121,14 @@ def test_every_operator_has_both_companions(op):
     assert 0 < tokens_of(few) < tokens_of(problem)
     assert turned.digest != problem.digest
     assert few.attrs == turned.attrs == problem.attrs
+
+
+def test_padded_rows_are_cut_within_each_expert():
+    inputs, attrs = example("RaggedMatMul", attrs={"padded": 1})
+    inputs["counts"][:] = [6, 0, 1]
+    (few,) = fewer(Problem("RaggedMatMul", [inputs], attrs), ANYTHING).inputs
+    experts, capacity, _ = few["rows"].shape
+    assert (experts, capacity < 6, few["counts"].tolist()) == (3, True, [capacity, 0, 1])
 
 
 @pytest.mark.parametrize(

@@ -209,14 +209,14 @@ def test_the_two_halves_make_a_dense_expert_network(ep, tp, shard):
 
 @pytest.mark.parametrize("op", operators(), ids=lambda op: op.name)
 def test_inputs_are_neither_written_nor_returned(op):
-    inputs, attrs = drawn(op.name)
+    inputs, attrs = example(op.name)
     for array in inputs.values():
         array.flags.writeable = False
     for rank in reference(op.name, [inputs] * world_size(op.name, attrs), attrs):
         assert not any(np.shares_memory(out, given) for out in rank.values() for given in inputs.values())
 
 
-@pytest.mark.parametrize("op", operators()[:10], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*operators()[:10], *operators()[12:]], ids=lambda op: op.name)
 def test_no_tokens(op):
     inputs, attrs = example(op.name, sizes={"T": 0, "R": 0, "S": 0})
     assert next(iter(reference(op.name, inputs, attrs).values())).size == 0

@@ -73,10 +73,10 @@ def test_the_inputs_never_change(cases):
     """Certificates are verified by drawing them again."""
     found = [*cases("past96", **GPT_OSS), *cases("T3", shard=(2, 2), quantization_config=GPTQ)]
     assert [Problem.of(case).digest[:12] for case in found] == [
-        "12c426a0d215",
-        "dd1f53e4ed13",
-        "46d203c3bc9b",
-        "540d4a77e074",
+        "48ac841a5e28",
+        "c5e233f89eaa",
+        "e4b3b85cd19c",
+        "aafadfd2b518",
     ]
 
 
@@ -91,7 +91,7 @@ def test_a_right_kernel_passes(cases, config):
 
 
 def test_a_kernel_that_does_not_quantise_its_activations_fails(cases):
-    for case in cases("T16", "past96", **SCHEMES[0]):
+    for case in cases("T1", "T3", "past96", **SCHEMES[0]):
         assert checked(case, activation_scheme="none").result.cause == "wrong"
 
 
