@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 import moespec
+from moespec.spec.onnx.graphs import nodes
 from support.genai import genai_error
 from support.tiny_models import compare, tiny_model
 
@@ -91,9 +93,11 @@ def try_family(family: str, model_class: Any) -> dict[str, Any]:
             in_genai: float | str = genai_error(model, Path(folder))
         except RuntimeError as error:
             in_genai = " ".join(str(error).split())
-        graph = path.read_bytes()
-    attention = ["fused" if b"GroupQueryAttention" in graph else "standard"] + ["Scan"] * (
-        b"scan_input" in graph
+        graph = onnx.load(path, load_external_data=False).graph
+    is_fused = any(node.op_type == "GroupQueryAttention" for node in nodes(graph))
+    # Fused attention has a Scan of its own, over the rows of a batch, inside an If.
+    attention = ["fused" if is_fused else "standard"] + ["Scan"] * any(
+        n.op_type == "Scan" for n in graph.node
     )
     return {
         "router": {report.expert_layers: "TopKRouter", 0: "standard"}.get(report.routers, "both"),

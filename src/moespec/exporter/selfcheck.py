@@ -40,6 +40,8 @@ class _Bound:
 _FLOAT = _Bound(1e-3, np.max, 1e-4)
 # onnxruntime quantises the activations, which costs about 1% a product and changes some routing.
 _QUANTISED = _Bound(0.2, np.median, 0.05)
+# Between our two graphs. A quantised head may round otherwise for one position than for several.
+_QUANTISED_HEAD_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,8 @@ def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], manifest: Manifes
                 logits = twin.model(**tensors, use_cache=False, return_dict=True).logits
             results[0].append(logits[:, span].flatten(0, 1).numpy())
             results[1].append(margins.smallest[:, span].flatten().numpy())
-        return np.concatenate(results[0]).reshape(*ids.shape, -1), np.concatenate(results[1]).reshape(
-            ids.shape
-        )
+        all_logits, all_margins = map(np.concatenate, results)
+        return all_logits.reshape(*ids.shape, -1), all_margins.reshape(ids.shape)
 
     original = run({})
     if np.isnan(original[0][mask == 1]).any():
@@ -119,7 +120,7 @@ def _check_genai_graph(path: Path, manifest: Manifest, sample: Sample, logits: A
             array[row, :prompt] = np.roll(array[row, :prompt], -padding)
     got = _run(path, replace(manifest, in_place_states=[]), replace(sample, ids=ids, mask=mask), _SPANS[:2])
     error = _relative_errors(got, logits[:, prompt - 1 : prompt + 1]).max()
-    if not error <= _FLOAT.tolerance:
+    if not error <= (_QUANTISED_HEAD_TOLERANCE if manifest.quantize else _FLOAT.tolerance):
         raise ExportError(
             f"the graph for onnxruntime-genai disagrees with {MODEL_FILE}: relative error {error:.1e} in the "
             "logits; --no-genai (genai=False) exports without it"
