@@ -40,10 +40,14 @@ REFUSAL_SECONDS = 2  # For each rank, its session included.
 CALL_SECONDS = 300  # With its judging, which may take far longer than the call.
 
 
+def operator_of(number: int) -> str:
+    return operators()[number % len(operators())].name
+
+
 def draw(number: int) -> Iterator[tuple[str, list[Tensors], Attrs, int]]:
     """A round's calls: the operator, each rank's inputs, the attributes and the number of threads."""
     random = np.random.default_rng(number)
-    op = operators()[number % len(operators())].name
+    op = operator_of(number)
     most_elements = int(MOST_ELEMENTS ** (1 - 0.4 * random.random() ** 0.5))  # Mostly small, and so quick.
     for inputs, valid in islice(valid_calls(random, op, most_elements=most_elements), VALID_CALLS_A_ROUND):
         threads = pick(random, (1, 2, 3, 7))
@@ -92,11 +96,11 @@ def play(number: int, *, verbose: bool = False) -> Counter[str]:
     return outcomes + Counter(milliseconds=round(1000 * (time.process_time() - started)))
 
 
-def campaign(first: int, seconds: float) -> bool:
+def campaign(first: int, seconds: float, ops: list[str]) -> bool:
     """Plays rounds in a child process, which a sanitizer's report ends. True if it found nothing."""
     totals: Counter[str] = Counter()
     child = ProcessPoolExecutor(1)
-    for number in count(first):
+    for played, number in enumerate((each for each in count(first) if operator_of(each) in ops), 1):
         try:
             totals += child.submit(play, number).result()
         except Exception as error:
@@ -105,7 +109,7 @@ def campaign(first: int, seconds: float) -> bool:
             if isinstance(error, BrokenProcessPool):
                 child = ProcessPoolExecutor(1)
         is_over = totals["milliseconds"] >= 1000 * seconds or totals["found"] >= MOST_FINDINGS
-        if is_over or number % 24 == 23:
+        if is_over or played % 24 == 0:
             refusals = [times for outcome, times in totals.items() if "." in outcome]
             print(
                 f"Rounds {first} to {number}, {totals['milliseconds'] // 1000} s: {totals['accepted']} calls "
@@ -126,10 +130,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="of processor time")
     parser.add_argument("--first", type=int, default=0, help="the first round's number")
     parser.add_argument("--round", type=int, help="play this round alone, and show its calls")
+    names = [op.name for op in operators()]
+    parser.add_argument("--op", action="append", choices=names, help="only this operator; may be repeated")
     arguments = parser.parse_args()
     if arguments.round is not None:
         play(arguments.round, verbose=True)
-    elif not campaign(arguments.first, arguments.seconds):
+    elif not campaign(arguments.first, arguments.seconds, arguments.op or names):
         sys.exit(1)
 
 

@@ -18,8 +18,8 @@ StoredType scale_type_of(DType dtype);
 struct BlockScales {
   const void* values = nullptr;  // [experts, rows of blocks, blocks], or null for float weights
   DType dtype = DType::kFloat32;
-  int64_t columns = 0;     // of the product, which are the rows of a stored matrix
-  int64_t blocks = 1;      // in each
+  int64_t columns = 0;     // N: a column of a product is a row of a stored matrix
+  int64_t blocks = 1;      // in a column
   int64_t block_rows = 1;  // 1, 128, or 0 for all
   Gating gating = Gating::kNone;
   const uint8_t* zeros = nullptr;        // shaped as the values

@@ -9,9 +9,8 @@ struct Element {
   int64_t block_size;  // 0: any
   Scheme by_floats;
   Scheme by_rounded_rows;  // with activation_bits=8, which is a permission
-  Scheme
-      by_given_codes;  // with int8_token, whose code of -128 would overflow the narrow sums of 4-bit integers
-  float factor;        // A level over what the kernels take for it.
+  Scheme by_given_codes;   // with int8_token. Its -128 would overflow the narrow sums of 4-bit integers.
+  float factor;            // A level over what the kernels take for it.
 };
 
 constexpr Element kElements[] = {
