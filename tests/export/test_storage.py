@@ -37,6 +37,7 @@ class SomeExperts:
         (lambda g, u: gelu(g) * u, {"activation": "gelu"}),
         (lambda g, u: gelu(g, approximate="tanh") * u, {"activation": "gelu_tanh"}),
         (lambda g, u: g.relu() * u, {"activation": "relu"}),
+        (lambda g, u: silu(g) * 50 * torch.tanh(u / 50), {"activation": "silu", "up_softcap": 50}),
         (lambda g, u: silu(g.float()) * u.float(), {"activation": "silu"}),
         (
             lambda g, u: g * torch.sigmoid(1.702 * g) * (u + 1),
@@ -60,7 +61,6 @@ def test_a_gate_is_identified(gate, attrs):
         lambda g, u: g * silu(u),
         lambda g, u: silu(g.clamp(max=100)) * u,
         lambda g, u: silu(g) * u.clamp(max=7),
-        lambda g, u: silu(g) * 50 * torch.tanh(u / 50),
     ],
 )
 def test_a_gate_outside_the_opset_is_refused_by_name(gate):
