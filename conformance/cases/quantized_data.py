@@ -170,7 +170,7 @@ class Stored:
     def _poison(self, random: Random, codes: Array, scales: Array, tensor_scales: Array) -> None:
         """Every third expert, at both ends of a tensor, which the tiles of its neighbours touch."""
         is_float = self.scale_dtype not in ("uint8", E4M3)
-        ways = [(codes, 0x7F), (codes, 0xFF)] * (self.form.element == E4M3)
+        ways: list[tuple[Array, float]] = [(codes, 0x7F), (codes, 0xFF)] * (self.form.element == E4M3)
         ways += [(scales, np.inf), (scales, -np.inf)] * is_float
         ways += [(scales, -1.0), (tensor_scales, np.inf)] * self.form.tensor_scale
         turns = cycle([(scales, np.nan), *random.shuffled(ways)])
@@ -213,7 +213,8 @@ def calibrated_scales(random: Random, s: Settings, experts: int, peak: float) ->
     scheme, shape = SCHEMES[s["activation_scheme"]], (experts if s["per_expert"] else 1,)
     reach = elements.top(scheme.element) * (448 if scheme.scale else 1)
     lowest, highest = s.get("calibration", (-1, 1))
-    return random.uniform(1, 1.5, shape) * random.powers_of_two(lowest, highest, shape) * peak / reach
+    factors = random.uniform(1, 1.5, shape) * random.powers_of_two(lowest, highest, shape)
+    return np.asarray(factors * peak / reach)
 
 
 def settings_at(point: Point, scales: str, zeros: str) -> Settings:

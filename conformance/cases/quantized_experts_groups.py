@@ -66,10 +66,12 @@ _FAST: Settings = {"H": 128, "I": (64, 128), "L": (2, 3), "k": (1, 2, 2)}
 _TWO: Settings = {"L": 2, "k": (1, 2), "T": range(9, 30)}
 _TWIN: Settings = {**formats.FORMATS["fp8_row"], "T": 16, "H": 256, "I": 32, "L": 2, "k": 2}
 _HUGE: Factor = {
-    f"{size}_{label}": {**(HUGE | MANY_ROWS)[size], **COMMON[label]}
+    f"{size}_{label}": {**{**HUGE, **MANY_ROWS}[size], **COMMON[label]}
     for size, label in (
         ("T65536", "fp8_row_x_fp8_token"),
         ("H16384", "fp8_block_x_fp8_block"),
+        ("H16384", "fp8_row_x_fp8_token"),
+        ("I16384", "fp8_row_x_fp8_token"),
         ("I16384", "mxfp4_x_mxfp8"),
         ("L1024", "nvfp4_x_nvfp4"),
         ("one_experts_rows32768", "fp8_tensor_x_fp8_static"),

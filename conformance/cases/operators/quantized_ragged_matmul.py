@@ -41,7 +41,7 @@ _CONFLICTS = [
     *formats.CONFLICTS,
     *(
         ("uint8", label)
-        for label, each in (_ACTIVATIONS | _SHIPPED).items()
+        for label, each in {**_ACTIVATIONS, **_SHIPPED}.items()
         if "activation_scheme" not in each
     ),
     *((dtype, label) for dtype in FLOATS for label in ("x_int8_token", *_INT8_ROWS)),

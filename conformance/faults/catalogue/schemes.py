@@ -84,7 +84,7 @@ def _without_last_expert(kernel: QuantizedExperts, local: Array) -> Array:
 
 
 def _of_each_scheme(name: str) -> Iterator[Fault]:
-    """The five that every scheme must show, although its own noise is far above most faults."""
+    """What every scheme must show, although its own noise is far above most faults."""
     when = f"activation_scheme == {name!r}"
     yield Fault(f"{name}-drops-an-expert", "The last local expert adds nothing.",
                 QuantizedExperts, after("local_ids", _without_last_expert), when)  # fmt: skip
