@@ -5,7 +5,7 @@ from itertools import product
 
 from moespec.spec.activation_schemes import SCHEMES
 from moespec.spec.weight_formats import FORMAT_ATTRS, weight_format
-from .factors import OFF, flag, levels, only
+from .factors import OFF, levels, only
 from .generator import Factor, Factors, Settings
 
 # A scale_dtype of None is the format's usual one. With per_expert, each expert has its own calibrated scale.
@@ -21,9 +21,9 @@ FORMATS: Factor = {
 BLOCKS: Factor = {"": {}, **{f"block{size}": {"block_size": size} for size in (32, 64, 128, 256)}}
 _SCALES: Factor = {
     "": {},
-    "float16_scales": {"scale_dtype": "float16"},
-    "bfloat16_scales": {"scale_dtype": "bfloat16"},
-    "e8m0_scales": {"scale_dtype": "uint8"},
+    "s_f16": {"scale_dtype": "float16"},
+    "s_bf16": {"scale_dtype": "bfloat16"},
+    "s_e8m0": {"scale_dtype": "uint8"},
 }
 # Labels tell a scheme from the format of the same name.
 SCHEME_LEVELS: Factor = {f"x_{name}": {"activation_scheme": name} for name in SCHEMES}
@@ -35,10 +35,10 @@ OPTIONS: Factors = {
     "block_size": BLOCKS,
     "scales": _SCALES,
     "activation_bits": ACTIVATIONS,
-    "per_expert": flag("per_expert"),
+    "per_expert": {"": {}, "each": {"per_expert": 1}},
 }
 CONFLICTS = [
-    *((label, "e8m0_scales") for label in BLOCKS if label),
+    *((label, "s_e8m0") for label in BLOCKS if label),
     *product([name for name in FORMATS if name not in _INTEGERS], [label for label in BLOCKS if label]),
     *(
         (name, label)
@@ -85,7 +85,7 @@ MISCALIBRATED: Factor = {
 # A calibrated scale for each expert.
 PER_EXPERT: Factors = {
     "activation_bits": {"": {"activation_scheme": ("fp8_static", "nvfp4")}},
-    "per_expert": only(OPTIONS["per_expert"], "per_expert"),
+    "per_expert": only(OPTIONS["per_expert"], "each"),
 }
 # The widths at which blocks of 128 are partial, or at which gate's last block would reach into up.
 PARTIAL = (129, 136, 160, 192, 200, 255, 257, 320)

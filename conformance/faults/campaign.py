@@ -118,12 +118,15 @@ def _varied(cases: Sequence[Case]) -> list[Case]:
     """Small cases first. Among those of a size, groups take turns, so that no fault waits behind hundreds.
 
     Edges differ more from each other than other cases do, and get more turns. Twins show nothing alone.
+    A large case of precision is often the only one to show a fault, so it does not wait for its size.
     """
     turns: dict[str, count[int]] = defaultdict(count)
 
     def place(case: Case) -> tuple[int, int]:
         elements = sum(math.prod(shape) for rank in case.signatures() for _, shape in rank.values())
         size = max(elements.bit_length() // 2, 8)
+        if case.kind == "precision":
+            size = min(size, 9)
         turn = next(turns[f"{case.op} {case.kind} {case.group} {size}"])
         return size, 0 if case.group.endswith("twin") else turn * (1 if case.kind in _ODD_KINDS else 4)
 
