@@ -62,7 +62,8 @@ def implied(op: Operator) -> frozenset[str]:
             case ast.Compare(left, ops, others) if all(isinstance(each, ast.Eq) for each in ops):
                 terms = [ast.unparse(term) for term in (left, *others)]
                 tied = [term for term in terms if term in variables(op) and "(" in term]
-                found.update(tied[tied == terms :])
+                # Of two inputs that only come together, the first is free.
+                found.update(tied[1:] if tied == terms else tied)
     return frozenset(found)
 
 
@@ -172,10 +173,8 @@ class _Known:
 
     def rank(self, tensor: str) -> Any:
         key = f"rank({tensor})"
-        layouts = (each for each in self.op.inputs[tensor].layouts if self._applies(each))
-        rank = (
-            self.point.get(key) if key in variables(self.op) else next((len(e.shape) for e in layouts), None)
-        )
+        ranks = (len(each.shape) for each in self.op.inputs[tensor].layouts if self._applies(each))
+        rank = self.point.get(key) if key in variables(self.op) else next(ranks, None)
         return rank if self.present(tensor) else None
 
     def data(self, tensor: str) -> None:

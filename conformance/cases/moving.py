@@ -72,11 +72,9 @@ class Mover:
                 if novel or not (self._has_other_dtype(recipe) or _is_dear(case) or marks in shown):
                     yield from self._with_data(group, recipe, case, shown)
         if group.complete and outside:
-            turns = cycle(recipes)
+            turns, opset = cycle(recipes), max(group.opset, self._versions[0].since_version)
             for pair in (pair for two in combinations(self.facts, 2) for pair in product(*two)):
-                if max(self._opsets[fact] for fact in pair) != max(
-                    group.opset, self._versions[0].since_version
-                ):
+                if max(self._opsets[fact] for fact in pair) != opset:
                     continue
                 missing = not any(pair[0] in each.facts and pair[1] in each.facts for each in shown)
                 if missing and self.space.admits(*pair):
@@ -167,9 +165,8 @@ class Mover:
         before = self.generator.settings_at(old)
         for name, value in self.generator.settings_at(new).items():
             attribute = self.op.attributes.get(name)
-            if value == before[name] or not (
-                attribute or name in finished or name in self.generator.later_defaults
-            ):
+            is_setting = attribute or name in finished or name in self.generator.later_defaults
+            if value == before[name] or not is_setting:
                 continue
             if isinstance(each_rank := settings.get(name), list):
                 settings[name] = [*each_rank[:rank], value, *each_rank[rank + 1 :]]
