@@ -26,7 +26,7 @@ import numpy as np
 import psutil
 
 from moespec.generation import TextModel
-from moespec.generation.folder import DATA_FILE
+from moespec.runtime.folder import DATA_FILE
 
 PROMPT, STEPS = 512, 64
 WARM_PROMPT, WARM_STEPS = 64, 2  # Enough to read nearly every expert.

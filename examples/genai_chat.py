@@ -41,7 +41,9 @@ class Conversation:
             # genai 0.18 has not yet fed the last token to the model, and append_tokens would skip it.
             # This feeds it. After an end token there is none to feed, and the call must not be made.
             self.generator.get_logits()
-        self.messages.append({"role": "assistant", "content": answer})
+        # gpt-oss thinks aloud in a channel of its own, and its template takes back only the final one.
+        content = answer.partition("<|channel|>final<|message|>")[2] if "<|channel|>" in answer else answer
+        self.messages.append({"role": "assistant", "content": content})
 
 
 def main() -> None:

@@ -100,6 +100,25 @@ def test_a_rewound_cache_equals_a_fresh_one(exported, in_place, sequence, kept):
     np.testing.assert_allclose(decoder.step([sequence[kept:]]), model.decoder().step([sequence]), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("answer", "fields"),
+    [
+        (
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Hi",
+            {"thinking": "Hm", "content": "Hi"},
+        ),
+        ("<|channel|>analysis<|message|>Cut sh", {"thinking": "Cut sh", "content": ""}),
+        ("<|channel|>final<|message|>Hi", {"content": "Hi"}),
+    ],
+)
+def test_an_answer_in_channels_is_kept_as_its_template_takes_it(exported, answer, fields):
+    model = TextModel(exported)
+    chat, tokens = Chat(model), model.vocabulary.encode(answer, chat=False)
+    script = iter(tokens)
+    assert "".join(chat.reply("Hello", len(tokens), lambda logits: next(script))) == answer
+    assert chat.messages[-1] == {"role": "assistant", **fields}
+
+
 def test_a_recurrent_state_is_kept_or_made_anew():
     """The graph stands for a model whose one state is the sum of the tokens so far."""
     graph = onnx.parser.parse_model("""

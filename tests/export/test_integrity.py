@@ -6,9 +6,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from moespec import MoespecError
+from moespec import MoespecError, session
 from moespec.generation import Decoder, TextModel, read_manifest
-from moespec.generation.integrity import digest
+from moespec.runtime.integrity import digest
 
 
 def overwrite(path, start, data):
@@ -30,6 +30,8 @@ def test_weights_that_are_half_zeros_are_refused(copy, command, tmp_path):
     overwrite(path, half, bytes(half))
     with pytest.raises(MoespecError, match=r"model.onnx.data is damaged"):
         TextModel(copy)
+    with pytest.raises(MoespecError, match=r"model.onnx.data is damaged"):
+        session(copy / "model.onnx")
     for arguments, expected in ((["check", copy], 1), (["lower", copy, tmp_path / "plain.onnx"], 2)):
         code, out, err = command(*arguments)
         assert code == expected

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 import moespec
-from moespec.generation.folder import read_manifest, write_manifest
-from moespec.generation.integrity import digest
+from moespec.runtime.folder import read_manifest, write_manifest
+from moespec.runtime.integrity import digest
 from support.pages import ROOT
 
 pytest.importorskip("torch")

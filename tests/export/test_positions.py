@@ -82,6 +82,15 @@ def test_a_short_row_beside_a_long_one_is_as_it_is_alone(model, export):
             assert_matches(model, logits, TOKENS[pad : new.stop])
 
 
+def test_padding_between_a_rows_tokens_is_not_counted_by_a_window(model, export):
+    first, decoder = [*range(1, 7)], export.decoder(batch=2)
+    decoder.step([first, first])
+    logits = decoder.step([[50, 51, 52, 53], [0, 54, 0, 55]], [[1, 1, 1, 1], [0, 1, 0, 1]], keep=0)
+    assert_matches(model, logits[0], [*first, 50, 51, 52, 53])
+    assert_matches(model, logits[1, 1::2], [*first, 54, 55])
+    assert_matches(model, decoder.step([[9], [9]])[1], [*first, 54, 55, 9])
+
+
 def test_format_1_refuses_such_a_batch(export):
     decoder = Decoder(export.session, batch=2, manifest=dataclasses.replace(export.manifest, version=1))
     with pytest.raises(moespec.MoespecError, match="export it again"):

@@ -161,6 +161,15 @@ def test_a_byte_order_mark_that_transformers_would_silently_misread(checkpoint, 
     assert (model.generation_config.eos_token_id, tokenizer.chat_template) == ([0, 7], "Hello")
 
 
+def test_a_chat_template_is_never_lost(checkpoint, tmp_path):
+    folder = edited(checkpoint, tmp_path)
+    (folder / "chat_template.jinja").write_text("Hello", "utf-16")
+    refused(folder, tmp_path, "chat_template.jinja is not UTF-8")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text('{"chat_template": "Hello"}')
+    assert loading.find_tokenizer(str(folder), trust_remote_code=False, offline=True).chat_template == "Hello"
+
+
 def test_a_tokenizer_that_does_not_load_gives_its_cause(checkpoint, tmp_path, edit):
     folder = edited(checkpoint, tmp_path)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from moespec.generation.folder import LOGITS_TO_KEEP
+from moespec.runtime.folder import LOGITS_TO_KEEP
 from .builder import MICROSOFT, Builder, fixed_size, operands, static_size
 from .errors import ExportError
 from .router import ancestors

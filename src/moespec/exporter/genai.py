@@ -16,9 +16,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from moespec.generation.folder import LOGITS_TO_KEEP, PAST_PREFIX, Manifest, present_name
 from moespec.generation.settings import Settings
 from moespec.runtime import library_path
+from moespec.runtime.folder import LOGITS_TO_KEEP, PAST_PREFIX, Manifest, present_name
 from .builder import Builder, fixed_size, inputs_by_name, rerouted
 from .cache import grows
 from .guards import refuse

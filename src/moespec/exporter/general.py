@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from moespec.generation.folder import LOGITS_TO_KEEP
+from moespec.runtime.folder import LOGITS_TO_KEEP
 from .builder import Builder, inputs_by_name, replace, rerouted
 
 # GroupQueryAttention's inputs with a batch axis: query, key, value, both pasts, seqlens_k, attention_bias.

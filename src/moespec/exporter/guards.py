@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from moespec.generation.folder import LOGITS_TO_KEEP, PAST_PREFIX
+from moespec.runtime.folder import LOGITS_TO_KEEP, PAST_PREFIX
 from .builder import Builder, fixed_size, inputs_by_name, rerouted
 from .cache import grows
 

@@ -22,8 +22,8 @@ from transformers.utils.hub import cached_file
 
 from moespec.documents import parse_json, read_json
 from moespec.errors import MoespecError
-from moespec.generation.folder import SETTINGS_FILE
 from moespec.generation.settings import parse_settings
+from moespec.runtime.folder import SETTINGS_FILE
 from .accounting import every_weight_accounted_for
 from .errors import ExportError, first_line
 from .experts import expert_modules
@@ -96,7 +96,11 @@ def find_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
             if not any(_find(source, name, offline) for name in _TOKENIZER_FILES):
                 return None
             _refuse_unreadable_json(source, _TOKENIZER_FILES, offline)
+            _refuse_unreadable_template(source, offline)
             tokenizer = _load_tokenizer(source, trust_remote_code, offline)
+            # A multimodal model may keep its template where only its processor looks.
+            if tokenizer.chat_template is None and (path := _find(source, "chat_template.json", offline)):
+                tokenizer.chat_template = read_json(path).get("chat_template")
         # Given no vocabulary, transformers makes a tokenizer of the special tokens alone.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise ExportError(
@@ -108,6 +112,14 @@ def find_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
         # transformers would start every prompt with an editor's mark.
         tokenizer.chat_template = tokenizer.chat_template.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
     return tokenizer
+
+
+def _refuse_unreadable_template(source: str, offline: bool) -> None:
+    if path := _find(source, "chat_template.jinja", offline):
+        try:
+            path.read_text("utf-8")
+        except UnicodeDecodeError:
+            raise ExportError(f"{path} is not UTF-8") from None
 
 
 def _load_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:

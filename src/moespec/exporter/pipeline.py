@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from moespec.generation.folder import (
+from moespec.generation.settings import parse_settings
+from moespec.runtime.folder import (
     DATA_FILE,
     MODEL_FILE,
     README_FILE,
@@ -19,8 +20,7 @@ from moespec.generation.folder import (
     Manifest,
     write_manifest,
 )
-from moespec.generation.integrity import digest
-from moespec.generation.settings import parse_settings
+from moespec.runtime.integrity import digest
 from . import fusions, loading, saving, selfcheck
 from . import genai as genai_files
 from .chatter import noted, quiet

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import jinja2
 
-from moespec.generation.folder import Manifest
+from moespec.runtime.folder import Manifest
 
 
 def readme(manifest: Manifest, library: str | None, has_tokenizer: bool) -> str:

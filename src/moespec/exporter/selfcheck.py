@@ -13,7 +13,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from moespec.generation.decoder import Decoder
-from moespec.generation.folder import MODEL_FILE, Manifest
+from moespec.runtime.folder import MODEL_FILE, Manifest
 from moespec.spec.tensors import Array
 from . import genai
 from .builder import Builder
@@ -189,7 +189,9 @@ def _run(
         options.add_session_config_entry("session.disable_prepacking", "1")
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        decoder = Decoder(session, manifest.in_place_states, len(sample.ids), manifest=manifest)
+        decoder = Decoder(
+            session, manifest.in_place_states, len(sample.ids), manifest=manifest, close_gaps=False
+        )
         return np.hstack([decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0) for new in spans])
     except Exception as error:  # onnxruntime's errors have no common base
         raise ExportError(f"the exported graph does not run: {first_line(error)}") from error

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moespec import files
-from moespec.generation.folder import DATA_FILE, MANIFEST_FILE, MODEL_FILE, README_FILE, read_manifest
-from moespec.generation.integrity import digest
+from moespec.runtime.folder import DATA_FILE, MANIFEST_FILE, MODEL_FILE, README_FILE, read_manifest
+from moespec.runtime.integrity import digest
 from .errors import ExportError
 
 _SEALS = (MODEL_FILE, MANIFEST_FILE)

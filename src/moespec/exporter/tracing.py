@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from moespec.generation.folder import PAST_PREFIX, present_name
+from moespec.runtime.folder import PAST_PREFIX, present_name
 from .cache import TensorCache, grows
 from .errors import ExportError, first_line
 from .positions import tabulate_rotary_embeddings

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import onnx_ir as ir
 import torch
 
-from moespec.generation.folder import DATA_FILE
+from moespec.runtime.folder import DATA_FILE
 from . import turned
 from .errors import ExportError
 from .quantize import Quantizer

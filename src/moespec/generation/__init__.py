@@ -1,8 +1,8 @@
 """Running an exported folder: no torch, no transformers."""
 
+from moespec.runtime.folder import Manifest, read_manifest
 from .chat import Chat
 from .decoder import Decoder
-from .folder import Manifest, read_manifest
 from .prompting import Vocabulary
 from .sampling import Sampler
 from .text import Generation, TextModel

@@ -1,11 +1,17 @@
 """A conversation that keeps its cache from turn to turn."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .prompting import Message
 from .sampling import Sampler
 from .text import Generation, TextModel
+
+_THINKING = re.compile(
+    r"<\|channel\|>analysis<\|message\|>(.*?)(?:<\|end\|>(?:<\|start\|>(?:assistant)?)?|\Z)", re.DOTALL
+)
+_FINAL = "<|channel|>final<|message|>"
 
 
 class Chat:
@@ -47,4 +53,10 @@ class Chat:
                 yield piece
         finally:
             if run.tokens:
-                self.messages += [*asked, {"role": "assistant", "content": answer}]
+                self.messages += [*asked, _as_message(answer)]
+
+
+def _as_message(answer: str) -> Message:
+    """gpt-oss answers in channels, and its template takes them back only as separate fields."""
+    thinking, content = "\n".join(_THINKING.findall(answer)), _THINKING.sub("", answer).removeprefix(_FINAL)
+    return {"role": "assistant", "content": content, **({"thinking": thinking} if thinking else {})}

@@ -7,8 +7,8 @@ import numpy.typing as npt
 import onnxruntime
 
 from moespec.errors import MoespecError
+from moespec.runtime.folder import LOGITS_TO_KEEP, PAST_PREFIX, Manifest, present_name
 from moespec.spec.tensors import Array
-from .folder import LOGITS_TO_KEEP, PAST_PREFIX, Manifest, present_name
 
 _TIME_AXIS = 2
 _SPARE_POSITIONS = 256
@@ -20,6 +20,7 @@ class Decoder:
     The cache entries named in `in_place_states` live in buffers with room to grow, which the graph
     appends to. Every other entry is handed from one step's output to the next step's input.
     `manifest` gives the limits on positions, and `piece` is the most tokens of a row to feed at once.
+    Without `close_gaps`, the graph gets padding where it was given, even between a row's tokens.
     """
 
     _ids: Array
@@ -34,6 +35,7 @@ class Decoder:
         *,
         manifest: Manifest | None = None,
         piece: int | None = None,
+        close_gaps: bool = True,
     ) -> None:
         if batch < 1:
             raise MoespecError(f"a batch has at least one sequence; got {batch}")
@@ -42,7 +44,7 @@ class Decoder:
         self._short_contexts = manifest.short_contexts if manifest else []
         # A graph of format 1 gives every row the angles of the longest.
         self._rows_share_angles = manifest is not None and manifest.version == 1
-        self._piece = piece
+        self._piece, self._close_gaps = piece, close_gaps
         self._vocabulary = session.get_outputs()[0].shape[-1]
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
         self._shapes = {each.name: each.shape for each in inputs}
@@ -57,7 +59,7 @@ class Decoder:
     def step(self, ids: npt.ArrayLike, mask: npt.ArrayLike | None = None, keep: int = 1) -> Array:
         """Feed `ids` [batch, length]; return the logits of the last `keep` positions (0: of all).
 
-        `mask` is 0 where `ids` holds left padding.
+        `mask` is 0 where `ids` holds padding, whose logits mean nothing.
         """
         new_ids, new_mask = self._checked(ids, mask)
         if keep < 0:
@@ -69,9 +71,14 @@ class Decoder:
         stages, first_end = self._stages(lengths), 0
         if self._rows_share_angles and stages.min() != stages.max():
             raise MoespecError("this export cannot run a short sequence beside a long one; export it again")
-        if (stages != self._stages(self._mask.sum(axis=1))).any():
-            # Every cached position now has other angles. The graph tells a long row by the positions
-            # of a step, so each row must be as long as it will count when the first piece ends.
+        # A window or a recurrent layer would count padding between a row's tokens, so it moves to the left.
+        has_gap = self._close_gaps and (np.diff(all_mask, axis=1, prepend=0) == 1).sum(axis=1).max() > 1
+        if has_gap:
+            order = np.argsort(all_mask, axis=1, kind="stable")
+            all_ids, all_mask = (np.take_along_axis(each, order, axis=1) for each in (all_ids, all_mask))
+        if has_gap or (stages != self._stages(self._mask.sum(axis=1))).any():
+            # Every cached position now has another place or other angles. The graph tells a long row by
+            # the positions of a step, so each row must be as long as it will count when the first piece ends.
             self._empty_cache()
             first_end = int((self._stages(all_mask.cumsum(axis=1)) < stages[:, None]).sum(axis=1).max()) + 1
 
@@ -81,7 +88,12 @@ class Decoder:
             wanted = end - max(self.length, first_kept)
             logits = self._run(all_ids[:, :end], all_mask[:, :end], max(wanted, 1))
             kept += [logits] * (wanted > 0)
-        return kept[0] if len(kept) == 1 else np.concatenate(kept, axis=1)
+        logits = kept[0] if len(kept) == 1 else np.concatenate(kept, axis=1)
+        if not has_gap:
+            return logits
+        given = new_mask[:, first_kept - total :]
+        tokens_after = given.sum(axis=1, keepdims=True) - given.cumsum(axis=1)
+        return np.take_along_axis(logits, -1 - tokens_after[..., np.newaxis], axis=1)
 
     def rewind_to(self, sequence: Sequence[int]) -> None:
         """Keep as much of one row's cache as `sequence` starts with, and leave at least a token to feed."""

@@ -10,9 +10,9 @@ import numpy as np
 
 from moespec.documents import read_json
 from moespec.errors import FormatError, MoespecError
+from moespec.runtime.folder import SETTINGS_FILE
 from moespec.spec.tensors import Array
 from moespec.text import shorten
-from .folder import SETTINGS_FILE
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import onnxruntime
 
 from moespec.errors import MoespecError
 from moespec.runtime import session
+from moespec.runtime.folder import MODEL_FILE, read_manifest
+from moespec.runtime.integrity import spot_check
 from .decoder import Decoder
-from .folder import MODEL_FILE, read_manifest
-from .integrity import spot_check
 from .prompting import Vocabulary
 from .sampling import Sampler
 from .settings import Settings, check_settings, read_settings

@@ -13,6 +13,8 @@ from moespec.spec.onnx.graphs import Scope, nodes
 from moespec.spec.onnx.model import declared_types, imported_opsets, node_attrs, node_inputs
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import operators
+from .folder import export_of, read_manifest
+from .integrity import spot_check
 
 Source: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
 
@@ -38,6 +40,8 @@ def checked_source(source: Source) -> str | bytes:
         raise MoespecError(f"{path} is not a file: expected an ONNX model")
     if path.stat().st_size > _MAX_MODEL_BYTES:
         raise MoespecError(f"{path} is too large: {_TOO_LARGE}")
+    if folder := export_of(path):
+        spot_check(folder, read_manifest(folder))
     _check_serialized(path.read_bytes())
     return str(path)
 

@@ -17,7 +17,7 @@ def command(
 
     An export's files are also held to the digests in its manifest. Other external data is not read.
     """
-    from moespec.generation.folder import export_of
+    from moespec.runtime.folder import export_of
     from moespec.spec.onnx.check import check_model
     from moespec.spec.onnx.files import load_model, model_file
 
@@ -38,8 +38,8 @@ def _damaged_files(folder: Path) -> list[str]:
     from rich.console import Console
     from rich.progress import Progress
 
-    from moespec.generation.folder import read_manifest
-    from moespec.generation.integrity import differences
+    from moespec.runtime.folder import read_manifest
+    from moespec.runtime.integrity import differences
 
     manifest, console = read_manifest(folder), Console(stderr=True)
     if manifest.version == 1:

@@ -17,8 +17,8 @@ def command(
 
     External data is shared when OUT is in the model's folder, and is otherwise copied to OUT.data.
     """
-    from moespec.generation.folder import export_of, read_manifest
-    from moespec.generation.integrity import spot_check
+    from moespec.runtime.folder import export_of, read_manifest
+    from moespec.runtime.integrity import spot_check
     from moespec.spec.onnx.files import model_file, rewrite
     from moespec.spec.onnx.functions import lower
 
