@@ -72,9 +72,6 @@ _OPSET_2: _Table = {
     "gpt-oss-mxfp4": ("bfloat16", {"QuantizedExperts": [
         *_GPT_OSS, _NO_CAP_OR_NORM, _format("mxfp4"), _multiples(32),
     ]}),
-    "gpt-oss-mxfp8": ("bfloat16", {"QuantizedExperts": [
-        *_GPT_OSS, _NO_CAP_OR_NORM, _format("mxfp4", "mxfp8"), _ONE_DEVICE, "not present(expert_map)",
-    ]}),
     "awq-int4": ("float16", {"QuantizedExperts": [
         _SWIGLU, _NO_CAP_OR_NORM, "weight_type == 'int' and bits == 4 and block_size in (32, 128)",
         "present(z1) and dtype(s1) == 'float16' and activation_scheme == 'none' and activation_bits == 0",
