@@ -10,6 +10,7 @@ from moespec import ConstraintError, reference
 from moespec.backends.torch import TorchBackend
 from moespec.conformance.judge import judge
 from moespec.spec.activation_schemes import SCHEMES
+from moespec.spec.counterexamples import example
 from support import devices
 from support.devices import layer
 from support.pages import assert_matches_example, worked_examples
@@ -198,6 +199,14 @@ def test_no_clamp_or_cap_hides_a_non_finite_value(run, attrs, row):
     clean = run("Experts", inputs, attrs)["out"]
     inputs["b1"][:3, row] = NON_FINITE
     assert_only_nan_in([0, 1, 2], run("Experts", inputs, attrs)["out"], clean)
+
+
+def test_a_nan_in_the_gate_of_expert_choice_shows(run):
+    inputs, attrs = example("ExpertChoiceMoE", attrs={"capacity": 1})
+    inputs["gate"][0, -1, 0] = np.nan
+    out = run("ExpertChoiceMoE", inputs, attrs)["out"]
+    assert np.isnan(out[0, -1]).all()
+    assert np.isfinite(out[1:]).all()
 
 
 def test_a_norm_whose_squares_overflow_gives_nan_and_not_zeros(run):

@@ -39,13 +39,17 @@ def _softmax(
         )
     for first in range(0, experts, EXPERTS):
         probability = tl.div_rn(tl.exp(_logits(gate, token, first + lane, tokens, experts) - peak), total)
-        # NaN has no rank, and two tokens of one rank would share a row.
-        probability = tl.where(probability >= 0, probability, 0.0)
         tl.store(
             out + token * experts + first + lane,
             probability,
             mask=(token < tokens) & (first + lane < experts),
         )
+
+
+@triton.jit
+def _comparable(probability: tl.tensor) -> tl.tensor:
+    """NaN has no rank, and two tokens of one rank would share a row. It goes first, so that it shows."""
+    return tl.where(probability <= 2.0, probability, 2.0)
 
 
 @triton.jit(do_not_specialize=["batch", "length", "experts", "capacity"])
@@ -65,11 +69,12 @@ def _rank(
     token = tl.program_id(0) % blocks * TOKENS + tl.arange(0, TOKENS)
     origin = (queue % batch).to(tl.int64) * length * experts + queue // batch
     offset = origin + token.to(tl.int64) * experts
-    own = tl.load(probabilities + offset, mask=token < length, other=0)[:, None]
+    own = _comparable(tl.load(probabilities + offset, mask=token < length, other=0))[:, None]
     beaten = tl.zeros((TOKENS, RIVALS), tl.int32)
     for first in range(0, length, RIVALS):
         rival = first + tl.arange(0, RIVALS)[None, :]
         theirs = tl.load(probabilities + origin + rival.to(tl.int64) * experts, mask=rival < length, other=-1)
+        theirs = _comparable(theirs)
         beaten += ((theirs > own) | ((theirs == own) & (rival < token[:, None]))).to(tl.int32)
     rank = tl.sum(beaten, axis=1)
     tl.store(index + offset, tl.where(rank < capacity, queue * capacity + rank, -1), mask=token < length)
