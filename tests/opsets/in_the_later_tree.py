@@ -30,10 +30,10 @@ def test_only_the_later_opset_gets_the_later_cases():
 
 def test_what_became_valid_need_no_longer_be_refused():
     first, latest = (
-        {case.breaks for case in suite(ops=["Experts"], version=each)}
+        {case.breaks for case in suite(ops=["QuantizedExperts"], version=each)}
         for each in (SUITE_VERSION - 1, SUITE_VERSION)
     )
-    assert first - latest == {"Experts.C14"}
+    assert first - latest == {"QuantizedExperts.C17"}
 
 
 def test_an_adapter_that_opts_in_is_certified_in_the_new_attribute_and_operator(tmp_path):

@@ -25,7 +25,7 @@ from support.runner import (
 def test_the_reference_passes_every_operator_and_verifies(tmp_path):
     ran = moespec("certify", "--backend", "reference", "--tier", "quick", "--out", tmp_path)
     summary = report_of(tmp_path)["summary"]
-    assert (ran.status, summary["passed"], summary["certifies"]) == (0, len(suite("quick")), False)
+    assert (ran.status, summary["passed"], summary["certifies"]) == (0, len(suite("quick", opset=2)), False)
     verified = moespec("verify", tmp_path)
     assert (verified.status, "is intact" in verified.out) == (3, True)
     assert verified.out.splitlines()[-1] == ran.out.splitlines()[-1]

@@ -192,7 +192,7 @@ def test_a_worker_lends_the_very_array_that_it_received():
 
 
 def test_the_campaign_catches_every_fault_of_state():
-    findings = hunt(FAULTS, suite("full"), ANYTHING, baseline=False)
+    findings = hunt(FAULTS, suite("full", opset=2), ANYTHING, baseline=False)
     assert [each.fault.name for each in findings if not each.caught] == []
 
 

@@ -40,7 +40,7 @@ def test_conforms_to_the_meta_schema(op):
         lambda d: d["inputs"][0].pop("shape"),
         lambda d: d["inputs"][0].update(type="float8"),
         lambda d: d["outputs"][0].update(optional=True),
-        lambda d: d["constraints"][-1].pop("counterexample"),
+        lambda d: d["constraints"][10].pop("counterexample"),
         lambda d: d["constraints"][0].update(holds="T > 0"),
         lambda d: d["attributes"]["properties"]["alpha"].update(multipleOf=2),
     ],
