@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from .matrices import InMemory, Matrix
+
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 _aten = torch.ops.aten
@@ -42,6 +44,14 @@ class Twin:
         """The name of the matrix that `tensor` stands for, if it is a placeholder."""
         return self._names.get(tensor.data_ptr())
 
+    def matrix(self, name: str) -> Matrix:
+        return InMemory(self._originals[name])
+
+    def matrix_of(self, tensor: torch.Tensor) -> Matrix:
+        """The values of any parameter of the twin, whether or not it is a placeholder."""
+        name = self.name_of(tensor)
+        return InMemory(tensor) if name is None else self.matrix(name)
+
     def original(self, name: str) -> torch.Tensor:
         return self._originals[name].detach()
 
@@ -49,7 +59,7 @@ class Twin:
         name = self.name_of(tensor)
         return tensor if name is None else self.original(name)
 
-    def with_weights(self, roundings: Mapping[str, Rounding] | None = None) -> TorchDispatchMode:
+    def with_weights(self, roundings: Mapping[str, Rounding | Matrix] | None = None) -> TorchDispatchMode:
         """A context in which the twin computes, with the named matrices rounded as given."""
         return _RealWeights(self, roundings or {})
 
@@ -69,7 +79,7 @@ def _ask_for_plain_forward(config: PreTrainedConfig) -> None:
 class _RealWeights(TorchDispatchMode):
     """Puts the real matrix in place of each placeholder, for one operation."""
 
-    def __init__(self, twin: Twin, roundings: Mapping[str, Rounding]) -> None:
+    def __init__(self, twin: Twin, roundings: Mapping[str, Rounding | Matrix]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._twin, self._roundings = twin, roundings
 
@@ -79,6 +89,11 @@ class _RealWeights(TorchDispatchMode):
         picks_rows = func is _aten.embedding.default or (func is _aten.select.int and args[1] == 0)
         if picks_rows and (name := self._twin.name_of(args[0])):
             # One expert, or a few embeddings: convert those alone.
+            stored = self._roundings.get(name)
+            if isinstance(stored, Matrix):
+                if func is _aten.select.int:
+                    return stored[args[2]].read().float()
+                return func(stored.read().float(), *args[1:])
             source = self._twin.original(name)
             rest = tree_map_only(torch.Tensor, lambda index: index.to(source.device), args[1:])
             return self._convert(name, func(source, *rest))
@@ -91,7 +106,9 @@ class _RealWeights(TorchDispatchMode):
 
     def _convert(self, name: str, values: torch.Tensor) -> torch.Tensor:
         values = _widen(values)
-        return self._roundings[name](values) if name in self._roundings else values
+        if isinstance(stored := self._roundings.get(name), Matrix):
+            return stored.read().float()
+        return stored(values) if stored else values
 
 
 def _stable_topk(
