@@ -94,12 +94,14 @@ def test_the_block_shrinks_to_fit():
     assert [fitting_block(128, 256, width) for width in (512, 192, 96, 48)] == [128, 64, 32, 0]
 
 
-def test_values_that_cannot_be_stored_are_refused():
+def test_values_that_cannot_be_stored_are_refused(tmp_path):
     data = DataFile(io.BytesIO())
     with pytest.raises(moespec.MoespecError, match="beyond the range"):
         data.add("w", torch.full((2, 32), 1e6), torch.float16)
+    model = tiny_model("mixtral", num_hidden_layers=1)
+    model.lm_head.weight.data[3, 5] = torch.inf
     with pytest.raises(moespec.MoespecError, match="not finite"):
-        data.add_quantized("w", torch.full((2, 32), torch.nan), Quantizer(8, 32))
+        moespec.export(model, tmp_path, quantize="int8")
 
 
 def test_large_tensors_are_aligned_for_mapping():

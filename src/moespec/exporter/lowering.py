@@ -1,28 +1,26 @@
 """Spelling out the markers of a traced graph, and storing each matrix in the form its node wants."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from moespec.spec.registry import operator
-from . import fusions, markers, recurrence, turned
-from .builder import MICROSOFT, Builder, operands, replace
+from . import fusions, markers, recurrence
+from .builder import Builder, operands, replace
 from .errors import ExportError
 from .experts import ExpertLayer
-from .quantize import Quantizer, fitting_block
+from .matrices import InMemory
+from .policy import Policy
+from .quantize import Quantizer
 from .router import ancestors, identify_router
 from .twin import Rounding, Twin
-from .weights import DataFile, reshaped
+from .weights import DataFile
 
 _DOMAIN = operator("Experts").domain
-# Narrower products are gates and the like: there is little to save, and they are sensitive.
-_FEWEST_QUANTISED_OUTPUTS = 32
-# MatMulNBits quantises its activations in the weights' blocks, and one outlier coarsens a whole block.
-_DENSE_BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Storage:
 
     dtype: torch.dtype
     quantizer: Quantizer | None
+    int8_activations: bool = True
+    """Whether quantised products may round their activations."""
 
 
 @dataclass
@@ -55,10 +55,11 @@ class Lowering:
         self._storage, self._data = storage, data
         self._build = Builder(model.graph, prefix="moespec")
         self._result = Lowered()
+        self._policy = storage.quantizer and Policy(
+            storage.quantizer, storage.int8_activations, self._build, twin, data, self._result.roundings
+        )
         # A tied matrix, or a layer that runs twice, is stored once.
         self._plain = cache(self._store_plain)
-        self._quantized = cache(self._store_quantized)
-        self._turned = cache(self._store_turned)
         self._expert_weights = cache(self._store_experts)
 
     def run(self, progress: Callable[[int, int], None]) -> Lowered:
@@ -109,87 +110,50 @@ class Lowering:
 
     def _experts(self, node: ir.Node) -> Sequence[ir.Value]:
         name = node.attributes["layer"].as_string()
-        attrs = self._layers[name].attrs
-        stored, quantizer = self._expert_weights(name)
+        stored, form = self._expert_weights(name)
         self._result.expert_layers += 1
-        if quantizer is not None:
-            attrs = attrs | {"bits": quantizer.bits, "block_size": quantizer.block_size, "activation_bits": 8}
-        op_type = "Experts" if quantizer is None else "QuantizedExperts"
-        inputs: list[ir.Value | None] = [*operands(node), *stored]
-        if (gamma := self._layers[name].gamma) is not None:
-            inputs += [None] * (list(operator(op_type).inputs).index("gamma") - len(inputs))
-            inputs.append(self._build.constant(gamma.numpy()))
-        return [self._build(op_type, *inputs, domain=_DOMAIN, **attrs)]
+        if form and self._storage.int8_activations:
+            form = form | {"activation_bits": 8}
+        op_type = "QuantizedExperts" if form else "Experts"
+        inputs = [*operands(node), *map(stored.get, list(operator(op_type).inputs)[3:])]
+        while inputs[-1] is None:
+            inputs.pop()
+        return [self._build(op_type, *inputs, domain=_DOMAIN, **self._layers[name].attrs, **form)]
 
-    def _store_experts(self, name: str) -> tuple[list[ir.Value], Quantizer | None]:
-        layer, quantizer = self._layers[name], self._storage.quantizer
-        if quantizer is not None:
-            widths = layer.w2.shape[1:]
-            if quantizer.bits == 4 and any(width % 2 for width in widths):
-                raise ExportError(f"int4 needs even widths, and the experts of {name} are {tuple(widths)}")
-            quantizer = Quantizer(quantizer.bits, fitting_block(quantizer.block_size, *widths))
-        dtype = torch.float32 if quantizer else self._storage.dtype
-
-        tensors: list[ir.ExternalTensor] = []
+    def _store_experts(self, name: str) -> tuple[dict[str, ir.Value], dict[str, Any]]:
+        """The node's constant inputs by name, and the attributes of their format, if they are quantised."""
+        layer = self._layers[name]
+        tensors, form = self._policy.experts(name, layer) if self._policy else ({}, {})
+        dtype = torch.float32 if form else self._storage.dtype
         for label, weight in zip(("w1", "w2", "b1", "b2"), (layer.w1, layer.w2, *layer.biases), strict=False):
-            values, is_matrix = self._twin.values_of(weight), label.startswith("w")
-            transposed = is_matrix and layer.transposed
-            values = values.mT if transposed else values
-            rounding: Rounding | None = None
-            if quantizer and is_matrix:
-                tensors += self._data.add_quantized(f"{name}.{label}", values, quantizer)
-                rounding = _across_columns(quantizer.round) if transposed else quantizer.round
-            else:
-                tensors.append(self._data.add(f"{name}.{label}", values, dtype))
-                if dtype not in (values.dtype, torch.float32):
-                    rounding = lambda wide: wide.to(dtype).float()  # noqa: E731
-            if rounding and (parameter := self._twin.name_of(weight)):
-                self._result.roundings[parameter] = rounding
-        return [self._build.initializer(tensor) for tensor in tensors], quantizer
+            if label not in tensors:
+                values = self._twin.matrix_of(weight)
+                values = values.mT if label.startswith("w") and layer.transposed else values
+                tensors[label] = self._data.add(f"{name}.{label}", values, dtype)
+                if dtype not in (values.dtype, torch.float32) and (parameter := self._twin.name_of(weight)):
+                    self._result.roundings[parameter] = lambda wide: wide.to(dtype).float()
+        inputs = {label: self._build.initializer(tensor) for label, tensor in tensors.items()}
+        if layer.gamma is not None:
+            inputs["gamma"] = self._build.constant(layer.gamma.numpy())
+        return inputs, form
 
     def _quantize_projections(self, excepted: Collection[ir.Node]) -> None:
-        """Linear layers that read the same activations become one product."""
-        groups: dict[tuple[ir.Value, Quantizer], dict[ir.Node, str]] = {}
-        for node in self._model.graph:
-            if node.op_type == "Linear" and node not in excepted:
-                x, weight, *_ = operands(node)
-                if (name := self._matrices.get(weight)) and (quantizer := self._quantizer_for(name)):
-                    groups.setdefault((x, quantizer), {})[node] = name
-        build = self._build
-        for (_, quantizer), group in groups.items():
-            # Lowering an earlier group may have replaced x.
-            x, names = operands(next(iter(group)))[0], tuple(group.values())
-            # Whole rows of bytes are fastest. They are finer than blocks of 4 bits, but not than blocks of 8.
-            if quantizer.bits == 4:
-                parts = [turned.product(build, x, *self._turned(names))]
-            else:
-                parts = [self._block_product(x, names, quantizer)]
-            if len(names) > 1:
-                widths = build.integers(*(len(self._twin.original(name)) for name in names))
-                parts = build.many("Split", [*parts, widths], len(names), axis=-1)
-            for node, part in zip(group, parts, strict=True):
-                replace(self._model.graph, node, self._with_bias(node, part))
-
-    def _block_product(self, x: ir.Value, names: tuple[str, ...], quantizer: Quantizer) -> ir.Value:
-        codes, scales = self._quantized(names, quantizer)
-        (rows, blocks), size = scales.shape.numpy(), quantizer.block_size
-        blocked = reshaped(codes, f"{codes.name}.blocks", (rows, blocks, size * quantizer.bits // 8))
-        inputs = [x, self._initializer(blocked), self._initializer(scales)]
-        attrs = {"K": blocks * size, "N": rows, "bits": quantizer.bits, "block_size": size}
-        # Level 4 lets onnxruntime quantise the activations, without which it has no fast path.
-        return self._build("MatMulNBits", *inputs, domain=MICROSOFT, accuracy_level=4, **attrs)
+        linears = {
+            node: self._matrices[operands(node)[1]]
+            for node in self._model.graph
+            if node.op_type == "Linear" and node not in excepted and node.inputs[1] in self._matrices
+        }
+        for node, product in self._policy.projections(linears) if self._policy else ():
+            replace(self._model.graph, node, self._with_bias(node, product))
 
     def _linear(self, node: ir.Node, is_head: bool) -> Sequence[ir.Value]:
         build, (x, weight, *_) = self._build, operands(node)
         name = self._matrices.get(weight)
-        if name is not None and is_head and (quantizer := self._quantizer_for(name)):
-            # The head mostly sees one token, and in blocks it can share its bytes with a tied embedding.
-            product = self._block_product(x, (name,), quantizer)
-        elif name is None or self._is_looked_up(weight):
-            product = build("MatMul", x, build("Transpose", weight))
-        else:
-            product = build("MatMul", x, self._plain(name, True))
-        return self._with_bias(node, product)
+        if name and is_head and self._policy and (product := self._policy.head(x, name)):
+            return self._with_bias(node, product)
+        as_stored = name is None or self._is_looked_up(weight)
+        columns = build("Transpose", weight) if as_stored else self._plain(name, True)
+        return self._with_bias(node, build("MatMul", x, columns))
 
     def _with_bias(self, linear: ir.Node, product: ir.Value) -> Sequence[ir.Value]:
         bias = operands(linear)[2:]
@@ -207,56 +171,13 @@ class Lowering:
 
     def _embedding(self, node: ir.Node) -> Sequence[ir.Value]:
         table, ids = operands(node)
-        name = self._matrices[table]
-        quantizer = self._quantizer_for(name)
-        if quantizer is None:
-            return [self._build("Gather", table, ids)]
-        codes, scales = map(self._initializer, self._quantized((name,), quantizer))
-        attrs = {
-            "bits": quantizer.bits,
-            "block_size": quantizer.block_size,
-            "gather_axis": 0,
-            "quantize_axis": 1,
-        }
-        return self._build.many("GatherBlockQuantized", [codes, ids, scales], 1, domain=MICROSOFT, **attrs)
-
-    def _quantizer_for(self, name: str) -> Quantizer | None:
-        wanted, shape = self._storage.quantizer, self._twin.original(name).shape
-        if wanted is None or len(shape) != 2 or shape[0] < _FEWEST_QUANTISED_OUTPUTS:
-            return None
-        return (
-            None
-            if shape[1] % math.lcm(_DENSE_BLOCK_SIZE, turned.GROUP)
-            else Quantizer(wanted.bits, _DENSE_BLOCK_SIZE)
-        )
-
-    def _store_quantized(
-        self, names: tuple[str, ...], quantizer: Quantizer
-    ) -> tuple[ir.ExternalTensor, ir.ExternalTensor]:
-        self._result.roundings.update(dict.fromkeys(names, quantizer.round))
-        return self._data.add_quantized("+".join(names), self._stacked(names), quantizer)
-
-    def _store_turned(self, names: tuple[str, ...]) -> list[ir.Value]:
-        self._result.roundings.update(dict.fromkeys(names, turned.rounded))
-        return list(map(self._initializer, self._data.add_turned("+".join(names), self._stacked(names))))
-
-    def _stacked(self, names: tuple[str, ...]) -> torch.Tensor:
-        """A lone matrix, which may be a large embedding, is not copied."""
-        matrices = [self._twin.original(name) for name in names]
-        return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        quantised = self._policy and self._policy.embedding(self._matrices[table], ids)
+        return [quantised or self._build("Gather", table, ids)]
 
     def _store_plain(self, name: str, transposed: bool) -> ir.Value:
-        values = self._twin.original(name)
+        values = self._twin.matrix(name)
         if rounding := self._result.roundings.get(name):
             # It is quantised for another use, and the self-check's model has one value for both.
-            values = rounding(values.float().cpu())
-        return self._initializer(
-            self._data.add(f"{name}.T", values.T) if transposed else self._data.add(name, values)
-        )
-
-    def _initializer(self, tensor: ir.ExternalTensor) -> ir.Value:
-        return self._model.graph.initializers.get(str(tensor.name)) or self._build.initializer(tensor)
-
-
-def _across_columns(rounding: Rounding) -> Rounding:
-    return lambda values: rounding(values.mT).mT
+            values = InMemory(rounding(values.read().float()))
+        stored = self._data.add(f"{name}.T", values.mT) if transposed else self._data.add(name, values)
+        return self._build.initializer(stored)
