@@ -5,5 +5,6 @@ Importing this package does not import torch, so that claims can be listed where
 
 from .backend import TorchBackend
 from .base import TorchDeviceBackend
+from .triton import TritonBackend, repair_triton_interpreter
 
-__all__ = ["TorchBackend", "TorchDeviceBackend"]
+__all__ = ["TorchBackend", "TorchDeviceBackend", "TritonBackend", "repair_triton_interpreter"]

@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moespec.conformance import Attrs, Backend, Tensors, Unavailable, all_dtypes, memory_of
 
@@ -23,12 +23,20 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
         raise Unavailable(
-            f"{module} cannot be imported ({error}); install it with: pip install 'moespec[{extra}]'"
+            f"{module} cannot be imported ({error}); in moespec's checkout, run: pip install '.[{extra}]'"
         ) from error
+
+
+def interpreter_is_asked_for() -> bool:
+    """As Triton reads it. Importing Triton to ask would settle the matter for the process."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 class TorchDeviceBackend(Backend, ABC):
     """An adapter whose kernels take and return torch tensors on one device. Subclasses write `compute`."""
+
+    device: Any = None
+    """A torch device such as "cuda" or "xpu:1". Without an index, LOCAL_RANK gives it."""
 
     launcher = "torch"
 
@@ -47,10 +55,13 @@ class TorchDeviceBackend(Backend, ABC):
         claimant = next(base for base in cls.__mro__ if claim in vars(base))
         return any(getattr(claimant, name, None) is not getattr(cls, name) for name in ("run", "compute"))
 
-    def __init__(self, device: str, extra: str = "torch") -> None:
-        """`device` is a torch device such as "cuda" or "xpu:1". Without an index, LOCAL_RANK gives it."""
+    def __init__(self, device: str | None = None, extra: str = "torch") -> None:
         require("torch", extra)
+        if not (device := device or self.device):
+            raise Unavailable('the adapter needs a `device`, such as "cuda" or "cpu"')
         self.device = _select_device(device)
+        if self.device.type != "cpu" and interpreter_is_asked_for() and not self.simulated:
+            raise Unavailable("TRITON_INTERPRET is set, so Triton kernels would run on the CPU; unset it")
         transports = require("torch.distributed", extra).Backend.default_device_backend_map
         self.torch_backend = transports.get(self.device.type, self.torch_backend)
 

@@ -30,7 +30,7 @@ def python(*arguments, **environment):
 def test_without_torch_npu_it_says_what_to_install(tmp_path):
     result = python("-m", "moespec", "certify", "--backend", "ascend", "--out", tmp_path / "report")
     assert result.returncode == 2
-    assert "moespec[ascend]" in result.stderr
+    assert "pip install '.[ascend]'" in result.stderr
 
 
 @needs_wheel

@@ -60,7 +60,7 @@ def test_a_missing_library_gives_the_install_command(missing, adapter, extra):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "13\n"
     assert f"Unavailable: {missing} cannot be imported" in done.stderr
-    assert f"pip install 'moespec[{extra}]'" in done.stderr
+    assert f"pip install '.[{extra}]'" in done.stderr
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", np.uint16), ("float8_e4m3fn", np.uint8)])

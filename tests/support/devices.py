@@ -201,6 +201,12 @@ def run_on_a_grid_of_one(op, inputs, transposed):
     return [backend.run(op, inputs, attrs | {"transpose_weight": transposed}) for backend in backends]
 
 
+def call_interpreted_kernels(name, *arguments):
+    from support import interpreted_kernels
+
+    return getattr(interpreted_kernels, name)(*arguments)
+
+
 def run_planted_fault(fault):
     import torch
 

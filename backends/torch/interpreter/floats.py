@@ -1,0 +1,153 @@
+"""Float arithmetic as an NVIDIA GPU does it. The interpreter computes on narrow floats' bits as integers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+_Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+# By Triton's names. The interpreter holds these as unsigned integers.
+_NARROW = {
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "fp8e4nv": np.dtype(ml_dtypes.float8_e4m3fn),
+    "fp8e5": np.dtype(ml_dtypes.float8_e5m2),
+    "fp8e4b8": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "fp8e5b16": np.dtype(ml_dtypes.float8_e5m2fnuz),
+}
+_LEVELS = {
+    name: np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype).astype(np.float32)
+    for name, dtype in _NARROW.items()
+}
+_TF32_BITS = -(1 << 13)
+
+
+def repair_floats() -> None:
+    _repair_casts()
+    _repair_elementwise()
+    _repair_dot()
+    _repair_sums()
+    _repair_atomics()
+
+
+def _is_narrow(handle: Any) -> bool:
+    # A comparison's result keeps its operands' type.
+    return handle.dtype.scalar.name in _NARROW and handle.data.dtype != bool
+
+
+def _widened(handle: Any) -> Any:
+    if not _is_narrow(handle):
+        return handle
+    return _Handle(_LEVELS[handle.dtype.scalar.name].take(handle.data), tl.float32)
+
+
+def _rounded(values: Any, kind: Any) -> Any:
+    """To the nearest, with ties to even. FP8 saturates and keeps a NaN, as `cvt.rn.satfinite` does."""
+    dtype = _NARROW[kind.name]
+    if dtype.itemsize == 1:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        values = values.astype(np.float32, copy=False).clip(-largest, largest)
+    return _Handle(values.astype(dtype).view(f"u{dtype.itemsize}"), kind)
+
+
+def _repair_casts() -> None:
+    """It truncates to bfloat16. In FP8 it reads NaN as a number, and loses the carry when it rounds."""
+    cast = _Builder.cast_impl
+
+    def nearest(self: Any, source: Any, target: Any) -> Any:
+        source = _widened(source)
+        if target.scalar.name in _NARROW:
+            return _rounded(source.data, target.scalar)
+        return cast(self, source, target)
+
+    def as_asked(self: Any, source: Any, target: Any, rounding: Any) -> Any:
+        result = nearest(self, source, target)
+        if getattr(rounding, "name", None) == "RTZ":
+            beyond = np.abs(_widened(result).data) > np.abs(_widened(source).data)
+            bits = result.data.view(f"u{result.data.itemsize}")
+            bits -= beyond
+        return result
+
+    _Builder.cast_impl, _Builder.create_fp_to_fp = nearest, as_asked
+    _Builder.get_bf16 = lambda self, value: _rounded(np.array([value], np.float32), tl.bfloat16)
+
+
+def _in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of the builder, whose first argument has the type of its result."""
+
+    def rounding_once(self: Any, first: Any, *rest: Any) -> Any:
+        if not _is_narrow(first):
+            return method(self, first, *rest)
+        result = method(self, *(_widened(x) if isinstance(x, _Handle) else x for x in (first, *rest)))
+        if result.data.dtype == bool:
+            return _Handle(result.data, tl.int1)
+        return _rounded(result.data, first.dtype.scalar)
+
+    return rounding_once
+
+
+def _repair_elementwise() -> None:
+    """Besides, it keeps a NaN in a minimum, maximum or clamp, which a GPU skips unless it is told not to."""
+
+    def clamp(self: Any, values: Any, low: Any, high: Any, propagate: Any) -> Any:
+        larger, smaller = (np.maximum, np.minimum) if propagate.name == "ALL" else (np.fmax, np.fmin)
+        return self.binary_op(self.binary_op(values, low, larger), high, smaller)
+
+    for name in ("binary_op", "unary_op", "create_fma"):
+        setattr(_Builder, name, _in_float32(getattr(_Builder, name)))
+    _Builder.create_minnumf = lambda self, first, second: self.binary_op(first, second, np.fmin)
+    _Builder.create_maxnumf = lambda self, first, second: self.binary_op(first, second, np.fmax)
+    _Builder.create_clampf = clamp
+
+
+def _repair_dot() -> None:
+    """Besides, it ignores `input_precision`, whose default lets a GPU cut float32 operands to TF32."""
+    dot = _Builder.create_dot
+
+    def operand(handle: Any, precision: Any) -> Any:
+        if handle.dtype.scalar.is_fp32() and precision.name == "TF32":
+            return _Handle((handle.data.view(np.int32) & _TF32_BITS).view(np.float32), tl.float32)
+        return _widened(handle)
+
+    def create_dot(self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        return dot(self, operand(a, precision), operand(b, precision), total, precision, *rest)
+
+    _Builder.create_dot = create_dot
+
+
+def _repair_sums() -> None:
+    """Triton widens the other reductions and the scans itself."""
+    add_up = interpreter.ReduceOps.sum
+
+    def rounding_once(self: Any, tensor: Any) -> Any:
+        if not _is_narrow(tensor.handle):
+            return add_up(self, tensor)
+        total = add_up(self, self.to_tensor(_widened(tensor.handle).data, tl.float32))
+        bits = _rounded(total.handle.data, tensor.dtype).data
+        return self.to_tensor(bits if total.type.is_block() else bits[0], tensor.dtype)
+
+    interpreter.ReduceOps.sum = rounding_once
+
+
+def _repair_atomics() -> None:
+    """It has no atomic sum in bfloat16."""
+    atomic = _Builder.create_atomic_rmw
+
+    def create_atomic_rmw(
+        self: Any, operation: Any, pointers: Any, values: Any, mask: Any, *rest: Any
+    ) -> Any:
+        if operation.name != "FADD" or not _is_narrow(values):
+            return atomic(self, operation, pointers, values, mask, *rest)
+        waiting, before = np.broadcast_to(mask.data, pointers.data.shape).astype(bool), values.data * 0
+        while waiting.any():
+            # Lanes with one address take turns.
+            lanes, turn = np.flatnonzero(waiting), _Handle(np.zeros(waiting.shape, bool), tl.int1)
+            turn.data.flat[lanes[np.unique(pointers.data.flat[lanes], return_index=True)[1]]] = True
+            held = self.create_masked_load(pointers, turn, None, None, None, False)
+            self.create_masked_store(pointers, self.create_fadd(held, values), turn, None, None)
+            before, waiting = np.where(turn.data, held.data, before), waiting & ~turn.data
+        return _Handle(before, values.dtype.scalar)
+
+    _Builder.create_atomic_rmw = create_atomic_rmw

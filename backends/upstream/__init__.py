@@ -1,0 +1,1 @@
+"""Adapters for other projects' kernels, each of which calls the installed package: docs/results.md."""
