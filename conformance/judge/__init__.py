@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from moespec.spec.tensors import BFLOAT16, Attrs, Tensors, dtype_of
+from moespec.spec.registry import operator
+from moespec.spec.tensors import Attrs, Tensors
 from .expectation import Expectation
+from .given import as_ranks
 from .options import OPTIONS, checked_options
 from .verdict import CANNOT_TELL, ConformanceWarning, Failure, InconclusiveError, Verdict
 
@@ -60,14 +62,15 @@ def assert_conforms(
 ) -> Verdict:
     """Raise ``AssertionError`` unless a conforming kernel could have given these outputs.
 
-    ``inputs`` and ``outputs`` are dicts of NumPy arrays or torch tensors, or lists of them, one a rank.
+    ``inputs`` and ``outputs`` are dicts of NumPy, torch or JAX arrays, or lists of them, one a rank.
     ``options`` declares arithmetic such as "tf32". A ``ConformanceWarning`` says when the data is too small
     or too degenerate for a test to apply. An invalid call raises ``ConstraintError``. Outputs that look
     wrong on such data raise ``InconclusiveError``, which is an ``AssertionError``.
     """
     __tracebackhide__ = True
-    ranks = _as_ranks(inputs)
-    verdict = judge(op, ranks, attrs or {}, _as_ranks(outputs), options=options)
+    ranks = as_ranks(inputs, operator(op).inputs, widen=True)
+    results = as_ranks(outputs, operator(op).outputs, widen=False)
+    verdict = judge(op, ranks, attrs or {}, results, options=options)
     if failures := verdict.failures or verdict.swallowed:
         lines = [f"rank {each.rank}, {each}" if len(ranks) > 1 else str(each) for each in failures]
         if len(lines) > _FAILURES_SHOWN:
@@ -78,27 +81,3 @@ def assert_conforms(
     if verdict.notes:
         warnings.warn(f"{op}: {'; '.join(verdict.notes)}", ConformanceWarning, stacklevel=2)
     return verdict
-
-
-def _as_ranks(given: object) -> list[Any]:
-    """Anything that is not a dict is passed on as it is, for validation to name."""
-    ranks = (
-        given if isinstance(given, list | tuple) and all(isinstance(r, Mapping) for r in given) else [given]
-    )
-    return [
-        {name: _as_array(tensor) for name, tensor in rank.items() if tensor is not None}
-        if isinstance(rank, Mapping)
-        else rank
-        for rank in ranks
-    ]
-
-
-def _as_array(tensor: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(tensor, torch.Tensor):
-        return tensor
-    if tensor.dtype == torch.float8_e4m3fn:
-        return tensor.detach().view(torch.uint8).numpy(force=True).view(dtype_of("float8_e4m3fn"))
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    return tensor.numpy(force=True)

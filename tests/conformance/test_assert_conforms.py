@@ -111,7 +111,43 @@ def test_eager_torch_code_conforms_on_its_own_tensors(dtype):
         gate, up = (x[token] @ w1[expert].T).chunk(2, dim=-1)
         y = (torch.nn.functional.silu(gate) * up) @ w2[expert].T
         out = out.index_add(0, token, y * weights[token, slot, None].to(x.dtype))
-    inputs = {"x": x, "ids": ids.int(), "weights": weights, "w1": w1, "w2": w2}
+    inputs = {"x": x, "ids": ids, "weights": weights.to(x.dtype), "w1": w1, "w2": w2}
     assert_conforms("Experts", inputs, {}, {"out": out})
     with pytest.raises(AssertionError):
         assert_conforms("Experts", inputs, {}, {"out": out * 1.01})
+
+
+class Foreign:
+    """As a JAX array is: no NumPy array, but one that NumPy can read."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self._array
+
+
+def test_arrays_of_another_library_and_ids_of_another_width_are_taken_as_they_come():
+    (inputs,), attrs = make_call("TopKRouter", "bfloat16")
+    ids, weights = moespec.reference("TopKRouter", inputs, attrs).values()
+    inputs = {name: Foreign(array) for name, array in inputs.items()}
+    assert_conforms("TopKRouter", inputs, attrs, {"ids": Foreign(ids.astype(np.int64)), "weights": weights})
+    with pytest.raises(AssertionError, match="got int64"):
+        assert_conforms("TopKRouter", inputs, attrs, {"ids": ids + np.int64(2**32), "weights": weights})
+
+
+def test_codes_and_scales_are_taken_in_torchs_own_types():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    rows, codes = torch.randn(40, 64), torch.randn(1, 48, 64).to(torch.float8_e4m3fn)
+    scales = torch.full((1, 48, 1), 0.25).to(torch.float8_e8m0fnu)
+    inputs = {
+        "rows": rows,
+        "weights": codes,
+        "scales": scales,
+        "counts": torch.tensor([40], dtype=torch.int32),
+    }
+    attrs, out = {"bits": 8, "weight_type": "e4m3"}, rows @ codes[0].float().T / 4
+    assert_conforms("QuantizedRaggedMatMul", inputs, attrs, {"out": out})
+    with pytest.raises(AssertionError, match="does not conform"):
+        assert_conforms("QuantizedRaggedMatMul", inputs, attrs, {"out": out * 2})
