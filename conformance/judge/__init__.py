@@ -3,7 +3,6 @@
 ``spec/rounding.md`` derives every bound and test in this package.
 """
 
-import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -128,7 +128,7 @@ class Foreign:
 
 
 def test_arrays_of_another_library_and_ids_of_another_width_are_taken_as_they_come():
-    (inputs,), attrs = make_call("TopKRouter", "bfloat16")
+    inputs, attrs = {"logits": experts()[0]["x"]}, {"k": 3}
     ids, weights = moespec.reference("TopKRouter", inputs, attrs).values()
     inputs = {name: Foreign(array) for name, array in inputs.items()}
     assert_conforms("TopKRouter", inputs, attrs, {"ids": Foreign(ids.astype(np.int64)), "weights": weights})
