@@ -1,0 +1,39 @@
+"""python -m findings check [PROJECT...]     run the quick tiers and the programs against the known findings
+python -m findings page CERTIFICATE...    write docs/results.md
+python -m findings explain CERTIFICATE    count a run's failures under each finding
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .check import changes
+from .page import PAGE, render
+from .project import describe_unexplained, projects, read_report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("command", choices=["check", "page", "explain"])
+    parser.add_argument("names", nargs="*")
+    arguments, known = parser.parse_args(), projects()
+    problems: list[str] = []
+    if arguments.command == "check":
+        if unknown := set(arguments.names) - known.keys():
+            parser.error(f"there is no project {min(unknown)}; there are {', '.join(known)}")
+        problems = [line for name in arguments.names or known for line in changes(known[name])]
+    elif arguments.command == "page":
+        PAGE.write_text(render([read_report(Path(name)) for name in arguments.names]), "utf-8")
+    else:
+        for report in (read_report(Path(name)) for name in arguments.names):
+            project = next((each for each in known.values() if report.adapter in each.backends), None)
+            if project is None:
+                parser.error(f"no project has the backend {report.adapter}")
+            run = project.explain(report.adapter, report)
+            for finding, cases in run.explained.items():
+                print(f"{run.backend}: {len(cases):,} cases of '{finding.title}'")
+            problems += describe_unexplained(run)
+    sys.exit("\n".join(problems) or 0)
+
+
+main()
