@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from moespec.checkpoint_formats import quantization_settings
 from moespec.documents import read_json
 from moespec.errors import MoespecError
 from moespec.spec.registry import operator
@@ -21,11 +22,6 @@ from .layer import ROUTER, Layer
 _CONFIG = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MOE_KEY = re.compile("expert|moe")
-# Older checkpoints state their format only in a file of its own.
-_FORMAT_FILES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    "quantize_config.json": lambda document: {"quant_method": "gptq", **document},
-    "hf_quant_config.json": lambda document: {"quant_method": "modelopt", **document["quantization"]},
-}
 
 
 def read_layer(
@@ -120,12 +116,8 @@ def _names_experts(config: Mapping[str, Any]) -> bool:
 
 
 def _format(config: Mapping[str, Any], beside: Callable[[str], Path | None]) -> Format:
-    if settings := config.get("quantization_config"):
-        return expert_format(settings)
-    for file, settings_of in _FORMAT_FILES.items():
-        if path := beside(file):
-            return expert_format(settings_of(read_json(path)))
-    return Format()
+    settings = quantization_settings(config, beside)
+    return Format() if settings is None else expert_format(settings)
 
 
 def _describe(config: Mapping[str, Any], family: Family, form: Format, dtype: str | None) -> dict[str, Any]:

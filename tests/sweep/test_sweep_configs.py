@@ -72,13 +72,13 @@ def format_of(layer):
         (GPTQ, "int4 32 float16"),
         (GPTQ | {"bits": 8, "group_size": -1, "desc_act": True}, "int8 float16"),
         (GPTQ | {"sym": False}, "int4 32 float16 zeros"),
-        (GPTQ | {"desc_act": True}, "[int4 weights with scattered groups]"),
+        (GPTQ | {"desc_act": True}, "[int4 weights with scattered groups (act-order)]"),
         (GPTQ | {"bits": 3}, "[int3 weights in blocks of 32]"),
         (compressed({"weights": INT4}, ignore=["re:.*shared_experts.*"]), "int4 32 bfloat16"),
         (compressed({"weights": INT8, "input_activations": A8}), "int8 bfloat16 a8"),
         (
             compressed({"weights": INT4, "input_activations": A8}),
-            "int4 32 bfloat16 [activations of the kind 'int 8 token']",
+            "int4 32 bfloat16 [int8_token activations]",
         ),
         (compressed({"weights": INT8}, {"weights": INT4, "targets": ["re:.*experts.*"]}), "int4 32 bfloat16"),
         (compressed({"weights": INT8 | {"type": "float"}}), "fp8_row bfloat16"),
@@ -87,7 +87,7 @@ def format_of(layer):
             "[weights of the kind 'float 6 group 32']",
         ),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor float32 fp8_static"),
-        (FP8 | {"expert_dtype": "fp4"}, "[fp4 weights, with FP8 in blocks of [128, 128]]"),
+        (FP8 | {"expert_dtype": "fp4"}, "mxfp4 32 uint8 [fp8 activations]"),
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "[MIXED_PRECISION weights]"),
     ],
 )
@@ -220,7 +220,7 @@ def test_a_hub_id_fetches_only_configs(tmp_path, monkeypatch):
     for module in ("huggingface_hub", "huggingface_hub.errors"):
         monkeypatch.setitem(sys.modules, module, hub)
     assert read_layer("owner/name").name == "owner/name"
-    assert asked == ["config.json", "quantize_config.json", "hf_quant_config.json"]
+    assert asked == ["config.json", "quantize_config.json", "hf_quant_config.json", "quant_config.json"]
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(MoespecError, match="pip install huggingface_hub"):
         read_layer("owner/name")

@@ -1,44 +1,25 @@
 """Spelling out the markers of a traced graph, and storing each matrix in the form its node wants."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import onnx_ir as ir
-import torch
 
 from moespec.spec.registry import operator
 from . import fusions, markers, recurrence
 from .builder import Builder, operands, replace
 from .errors import ExportError
 from .experts import ExpertLayer
-from .matrices import InMemory
+from .kept import KeptProducts
+from .matrices import InMemory, Matrix
 from .policy import Policy
-from .quantize import Quantizer
 from .router import ancestors, identify_router
-from .twin import Rounding, Twin
+from .storage import Lowered, Storage
+from .stored_experts import ExpertStore
+from .twin import Twin
 from .weights import DataFile
 
 _DOMAIN = operator("Experts").domain
-
-
-@dataclass(frozen=True)
-class Storage:
-    """Experts are stored as `dtype`, or else every large matrix is quantised by `quantizer`."""
-
-    dtype: torch.dtype
-    quantizer: Quantizer | None
-    int8_activations: bool = True
-    """Whether quantised products may round their activations."""
-
-
-@dataclass
-class Lowered:
-    expert_layers: int = 0
-    routers: int = 0
-    roundings: dict[str, Rounding] = field(default_factory=dict)
-    """What storing did to each matrix that it changed."""
 
 
 class Lowering:
@@ -60,7 +41,9 @@ class Lowering:
         )
         # A tied matrix, or a layer that runs twice, is stored once.
         self._plain = cache(self._store_plain)
-        self._expert_weights = cache(self._store_experts)
+        store = ExpertStore(self._build, twin, data, storage, self._policy, self._result)
+        self._expert_groups = cache(lambda name: store.store(name, layers[name]))
+        self._kept = KeptProducts(self._build, twin, data, storage.int8_activations)
 
     def run(self, progress: Callable[[int, int], None]) -> Lowered:
         graph, build = self._model.graph, self._build
@@ -77,7 +60,7 @@ class Lowering:
 
         rules: dict[str, Callable[[ir.Node], Sequence[ir.Value]]] = {
             "Experts": self._experts,
-            "Linear": lambda node: self._linear(node, is_head=node is head),
+            "Linear": lambda node: self._linear(node, is_head=node is head, routes=node in routers),
             "RMSNorm": lambda node: fusions.rms_norm(build, node),
             "Rotary": lambda node: fusions.rotary(build, node),
             "Attention": lambda node: fusions.attention(build, node),
@@ -109,33 +92,14 @@ class Lowering:
         return outputs
 
     def _experts(self, node: ir.Node) -> Sequence[ir.Value]:
-        name = node.attributes["layer"].as_string()
-        stored, form = self._expert_weights(name)
         self._result.expert_layers += 1
-        if form and self._storage.int8_activations:
-            form = form | {"activation_bits": 8}
-        op_type = "QuantizedExperts" if form else "Experts"
-        inputs = [*operands(node), *map(stored.get, list(operator(op_type).inputs)[3:])]
-        while inputs[-1] is None:
-            inputs.pop()
-        return [self._build(op_type, *inputs, domain=_DOMAIN, **self._layers[name].attrs, **form)]
-
-    def _store_experts(self, name: str) -> tuple[dict[str, ir.Value], dict[str, Any]]:
-        """The node's constant inputs by name, and the attributes of their format, if they are quantised."""
-        layer = self._layers[name]
-        tensors, form = self._policy.experts(name, layer) if self._policy else ({}, {})
-        dtype = torch.float32 if form else self._storage.dtype
-        for label, weight in zip(("w1", "w2", "b1", "b2"), (layer.w1, layer.w2, *layer.biases), strict=False):
-            if label not in tensors:
-                values = self._twin.matrix_of(weight)
-                values = values.mT if label.startswith("w") and layer.transposed else values
-                tensors[label] = self._data.add(f"{name}.{label}", values, dtype)
-                if dtype not in (values.dtype, torch.float32) and (parameter := self._twin.name_of(weight)):
-                    self._result.roundings[parameter] = lambda wide: wide.to(dtype).float()
-        inputs = {label: self._build.initializer(tensor) for label, tensor in tensors.items()}
-        if layer.gamma is not None:
-            inputs["gamma"] = self._build.constant(layer.gamma.numpy())
-        return inputs, form
+        results = []
+        for group in self._expert_groups(node.attributes["layer"].as_string()):
+            inputs = [*operands(node), *map(group.inputs.get, list(operator(group.op_type).inputs)[3:])]
+            while inputs[-1] is None:
+                inputs.pop()
+            results.append(self._build(group.op_type, *inputs, domain=_DOMAIN, **group.attrs))
+        return results if len(results) == 1 else [self._build("Sum", *results)]
 
     def _quantize_projections(self, excepted: Collection[ir.Node]) -> None:
         linears = {
@@ -146,10 +110,13 @@ class Lowering:
         for node, product in self._policy.projections(linears) if self._policy else ():
             replace(self._model.graph, node, self._with_bias(node, product))
 
-    def _linear(self, node: ir.Node, is_head: bool) -> Sequence[ir.Value]:
+    def _linear(self, node: ir.Node, is_head: bool, routes: bool) -> Sequence[ir.Value]:
         build, (x, weight, *_) = self._build, operands(node)
         name = self._matrices.get(weight)
         if name and is_head and self._policy and (product := self._policy.head(x, name)):
+            return self._with_bias(node, product)
+        # A router is small, and is to choose as it did.
+        if name and self._storage.keep_codes and not routes and (product := self._kept.product(x, name)):
             return self._with_bias(node, product)
         as_stored = name is None or self._is_looked_up(weight)
         columns = build("Transpose", weight) if as_stored else self._plain(name, True)
@@ -176,8 +143,13 @@ class Lowering:
 
     def _store_plain(self, name: str, transposed: bool) -> ir.Value:
         values = self._twin.matrix(name)
-        if rounding := self._result.roundings.get(name):
-            # It is quantised for another use, and the self-check's model has one value for both.
+        # It may be quantised for another use, and the self-check's model has one value for both.
+        rounding = self._result.roundings.get(name)
+        if isinstance(rounding, Matrix):
+            values = rounding
+        elif rounding:
             values = InMemory(rounding(values.read().float()))
+        if self._storage.keep_codes and any(part.coding for part in values.parts):
+            self._result.decoded.append(name)
         stored = self._data.add(f"{name}.T", values.mT) if transposed else self._data.add(name, values)
         return self._build.initializer(stored)

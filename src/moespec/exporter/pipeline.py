@@ -28,11 +28,12 @@ from .errors import ExportError, first_line
 from .experts import describe, expert_modules
 from .general import generalise
 from .guards import add_guards
-from .lowering import Lowered, Lowering, Storage
+from .lowering import Lowering
 from .positions import position_limit, short_contexts
 from .quantize import BLOCK_SIZES, Quantizer
 from .readme import readme
 from .staging import file_names, has_foreign_readme, staged
+from .storage import Lowered, Storage
 from .tracing import trace
 from .twin import Twin
 from .weights import DataFile

@@ -33,7 +33,7 @@ class Policy:
         build: Builder,
         twin: Twin,
         data: DataFile,
-        roundings: MutableMapping[str, Rounding],
+        roundings: MutableMapping[str, Rounding | Matrix],
     ) -> None:
         self._wanted, self._int8_activations = wanted, int8_activations
         self._build, self._twin, self._data, self._roundings = build, twin, data, roundings

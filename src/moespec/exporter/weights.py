@@ -1,7 +1,8 @@
 """Writing matrices to the external data file, a slice at a time."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import BinaryIO
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ import torch
 from moespec.runtime.folder import DATA_FILE
 from .errors import ExportError
 from .matrices import InMemory, Matrix
+from .shards import Raw
 
 # onnxruntime maps a tensor instead of reading it when its offset suits the system: 64 KiB suits all.
 _MAPPED_ALIGNMENT = 1 << 16
@@ -41,18 +43,49 @@ class DataFile:
         runs = (matrix if isinstance(matrix, Matrix) else InMemory(matrix)).runs()
         return self.write(name, dtype, matrix.shape, map(narrowed, runs))
 
+    def add_stacks(
+        self, name: str, count: int, pieces: Iterable[Mapping[str, torch.Tensor]]
+    ) -> dict[str, ir.ExternalTensor]:
+        """Several stacks of `count` at once, such as codes and scales, from one expert's at a time."""
+        stacks: dict[str, ir.ExternalTensor] = {}
+        end = self._file.tell()
+        for index, piece in enumerate(pieces):
+            for part, values in piece.items():
+                if index == 0:
+                    stacks[part], end = _placed(f"{name}.{part}", values.dtype, (count, *values.shape), end)
+                self._file.seek((stacks[part].offset or 0) + index * values.nbytes)
+                self._file.write(_bytes_of(values))
+        self._file.seek(end)
+        return stacks
+
     def write(
         self, name: str, dtype: torch.dtype, shape: Sequence[int], pieces: Iterable[torch.Tensor]
     ) -> ir.ExternalTensor:
-        length = math.prod(shape) * dtype.itemsize
-        alignment = _MAPPED_ALIGNMENT if length >= _MAPPED_ALIGNMENT else _SMALL_ALIGNMENT
-        self._file.write(bytes(-self._file.tell() % alignment))
-        offset = self._file.tell()
+        tensor, end = _placed(name, dtype, shape, self._file.tell())
+        self._file.write(bytes(end - tensor.nbytes - self._file.tell()))
         for piece in pieces:
-            self._file.write(piece.reshape(-1).contiguous().view(torch.uint8).numpy().data)
-        return ir.ExternalTensor(
-            DATA_FILE, offset, length, _ONNX_TYPES[dtype], shape=ir.Shape(shape), name=name
-        )
+            self._file.write(_bytes_of(piece))
+        return tensor
+
+    def read_back(self, tensor: ir.ExternalTensor) -> Matrix:
+        """What was written, as it lies in the file."""
+        self._file.flush()
+        dtype = next(ours for ours, theirs in _ONNX_TYPES.items() if theirs == tensor.dtype)
+        return Raw(Path(self._file.name), tensor.offset or 0, tensor.shape.numpy(), dtype)
+
+
+def _placed(name: str, dtype: torch.dtype, shape: Sequence[int], after: int) -> tuple[ir.ExternalTensor, int]:
+    """A tensor at the next offset that suits it, and where it ends."""
+    length = math.prod(shape) * dtype.itemsize
+    offset = after + -after % (_MAPPED_ALIGNMENT if length >= _MAPPED_ALIGNMENT else _SMALL_ALIGNMENT)
+    tensor = ir.ExternalTensor(
+        DATA_FILE, offset, length, _ONNX_TYPES[dtype], shape=ir.Shape(shape), name=name
+    )
+    return tensor, offset + length
+
+
+def _bytes_of(values: torch.Tensor) -> memoryview:
+    return values.reshape(-1).contiguous().view(torch.uint8).numpy().data
 
 
 def reshaped(tensor: ir.ExternalTensor, name: str, shape: Sequence[int]) -> ir.ExternalTensor:

@@ -1,0 +1,143 @@
+"""A checkpoint's `quantization_config`, and whatever it shows that cannot be exported."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from moespec.checkpoint_formats import (
+    EXCLUSIONS,
+    Scheme,
+    Settings,
+    UnknownFormatError,
+    compressed_pattern,
+    method_of,
+    quantization_settings,
+    schemes_of,
+)
+from moespec.errors import MoespecError
+from moespec.exporter.errors import ExportError
+from .layouts import gptq_format
+
+_COMPRESSED_FORMATS = (
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "mixed-precision",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "pack-quantized",
+)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str
+    settings: Settings
+    schemes: list[Scheme]
+
+    def schemes_for(self, layer: str) -> list[Scheme]:
+        """The ones that it may have, of which its tensors then tell.
+
+        A config may use the loaded model's names, so a layer that it does not name may have any.
+        """
+        named = [scheme for scheme, patterns in self._targets if any(each.match(layer) for each in patterns)]
+        return named or sorted(self.schemes, key=lambda scheme: bool(scheme.targets))
+
+    def excludes(self, layer: str) -> bool:
+        """Only where that is certain. Most methods also list parts of names, each by rules of its own."""
+        names, patterns = self._exclusions
+        return layer in names or any(pattern.match(layer) for pattern in patterns)
+
+    def refuse_unless_kept(self) -> None:
+        """In floats the export would be several times the checkpoint's size, so that has to be asked for."""
+        if self.schemes and not any(map(_can_be_kept, self.schemes)):
+            raise ExportError(
+                f"the checkpoint has {self.schemes[-1]}, which no operator takes as they are; "
+                "--dtype float32 exports their exact values, and --quantize rounds them again"
+            )
+
+    @cached_property
+    def _targets(self) -> list[tuple[Scheme, list[re.Pattern[str]]]]:
+        return [(scheme, list(map(re.compile, scheme.targets))) for scheme in self.schemes]
+
+    @cached_property
+    def _exclusions(self) -> tuple[set[str], list[re.Pattern[str]]]:
+        names = {name for key in EXCLUSIONS for name in self.settings.get(key) or ()}
+        return names, [re.compile(compressed_pattern(name)) for name in names if name.startswith("re:")]
+
+
+def read_quantization(
+    source: str, config: Settings, find: Callable[[str], Path | None]
+) -> Quantization | None:
+    """`config` is the checkpoint's config.json, and `find` gives a file beside it."""
+    try:
+        if (settings := quantization_settings(config, find)) is None:
+            return None
+        found = Quantization(method_of(settings), settings, schemes_of(settings))
+        for obstacle in _obstacles(found):
+            raise UnknownFormatError(obstacle)
+        # A fault in these shows now, before any download.
+        _ = found._targets, found._exclusions
+    except UnknownFormatError as error:
+        raise ExportError(f"{source} is quantised in a way that cannot be exported: {error}") from None
+    except MoespecError as error:
+        raise ExportError(f"cannot export {source}: {error}") from None
+    except KeyError as error:
+        raise ExportError(f"the quantization_config of {source} lacks {error}") from None
+    except (TypeError, ValueError, AttributeError, re.error) as error:
+        raise ExportError(
+            f"the quantization_config of {source} has a value of the wrong kind: {error}"
+        ) from None
+    return found
+
+
+def _can_be_kept(scheme: Scheme) -> bool:
+    """A large block can become several smaller ones that repeat its scale."""
+    rows, columns = scheme.block_rows, scheme.block_size
+    smaller = [(1, 32)] * (scheme.weight_type == "int") + [(128, 128)]
+    return scheme.is_standard or any(
+        rows % down == columns % across == 0
+        and replace(scheme, block_rows=down, block_size=across).is_standard
+        for down, across in smaller
+    )
+
+
+def _obstacles(found: Quantization) -> Iterator[str]:
+    settings = found.settings
+    for scheme in found.schemes:
+        if scheme.bits not in ((4,) if found.method == "awq" else (4, 8)):
+            yield f"{found.method} with {scheme.bits} bits"
+        if scheme.zero_points and scheme.weight_type != "int":
+            yield f"{scheme}, with zero points"
+    if found.method == "gptq":
+        if gptq_format(settings) not in ("gptq", "gptq_v2"):
+            yield f"gptq in the format {gptq_format(settings)!r}"
+        if settings.get("pack_dtype") not in (None, "int32"):
+            yield f"gptq packed in {settings['pack_dtype']}"
+        yield from (f"gptq with its {key}" for key in ("adapter", "rotation") if settings.get(key))
+    if found.method == "awq":
+        for key in ("version", "format", "checkpoint_format"):
+            if str(settings.get(key) or "gemm").lower() != "gemm":
+                yield f"awq in the {key} {settings[key]!r}"
+        if str(settings.get("backend")).lower() == "llm-awq":
+            yield "awq for the backend 'llm-awq'"
+    if found.method == "fp8" and settings.get("fmt") not in (None, "e4m3", "float8_e4m3fn"):
+        yield f"fp8 in the fmt {settings['fmt']!r}"
+    if found.method == "compressed-tensors":
+        for holder in (settings, *(settings.get("config_groups") or {}).values()):
+            if holder.get("format") not in (None, *_COMPRESSED_FORMATS):
+                yield f"compressed-tensors in the format {holder['format']!r}"
+        if (sparse := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            yield f"compressed-tensors with the sparse format {sparse!r}"
+        yield from _transforms_at_run_time(settings.get("transform_config") or {})
+
+
+def _transforms_at_run_time(config: Settings) -> Iterator[str]:
+    """The others are folded into the weights already."""
+    for name, group in (config.get("config_groups") or {}).items():
+        if any(each["location"] not in ("weight_input", "weight_output") for each in group["apply"]):
+            yield f"compressed-tensors with the transform {name!r}, which turns activations at run time"

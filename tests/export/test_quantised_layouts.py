@@ -1,0 +1,296 @@
+"""Reading each layout of quantised weights, and bringing it into the standard's formats."""
+
+from functools import partial as writing
+
+import numpy as np
+import pytest
+
+from moespec import MoespecError
+from moespec.spec.weight_formats import QuantizedMatrices, weight_format
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+pytest.importorskip("onnxscript")
+
+from moespec.exporter.codes import Encoded  # noqa: E402
+from moespec.exporter.matrices import Coding, InMemory, Joined  # noqa: E402
+from moespec.exporter.quantized import logical, read_quantization  # noqa: E402
+from moespec.exporter.recoding import common_coding, present, recoded  # noqa: E402
+from support import quantised_checkpoints as write  # noqa: E402
+from support.quantised_checkpoints import BF16, E4M3, E8M0, arguments, compressed  # noqa: E402
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}
+GPTQMODEL = {"sym": False, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+ONE = np.array(0.5, np.float32)
+
+
+def linear(*args, **more):
+    return compressed((["Linear"], arguments(*args, **more)))
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
+def scaled(block, **more):
+    return writing(write.fp8, block=block, scale="weight_scale", **more)
+
+
+# The config, the writer, and the format that keeps a matrix of 136 x 160, with its block.
+LAYOUTS = {
+    "fp8": (FP8, write.fp8, "fp8_block 128"),
+    "fp8 e8m0": (
+        FP8 | {"scale_fmt": "ue8m0"},
+        writing(write.fp8, dtype=E8M0, scale="scale"),
+        "fp8_block 128",
+    ),
+    "fp8 exponents": (FP8, writing(write.fp8, dtype=np.uint8), "fp8_block 128"),
+    "fp8 bfloat16": (FP8, writing(write.fp8, dtype=BF16), "fp8_block 128"),
+    "fp8 256": (
+        FP8 | {"weight_block_size": [256, 128]},
+        writing(write.fp8, block=(256, 128)),
+        "fp8_block 128",
+    ),
+    "fp8 64": (FP8 | {"weight_block_size": [64, 64]}, writing(write.fp8, block=(64, 64)), None),
+    "fp8 static": ({"quant_method": "fp8"}, scaled((0, 0), shape=(), input_scale=ONE), "fp8_tensor 0"),
+    "fp8 with fp4": (
+        FP8 | {"expert_dtype": "fp4"},
+        writing(write.mxfp4, codes="weight", scale="scale"),
+        "mxfp4 32",
+    ),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, scaled((1, 0), input_scale_ub=ONE), "fp8_row 0"),
+    "ct tensor": (linear("float", 8, "tensor"), scaled((0, 0), shape=1, dtype=np.float16), "fp8_tensor 0"),
+    "ct channel": (linear("float", 8, "channel"), scaled((1, 0), dtype=BF16), "fp8_row 0"),
+    "ct block": (linear("float", 8, "block", [128, 128]), scaled((128, 128)), "fp8_block 128"),
+    "ct mxfp8": (linear("float", 8, "group", 32), scaled((1, 32), dtype=np.uint8), "mxfp8 32"),
+    "ct mxfp4": (linear("float", 4, "group", 32), write.mxfp4, "mxfp4 32"),
+    "ct nvfp4": (linear("float", 4, "tensor_group", 16), writing(write.nvfp4, modelopt=False), "nvfp4 16"),
+    "ct int4": (linear("int", 4, "group", 32), write.packed_integers, "int4 32"),
+    "ct int4 zeros": (
+        linear("int", 4, "group", 32, symmetric=False),
+        writing(write.packed_integers, symmetric=False),
+        "int4 32",
+    ),
+    "ct int8 zeros": (
+        linear("int", 8, "channel", -1, symmetric=False),
+        writing(write.packed_integers, bits=8, group=0, symmetric=False),
+        "int8 0",
+    ),
+    "ct w8a8": (linear("int", 8, "channel"), write.plain_integers, "int8 0"),
+    "ct w8a8 tensor": (
+        linear("int", 8, "tensor"),
+        writing(write.plain_integers, block=(0, 0)),
+        "int8_tensor 0",
+    ),
+    "ct w4a8": (
+        linear("int", 4, "group", 32, symmetric=False),
+        writing(write.plain_integers, bits=4, block=(1, 32), symmetric=False),
+        "int4 32",
+    ),
+    "modelopt nvfp4": (modelopt("NVFP4"), write.nvfp4, "nvfp4 16"),
+    "modelopt rows": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), scaled((1, 0), shape=-1), "fp8_row 0"),
+    "modelopt blocks": (modelopt("fp8_pb_wo"), scaled((128, 128), shape=(2, 1, 2, 1)), "fp8_block 128"),
+    "gptq": (GPTQ, write.gptq, "int4 32"),
+    "gptq 8": (GPTQ | {"bits": 8, "sym": False}, writing(write.gptq, bits=8, symmetric=False), "int8 32"),
+    "gptq rows": (GPTQ | {"group_size": -1, "desc_act": True}, writing(write.gptq, group=0), "int4 0"),
+    "gptq partial group": (GPTQ | {"group_size": 128}, writing(write.gptq, group=128), "int4 32"),
+    "gptq v2": (
+        GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"},
+        writing(write.gptq, symmetric=False, writer="v2"),
+        "int4 32",
+    ),
+    "gptqmodel": (GPTQ | GPTQMODEL, writing(write.gptq, symmetric=False, writer="gptqmodel"), "int4 32"),
+    "gptqmodel 8": (
+        GPTQ | GPTQMODEL | {"dynamic": {r"+:.*\.up$": {"bits": 8}, "-:.*attn": {}}},
+        writing(write.gptq, bits=8, symmetric=False, writer="gptqmodel"),
+        "int8 32",
+    ),
+    "gptq act-order": (GPTQ | {"desc_act": True}, writing(write.gptq, scattered=True), None),
+    "awq": (AWQ, write.awq, "int4 32"),
+    "awq's own file": ({"quant_method": "awq", "w_bit": 4, "q_group_size": 32}, write.awq, "int4 32"),
+}
+NAME = "mlp.experts.0.up.weight"
+
+
+def written(writer, shape=(136, 160), name=NAME, seed=0):
+    return write.quantised(name, np.random.default_rng(seed).normal(size=shape), writer)
+
+
+def read(settings, tensors):
+    quantization = read_quantization("it", {"quantization_config": settings}, lambda _: None)
+    return logical(
+        {name: InMemory(each) for name, each in tensors.items()}, quantization, lambda _: False, []
+    )
+
+
+def as_the_standard_reads(matrix, gating="none"):
+    """The format that keeps it, and the weights that the reference finds in that."""
+    if (coding := common_coding([(matrix, gating)])) is None:
+        return None, matrix.read().numpy()
+
+    def stack(tensor):
+        dtype = {torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3}.get(tensor.dtype)
+        return (tensor.float().numpy().astype(dtype) if dtype else tensor.numpy())[None]
+
+    parts = {
+        part: stack(each) for part, each in present("it", recoded(matrix, gating, coding), coding).items()
+    }
+    form = weight_format(coding.attrs)
+    assert (parts["codes"].shape[1:], parts["scales"].shape[1:]) == form.stored_shapes(matrix.shape, gating)
+    return f"{form.name} {form.block_columns}", QuantizedMatrices(form, **parts, gating=gating).weights(0)
+
+
+@pytest.mark.parametrize(("settings", "writer", "kept_as"), LAYOUTS.values(), ids=LAYOUTS)
+def test_a_layout_is_read_and_kept(settings, writer, kept_as):
+    tensors, values = written(writer)
+    ((name, matrix),) = read(settings, tensors).items()
+    form, weights = as_the_standard_reads(matrix)
+    assert (name, form) == (NAME, kept_as)
+    for got in (matrix.read(), matrix.mT.read().T, weights):
+        np.testing.assert_allclose(got, values, rtol=3e-7)
+    np.testing.assert_array_equal(matrix.read(slice(125, 131)), matrix.read()[125:131])
+
+
+@pytest.mark.parametrize("name", ["experts.gate_up_proj", "moe.input_linear.weight"])
+@pytest.mark.parametrize(
+    ("layout", "inner", "gating", "kept_as"),
+    [
+        ("fp8", 128, "concat", "fp8_block 128"),
+        ("fp8", 192, "concat", None),
+        ("fp8", 128, "interleaved", None),
+        ("ct tensor", 40, "interleaved", "fp8_tensor 0"),
+        ("ct int4 zeros", 20, "interleaved", "int4 32"),
+        ("modelopt nvfp4", 40, "concat", "nvfp4 16"),
+    ],
+)
+def test_gate_and_up_in_one_stack(name, layout, inner, gating, kept_as):
+    """The standard gives each blocks of its own, which one stored block across both rules out."""
+    settings, writer, _ = LAYOUTS[layout]
+    tensors, values = written(writer, (3, 2 * inner, 160), name)
+    (stack,) = read(settings, tensors).values()
+    form, weights = as_the_standard_reads(stack[2], gating)
+    assert form == kept_as
+    np.testing.assert_allclose(weights, values[2], rtol=3e-7)
+
+
+def test_a_stack_that_is_stored_transposed_keeps_its_codes():
+    tensors, values = written(write.fp8, (2, 160, 256), "experts.gate_up_proj")
+    form, weights = as_the_standard_reads(read(FP8, tensors)["experts.gate_up_proj"].mT[1], "concat")
+    assert form == "fp8_block 128"
+    np.testing.assert_allclose(weights, values[1].T, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "kept_as"),
+    [
+        ("fp8", "fp8 e8m0", "fp8_block 128"),
+        ("fp8 bfloat16", "ct tensor", "fp8_block 128"),
+        ("ct channel", "ct tensor", "fp8_row 0"),
+        ("ct channel", "ct block", None),
+        ("ct int4", "ct w8a8", "int8 32"),
+        ("gptq", "ct int8 zeros", "int8 32"),
+        ("awq", "ct w8a8 tensor", "int8 32"),
+        ("gptq rows", "awq", "int4 32"),
+        ("modelopt nvfp4", "ct nvfp4", "nvfp4 16"),
+        ("modelopt nvfp4", "ct mxfp4", None),
+        ("ct int4", "ct channel", None),
+    ],
+)
+def test_gate_and_up_in_different_schemes(gate, up, kept_as):
+    parts, expected = [], []
+    for seed, (settings, writer, _) in enumerate([LAYOUTS[gate], LAYOUTS[up]]):
+        tensors, values = written(writer, seed=seed)
+        parts.append(read(settings, tensors)[NAME])
+        expected.append(values)
+    form, weights = as_the_standard_reads(Joined(parts), "concat")
+    assert form == kept_as
+    np.testing.assert_allclose(weights, np.vstack(expected), rtol=3e-7)
+
+
+@pytest.mark.parametrize("count", [254, 256], ids=["finite", "with NaNs"])
+def test_every_fp8_code_has_its_value(count):
+    codes = np.argsort(np.arange(256) % 128, kind="stable")[None, :count].astype(np.uint8)
+    coding = Coding({"bits": 8, "weight_type": "e4m3"}, torch.float32)
+    matrix = Encoded(codes.shape, coding, InMemory(torch.tensor(codes)), InMemory(torch.ones(1, 1)))
+    np.testing.assert_array_equal(matrix.read(), codes.view(E4M3).astype(np.float32))
+
+
+def changed(layout, **tensors):
+    """None takes a tensor out, and a function changes it."""
+    settings, writer, _ = LAYOUTS[layout]
+    stored = written(writer)[0]
+    for end, tensor in tensors.items():
+        name = NAME.removesuffix("weight") + end
+        stored[name] = tensor(stored[name]) if callable(tensor) else tensor
+    return settings, {name: tensor for name, tensor in stored.items() if tensor is not None}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "words"),
+    [
+        (changed("fp8", weight_scale_inv=None), "it has no weight_scale"),
+        (changed("fp8", weight_scale_inv=torch.ones(1, 2)), r"weight_scale_inv is \[1, 2\], where \[2, 2\]"),
+        (changed("fp8", weight=lambda x: x.view(torch.float8_e5m2)), "float8_e5m2, where float8_e4m3fn"),
+        (changed("fp8", weight_scale_2=torch.ones(())), "weight_scale_2 has no meaning"),
+        (changed("modelopt nvfp4", weight_scale_2=None), "neither weight_scale_2"),
+        (changed("ct int4", weight_zero_point=torch.ones(17, 5, dtype=torch.int32)), "is not zero"),
+        (changed("ct int4", weight_shape=torch.tensor([136, 128])), r"for \[136, 128\] codes"),
+        (changed("ct int4", weight=torch.ones(136, 160)), "weight has no meaning"),
+        (changed("ct int4 zeros", weight_zero_point=None), "it has no weight_zero_point"),
+        (changed("gptq", qzeros=lambda x: x + 0x11111111), "not that of symmetric weights"),
+        (changed("gptq", g_idx=lambda x: x.flip(0)), "g_idx puts the inputs into other groups"),
+        (changed("gptq act-order", g_idx=lambda x: x + 1), "g_idx puts the inputs into other groups"),
+        (changed("gptq act-order", g_idx=None), "it has no g_idx"),
+        ((AWQ, changed("gptq")[1]), "scales is"),
+        ((GPTQ | {"bits": 8}, changed("gptq")[1]), "scales is"),
+        ((FP8 | {"ignored_layers": ["mlp.experts.0.up"]}, changed("fp8")[1]), "not quantised"),
+        ((LAYOUTS["ct int4"][0] | {"ignore": ["re:.*up$"]}, changed("ct int4")[1]), "not quantised"),
+    ],
+)
+def test_tensors_that_the_config_does_not_explain_are_refused(checkpoint, words):
+    with pytest.raises(MoespecError, match=f"does not explain {NAME}: .*{words}"):
+        read(*checkpoint)
+
+
+@pytest.mark.parametrize(
+    "checkpoint",
+    [
+        changed("fp8", weight_scale_inv=lambda x: x / 0),
+        changed("fp8", weight=lambda x: (x.view(torch.uint8) | 0x7F).view(x.dtype)),
+        changed("ct mxfp4", weight_scale=lambda x: x | 255),
+        changed("ct nvfp4", weight_global_scale=torch.zeros(1)),
+        changed("ct nvfp4", weight_scale=lambda x: (-x.float()).to(x.dtype)),
+    ],
+)
+def test_broken_numbers_are_not_kept(checkpoint):
+    with pytest.raises(MoespecError, match=r"not finite|negative"):
+        as_the_standard_reads(read(*checkpoint)[NAME])
+
+
+ROTATED = {"config_groups": {"R4": {"apply": [{"location": "weight_input"}, {"location": "input"}]}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"quant_method": "bitsandbytes"}, "its quant_method is 'bitsandbytes'; the known ones are awq"),
+        ({"quant_method": "gptq"}, "lacks 'bits'"),
+        ("fp8", "wrong kind"),
+        (GPTQ | {"bits": "4"}, "wrong kind"),
+        (GPTQ | {"dynamic": {"+:(": {}}}, "wrong kind"),
+        (GPTQ | {"bits": 3}, "gptq with 3 bits"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "format 'marlin'"),
+        (AWQ | {"version": "gemv"}, "version 'gemv'"),
+        (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
+        (modelopt("NVFP4_AWQ"), "NVFP4_AWQ weights"),
+        (linear("float", 6, "group", 32), "float 6 group 32"),
+        (linear("int", 4, "group", 32) | {"format": "marlin-24"}, "format 'marlin-24'"),
+        (linear("int", 4, "group", 32) | {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
+        (linear("int", 4, "group", 32) | {"transform_config": ROTATED}, "transform 'R4'"),
+    ],
+)
+def test_a_config_that_cannot_be_exported_is_refused(settings, words):
+    with pytest.raises(MoespecError, match=words):
+        read(settings, {})
