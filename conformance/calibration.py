@@ -15,7 +15,7 @@ _NEED_A_SCHEME = {"fp8_accumulator", "early_weight"}
 
 
 def correct_backends() -> list[CorrectBackend]:
-    """Thirteen in NumPy, and two on torch's operators if torch is installed."""
+    """Fifteen in NumPy, and two on torch's operators if torch is installed."""
     styles = list(STYLES)
     if find_spec("torch"):
         from .stepwise.torch_style import TorchRouterStyle, TorchStyle

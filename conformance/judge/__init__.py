@@ -10,7 +10,7 @@ from typing import Any
 from moespec.spec.registry import operator
 from moespec.spec.tensors import Attrs, Tensors
 from .expectation import Expectation
-from .given import as_ranks
+from .given import as_ranks, has_16_bits
 from .options import OPTIONS, checked_options
 from .verdict import CANNOT_TELL, ConformanceWarning, Failure, InconclusiveError, Verdict
 
@@ -69,6 +69,10 @@ def assert_conforms(
     __tracebackhide__ = True
     ranks = as_ranks(inputs, operator(op).inputs, widen=True)
     results = as_ranks(outputs, operator(op).outputs, widen=False)
+    if op == "TopKRouter" and has_16_bits(results, "weights"):
+        # Their type declares the rounding.
+        results = as_ranks(results, operator(op).outputs, widen=True)
+        options = checked_options(options) | {"rounded_weights"}
     verdict = judge(op, ranks, attrs or {}, results, options=options)
     if failures := verdict.failures or verdict.swallowed:
         lines = [f"rank {each.rank}, {each}" if len(ranks) > 1 else str(each) for each in failures]

@@ -66,12 +66,14 @@ class JudgedCall:
         probe: Probe | None = None,
         places: Array | None = None,
         liberties: Liberties = _NONE,
+        cures: tuple[str, ...] = (),
     ) -> Bounded:
         """The check of an output with the dtype of ``like``, which is by default the storage type too.
 
         A token's intermediates have ``cost`` elements, and the matrices that tokens share have ``weights``.
         The longest dot product has ``depth`` terms; 0 if there is none, or its operands may be quantised.
         ``places`` gives the output's row for each token, if they are not its first rows.
+        ``cures`` are options with which a small call that fails is judged again, as it is with tf32.
         """
         arithmetic = self.arithmetic(like if stored_like is None else stored_like, liberties.fp8_run)
         size = weights + count * cost
@@ -96,5 +98,5 @@ class JudgedCall:
             places,
             liberties.ways,
             liberties.step,
-            ("tf32",) * (depth > 0 and size <= LARGE_ELEMENTS) + liberties.cures,
+            ("tf32", *cures) * (depth > 0 and size <= LARGE_ELEMENTS) + liberties.cures,
         )

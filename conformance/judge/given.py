@@ -11,6 +11,7 @@ from moespec.spec.tensors import Array, dtype_of
 
 # The specification holds all codes, and E8M0 scales, as bytes.
 _CODES = ("float8_e4m3fn", "float8_e8m0fnu")
+_HALVES = ("float16", "bfloat16")
 
 
 def as_ranks(given: object, slots: Mapping[str, Tensor], widen: bool) -> list[Any]:
@@ -29,6 +30,11 @@ def as_ranks(given: object, slots: Mapping[str, Tensor], widen: bool) -> list[An
         else rank
         for rank in (given if is_list else [given])  # type: ignore[attr-defined]
     ]
+
+
+def has_16_bits(ranks: list[Any], name: str) -> bool:
+    tensors = (rank.get(name) for rank in ranks if isinstance(rank, Mapping))
+    return any(isinstance(each, np.ndarray) and each.dtype.name in _HALVES for each in tensors)
 
 
 def _as_array(tensor: Any) -> Any:
@@ -50,7 +56,7 @@ def _typed(array: Any, slot: Tensor | None, widen: bool) -> Any:
     name = array.dtype.name
     if name in _CODES and "uint8" in slot.dtypes:
         return array.view(np.uint8)
-    if widen and name in ("float16", "bfloat16") and slot.dtypes == ("float32",):
+    if widen and name in _HALVES and slot.dtypes == ("float32",):
         return array.astype(np.float32)
     if array.dtype.kind in "iu" and slot.dtypes in (("int32",), ("int64",)):
         indices: Array = array.astype(slot.dtypes[0])

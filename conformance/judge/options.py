@@ -9,9 +9,11 @@ OPTIONS = {
     "tf32": "the operands of a dot product may be rounded or cut to 10 mantissa bits",
     "fp8_accumulator": "products of E4M3 activations may be summed in 14 bits until a scale changes",
     "early_weight": "the routing weight may multiply h before h is quantised",
+    "stepwise_silu": "the sigmoid inside silu, and its argument, may round to the type of the weights",
     "coarse_sigmoid": "a router's sigmoid may be off by 2^-22, however small it is",
     "any_tie": "an exact tie may go to any of the tied experts, groups or tokens",
     "any_order": "a router may list a token's experts in any order",
+    "rounded_weights": "a router may round its finished weights to 16 bits",
 }
 
 
@@ -34,8 +36,8 @@ def with_cure(
     """If some of the options would cure a failing verdict, its first failure names them, and no more."""
     if verdict.passed or not (undeclared and passes_with(undeclared)):
         return verdict
-    # tf32 admits errors as large as the FP8 accumulator's, which is the likelier cause where both would do.
-    for name in sorted(undeclared, key=lambda name: (name != "tf32", name)):
+    # These two admit the errors of other options, which are the likelier cause where either would do.
+    for name in sorted(undeclared, key=lambda name: (name not in ("tf32", "rounded_weights"), name)):
         if (others := undeclared - {name}) and passes_with(others):
             undeclared = others
     return verdict.cured_by(undeclared)

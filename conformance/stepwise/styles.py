@@ -43,17 +43,20 @@ class Style:
     tf32: bool = False
     fp8_accumulator: bool = False
     early_weight: bool = False
+    stepwise_silu: bool = False
     coarse_sigmoid: bool = False
     any_tie: bool = False
     any_order: bool = False
+    rounded_weights: bool = False
     garbage: float = math.nan
     """What it leaves where nothing is specified."""
 
     @property
     def options(self) -> tuple[str, ...]:
         """What a backend of this style has to declare."""
-        names = ("tf32", "fp8_accumulator", "early_weight", "coarse_sigmoid", "any_tie", "any_order")
-        return tuple(name for name in names if getattr(self, name))
+        of_layers = ("tf32", "fp8_accumulator", "early_weight", "stepwise_silu")
+        of_routers = ("coarse_sigmoid", "any_tie", "any_order", "rounded_weights")
+        return tuple(name for name in (*of_layers, *of_routers) if getattr(self, name))
 
     def read(self, array: Array) -> Array:
         return self._flushed(array.astype(self.working_type), array.dtype)
@@ -249,7 +252,9 @@ STYLES = (
     Style("fp8-accumulator", frozenset({"z", "h", "y"}), scales_after=True, fp8_accumulator=True),
     Style("early-weight", frozenset({"z"}), scales_after=True, early_weight=True),
     Style("tf32", frozenset({"activation", "y"}), tf32=True),
+    Style("stepwise-silu", LOW_PRECISION.roundings | {"argument", "sigmoid"}, stepwise_silu=True),
     Style("coarse-sigmoid", coarse_sigmoid=True),
     Style("any-tie", frozenset({"rank", "y"}), any_tie=True),
     Style("any-order", any_order=True),
+    Style("rounded-weights", ties_away=True, flushes=True, rounded_weights=True),
 )

@@ -7,12 +7,14 @@ from moespec.conformance import InconclusiveError, assert_conforms
 from moespec.conformance.calibration import calibrate
 from moespec.conformance.cases import suite
 from moespec.conformance.judge import OPTIONS, Expectation, judge
+from moespec.conformance.judge.float_types import float_type
 from moespec.conformance.stepwise import CorrectBackend
 from moespec.conformance.stepwise.styles import STYLES, Style
 from moespec.spec.registry import operator
 from support.calls import make_call
 
 LOOSE = ["any_tie", "any_order"]
+STEPWISE = next(style for style in STYLES if style.stepwise_silu)
 GROUPED = {"score": "sigmoid", "normalize": 1, "num_groups": 8, "top_groups": 4, "group_score": "top2_sum"}
 
 
@@ -131,3 +133,54 @@ def test_weights_that_no_row_fixes_show_nothing():
     inputs, attrs, (outputs,) = routed(low_logits(-40), k=8, score="sigmoid", normalize=1)
     with pytest.raises(InconclusiveError):
         assert_conforms("TopKRouter", inputs, attrs, outputs | {"weights": outputs["weights"] * 0})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("attrs", [{"normalize": 1}, GROUPED | {"scale": 2.7}])
+def test_a_router_may_round_its_weights_once_when_it_says_so(dtype, attrs):
+    inputs, attrs, (outputs,) = routed(low_logits(0), k=8, **attrs)
+    weights, kind = outputs["weights"], float_type(dtype)
+
+    def verdict(values, options=("rounded_weights",)):
+        return judge(
+            "TopKRouter", inputs, attrs, [outputs | {"weights": np.float32(values)}], options=options
+        )
+
+    rounded = weights.astype(dtype)
+    assert verdict(rounded, ()).failures[0].cure == ("rounded_weights",)
+    assert verdict(rounded).passed
+    assert_conforms("TopKRouter", inputs, attrs, outputs | {"weights": rounded})
+    assert not verdict(kind.truncated(np.float64(weights))).passed
+    assert not verdict(((weights / 3).astype(dtype).astype(np.float32) * 3).astype(dtype)).passed
+    # An error that is smaller than a rounding is excused only by a rounding.
+    assert not verdict((weights + np.float32(rounded)) / 2).passed
+
+
+def test_rounded_weights_do_not_excuse_a_choice_on_rounded_scores():
+    inputs, attrs, _ = routed([[2.01, 2.011]], k=1, score="sigmoid")
+    scores = (1 / (1 + np.exp(-inputs[0]["logits"]))).astype("bfloat16")
+    assert scores[0, 0] == scores[0, 1]
+    with pytest.raises(AssertionError, match="legal choice"):
+        assert_conforms(
+            "TopKRouter", inputs, attrs, {"ids": np.int32([[0]]), "weights": scores[:, :1]}, LOOSE
+        )
+
+
+def test_a_stepwise_silu_conforms_only_when_declared():
+    cases = [case for case in suite("full", 0, ["Experts"]) if case.id.split("/")[3].startswith("activation")]
+    cases = [each for each in cases if each.dtype != "float32" and each.attrs.get("alpha", 1) != 1]
+    backend = CorrectBackend(STEPWISE)
+    assert calibrate(cases, [backend])[0].false_alarms == ()
+    backend.options = ()
+    alarms = calibrate(cases, [backend])[0].false_alarms
+    assert alarms
+    assert all("['stepwise_silu']" in alarm for alarm in alarms)
+
+
+@pytest.mark.parametrize("factor", [0.99, 1.01])
+def test_a_stepwise_silu_still_shows_a_scale_error_of_one_percent(factor):
+    call = make_call("Experts", "bfloat16", T=64, H=128, I=128, alpha=1.702)
+    (outputs,) = CorrectBackend(STEPWISE).run_ranks("Experts", *call)
+    assert judge("Experts", *call, [outputs], options=["stepwise_silu"]).passed
+    scaled = (np.float32(outputs["out"]) * factor).astype("bfloat16")
+    assert not judge("Experts", *call, [{"out": scaled}], options=["stepwise_silu"]).passed

@@ -11,6 +11,7 @@ from moespec.conformance.judge.columns import FEWEST_COLUMNS, Influence, lost_co
 from moespec.conformance.judge.comparisons import Check
 from moespec.conformance.judge.estimate import Estimate
 from moespec.conformance.judge.evidence import Evidence
+from moespec.conformance.judge.float_types import FLOAT32
 from moespec.conformance.judge.functions import activation, gate_sigmoid, soft_cap
 from moespec.conformance.judge.matrices import Matrices
 from moespec.conformance.judge.quantization import error_influence, kept_remainders
@@ -44,6 +45,7 @@ def experts(call: JudgedCall) -> list[Check]:
             stored_like=x if "s1" in call.inputs else w1,
             probe=layer.remainders if layer.has_scheme else probe,
             liberties=liberties(call, x, call.inputs.get("a1")),
+            cures=("stepwise_silu",) * (call.attrs["activation"] == "silu"),
         )
     ]
 
@@ -129,7 +131,7 @@ class _Layer:
             operand = Coded(*arithmetic.round(operand.times(weight), "term").fields())
         bias = bias_rows(arithmetic, self.inputs.get("b1"), slots.expert)
         z = arithmetic.dot(operand, slots.expert, self._matrices(arithmetic, 1), bias)
-        h = _hidden(arithmetic, z, self.attrs)
+        h = _hidden(arithmetic, z, self.attrs, stepwise="stepwise_silu" in self.call.options)
         return [weight, rows, z, arithmetic.round(h.times(weight), "term") if place == "h" else h]
 
     def _second_product(
@@ -176,10 +178,9 @@ def clamped(number: Estimate, limit: Estimate, *, below_too: bool = False) -> Es
     return result.widened(error, error**2)
 
 
-def _hidden(arithmetic: Arithmetic, z: Estimate, attrs: Attrs) -> Estimate:
-    function = activation(attrs["activation"], attrs["alpha"])
+def _hidden(arithmetic: Arithmetic, z: Estimate, attrs: Attrs, *, stepwise: bool = False) -> Estimate:
     if attrs["gating"] == "none":
-        return arithmetic.round(arithmetic.activate(z, function), "activation")
+        return _activated(arithmetic, z, attrs, stepwise=stepwise)
     inner = z.value.shape[1] // 2
     gate, up = (z[:, :inner], z[:, inner:]) if attrs["gating"] == "concat" else (z[:, 0::2], z[:, 1::2])
     # Rounding a clamped value rounds the limit. A limit past the storage type's range clamps nothing.
@@ -192,10 +193,7 @@ def _hidden(arithmetic: Arithmetic, z: Estimate, attrs: Attrs) -> Estimate:
         gate = clamped(gate, limit)
     if attrs["up_softcap"]:
         up = arithmetic.round(arithmetic.activate(up, soft_cap(attrs["up_softcap"])), "cap")
-    activated = (
-        _capped(arithmetic, gate, attrs) if attrs["gate_softcap"] else arithmetic.activate(gate, function)
-    )
-    activated = arithmetic.round(activated, "activation")
+    activated = _activated(arithmetic, gate, attrs, stepwise=stepwise)
     if attrs["limit_after_activation"]:
         activated = clamped(activated, limit)
     if attrs["up_offset"]:
@@ -203,15 +201,28 @@ def _hidden(arithmetic: Arithmetic, z: Estimate, attrs: Attrs) -> Estimate:
     return arithmetic.round(activated.times(up), "h")
 
 
-def _capped(arithmetic: Arithmetic, gate: Estimate, attrs: Attrs) -> Estimate:
+def _activated(arithmetic: Arithmetic, gate: Estimate, attrs: Attrs, *, stepwise: bool) -> Estimate:
+    alpha = attrs["alpha"]
+    if attrs["gate_softcap"]:
+        capped = arithmetic.activate(gate, soft_cap(attrs["gate_softcap"]))
+        factor = arithmetic.activate(gate, gate_sigmoid(alpha))
+        result = _correlated(arithmetic.round(capped, "cap").times(factor), capped, factor)
+    elif stepwise and attrs["activation"] == "silu" and arithmetic.storage != FLOAT32:
+        argument = gate if alpha == 1 else arithmetic.round(gate.times(Estimate(np.array(alpha))), "argument")
+        factor = arithmetic.activate(argument, gate_sigmoid(1))
+        result = _correlated(gate.times(arithmetic.round(factor, "sigmoid")), gate, factor)
+    else:
+        result = arithmetic.activate(gate, activation(attrs["activation"], alpha))
+    return arithmetic.round(result, "activation")
+
+
+def _correlated(product: Estimate, first: Estimate, second: Estimate) -> Estimate:
     """Both factors inherit the gate's error, so their standard deviations add."""
-    capped = arithmetic.activate(gate, soft_cap(attrs["gate_softcap"]))
-    factor = arithmetic.activate(gate, gate_sigmoid(attrs["alpha"]))
-    result, cross = arithmetic.round(capped, "cap").times(factor), 2 * np.abs(capped.value * factor.value)
+    cross = 2 * np.abs(first.value * second.value)
     return replace(
-        result,
-        variance=result.variance + cross * np.sqrt(capped.variance * factor.variance),
-        shared=result.shared + cross * np.sqrt(capped.shared * factor.shared),
+        product,
+        variance=product.variance + cross * np.sqrt(first.variance * second.variance),
+        shared=product.shared + cross * np.sqrt(first.shared * second.shared),
     )
 
 

@@ -6,11 +6,12 @@ from itertools import islice
 
 import numpy as np
 
+from moespec.conformance.judge.arithmetic import Arithmetic
 from moespec.conformance.judge.call import JudgedCall
 from moespec.conformance.judge.choice import Ranking, exact_ties, no_ties
 from moespec.conformance.judge.comparisons import Check, blocks, error_over_bound
 from moespec.conformance.judge.estimate import Estimate, quotient
-from moespec.conformance.judge.float_types import FLOAT32, FloatType, float_type
+from moespec.conformance.judge.float_types import BFLOAT16, FLOAT16, FLOAT32, FloatType, float_type
 from moespec.conformance.judge.functions import (
     DIVISION_RELATIVE,
     coarse_sigmoid_scores,
@@ -25,7 +26,7 @@ from moespec.spec.tensors import Array, Tensors
 SMALLEST_NORMALIZED_SUM = 1e-12
 _SUM_ALLOWANCE = 2.0**-15
 """For a division, and for a kernel that evaluates the sigmoids of its divisor apart from the others."""
-_OPTIONS = frozenset({"any_order", "any_tie", "coarse_sigmoid"})
+_OPTIONS = frozenset({"any_order", "any_tie", "coarse_sigmoid", "rounded_weights"})
 
 
 def top_k_router(call: JudgedCall) -> list[Check]:
@@ -40,18 +41,22 @@ class _Routing:
 
     def judge(self, outputs: Sequence[Tensors]) -> Verdict:
         tokens, experts = self.call.inputs["logits"].shape
-        verdicts = []
+        ids, weights, verdicts = outputs[0]["ids"], outputs[0]["weights"], []
+        stored = float_type(self.call.inputs["logits"].dtype)
+        halves = (FLOAT16, BFLOAT16) if stored == FLOAT32 else (stored,)
+        holders = [each for each in halves if _holds(each, weights)]
         for rows in blocks(tokens, 4 * experts):
-            verdicts.append(self._judge_block(rows, outputs[0]["ids"][rows], outputs[0]["weights"][rows]))
+            verdicts.append(self._judge_block(rows, ids[rows], weights[rows], holders))
             if not verdicts[-1].passed:
                 break
         # Some rows with scores too small to fix their weights are usual. All of them are no test.
         swallowed = verdicts[0].swallowed if verdicts and all(each.swallowed for each in verdicts) else ()
         return replace(merge(verdicts), swallowed=swallowed)
 
-    def _judge_block(self, rows: slice, ids: Array, weights: Array) -> Verdict:
+    def _judge_block(self, rows: slice, ids: Array, weights: Array, holders: list[FloatType]) -> Verdict:
         def verdict_with(more: frozenset[str]) -> Verdict:
-            return _Block(replace(self.call, options=self.call.options | more), rows).judge(ids, weights)
+            call = replace(self.call, options=self.call.options | more)
+            return _Block(call, rows, holders * ("rounded_weights" in call.options)).judge(ids, weights)
 
         return with_cure(
             verdict_with(frozenset()), _OPTIONS - self.call.options, lambda more: verdict_with(more).passed
@@ -59,8 +64,9 @@ class _Routing:
 
 
 class _Block:
-    def __init__(self, call: JudgedCall, rows: slice) -> None:
-        self.call, self.attrs, self.start = call, call.attrs, rows.start
+    def __init__(self, call: JudgedCall, rows: slice, rounded_to: list[FloatType]) -> None:
+        """The finished weights may have been rounded to any one of ``rounded_to``."""
+        self.call, self.attrs, self.start, self.rounded_to = call, call.attrs, rows.start, rounded_to
         logits = call.inputs["logits"][rows].astype(np.float64)
         bias = call.inputs.get("bias", np.zeros(logits.shape[1])).astype(np.float64)
         self.best = 2 if self.attrs["group_score"] == "top2_sum" else 1
@@ -89,10 +95,11 @@ class _Block:
             return Verdict((failure,))
         golden, unnormalized = self._weights(ids)
         got = weights.astype(np.float64)
+        highest = self.attrs["scale"] * (1 + 2**-20)
+        highest = max([highest, *(each.nearest_up(np.array([highest]))[0] for each in self.rounded_to)])
+        golden = _rounded(golden, self.rounded_to)
         ratios = error_over_bound(golden, got)
-        ratios[unnormalized] = np.where((got >= 0) & (got <= self.attrs["scale"] * (1 + 2**-20)), 0, np.inf)[
-            unnormalized
-        ]
+        ratios[unnormalized] = np.where((got >= 0) & (got <= highest), 0, np.inf)[unnormalized]
         # A softplus has no upper bound, so its product with the scale can overflow.
         self.specified &= ~np.isnan(golden.value).any(axis=1)
         ratios[~self.specified] = 0
@@ -132,6 +139,8 @@ class _Block:
             return
         scale, sums = self.attrs["scale"], got.sum(axis=1)
         bound = scale * (got.shape[1] * FLOAT32.unit + _SUM_ALLOWANCE) + got.shape[1] * FLOAT32.tiny
+        roundings = [(scale + bound) * each.unit + got.shape[1] * each.tiny for each in self.rounded_to]
+        bound += max(roundings, default=0)
         for token in np.flatnonzero(judged & (np.abs(sums - scale) > bound)):
             detail, index = "a token's normalised weights must add up to scale", (self.start + int(token),)
             yield Failure(0, "weights", "hard bound", detail, index, scale, float(sums[token]), bound)
@@ -233,6 +242,20 @@ class _Block:
             )
             scores = Estimate(share, np.maximum(highest - share, share - lowest) + rounding)
         return scores.times(Estimate(np.array(self.attrs["scale"]))), unnormalized
+
+
+def _holds(target: FloatType, weights: Array) -> bool:
+    """Weights that the type cannot hold have not been rounded to it."""
+    finite = weights[np.isfinite(weights)].astype(np.float64)
+    return bool(((target.nearest(finite) == finite) & (np.abs(finite) <= target.largest)).all())
+
+
+def _rounded(weights: Estimate, targets: list[FloatType]) -> Estimate:
+    """The widest bound that one rounding leaves. A weight that may overflow is unspecified."""
+    value, bound = weights.value, weights.bound
+    for rounded in (Arithmetic(target).round(weights, "weight") for target in targets):
+        value, bound = np.where(np.isnan(rounded.value), np.nan, value), np.maximum(bound, rounded.bound)
+    return Estimate(value, bound)
 
 
 def _biased_logits(logits: Array, bias: Array, stored: FloatType) -> tuple[Array, Array]:

@@ -61,7 +61,7 @@ class RaggedMatMul(Kernel):
 
 class Experts(Kernel):
     op = "Experts"
-    options: ClassVar[tuple[str, ...]] = ("tf32",)
+    options: ClassVar[tuple[str, ...]] = ("tf32", "stepwise_silu")
 
     @property
     def narrow(self) -> np.dtype[Any]:
@@ -156,6 +156,9 @@ class Experts(Kernel):
         return self.style.sigmoid(self.attrs["alpha"] * gate, coarse=self.style.functions == "approximate")
 
     def activation(self, z: Array) -> Array:
+        if self.style.stepwise_silu and self.attrs["activation"] == "silu":
+            factor = self.style.sigmoid(self.intermediate(self.attrs["alpha"] * z, "argument"))
+            return self.intermediate(z * self.intermediate(factor, "sigmoid"), "activation")
         return self.intermediate(
             self.activate(z, self.attrs["activation"], self.attrs["alpha"]), "activation"
         )

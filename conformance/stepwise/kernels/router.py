@@ -7,7 +7,7 @@ from moespec.spec.tensors import Array, Tensors
 
 
 class Router(Kernel):
-    op, options = "TopKRouter", ("coarse_sigmoid", "any_tie", "any_order")
+    op, options = "TopKRouter", ("coarse_sigmoid", "any_tie", "any_order", "rounded_weights")
 
     def run(self) -> Tensors:
         self.logits = self.load(self.inputs["logits"])
@@ -73,4 +73,6 @@ class Router(Kernel):
         return np.maximum(total, 1e-12) if self.style.functions == "libm" else total + 1e-20
 
     def scale(self, weights: Array) -> Array:
-        return self.style.store(weights * self.attrs["scale"], np.dtype("float32"))
+        wide = np.dtype("float32")
+        rounds_to = self.dtype if self.style.rounded_weights else wide
+        return self.style.store(weights * self.attrs["scale"], rounds_to).astype(wide)
