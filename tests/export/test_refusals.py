@@ -18,6 +18,7 @@ pytest.importorskip("onnxscript")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 from moespec.exporter import chatter, loading, pipeline  # noqa: E402
+from moespec.exporter.room import Room  # noqa: E402
 from support.tiny_models import tiny_model  # noqa: E402
 
 
@@ -78,10 +79,11 @@ def second_layer(weights):
     }
 
 
-def loaded(folder):
+def loaded(folder, tokenizer=None):
     """The stage of an export that reads the checkpoint."""
     with chatter.noted(notes := []):
-        return *pipeline._load(str(folder), None, False, notes), notes
+        weighted, tokenizer = pipeline._load(str(folder), tokenizer, False, notes, Room(folder), print)
+    return weighted.model, tokenizer, notes
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,7 @@ def test_a_tokenizer_that_does_not_load_gives_its_cause(checkpoint, tmp_path, ed
     )
     refused(folder, tmp_path, "the tokenizer of .* needs code of its own.*--trust-remote-code")
     assert not (tmp_path / "ran").exists()
-    assert pipeline._load(str(folder), False, False, [])[1] is None
+    assert loaded(folder, tokenizer=False)[1] is None
 
 
 def test_a_model_that_cannot_be_traced_prints_no_graph(tmp_path, capfd):

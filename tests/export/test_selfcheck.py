@@ -14,13 +14,14 @@ pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
 from moespec.exporter import selfcheck  # noqa: E402
+from moespec.exporter.parameters import Weighted  # noqa: E402
 from moespec.exporter.ties import Margins  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
 
 
 @pytest.fixture(scope="module")
 def sample(torch_model, exported):
-    return selfcheck.draw_sample(Twin(torch_model), {}, read_manifest(exported))
+    return selfcheck.draw_sample(Twin(Weighted.of_loaded(torch_model)), {}, read_manifest(exported))
 
 
 def checked(folder, sample, wrong_rows, ties):

@@ -62,6 +62,19 @@ class ProgressDisplay(Observer):
         self._bar.console.print(one_line(news), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+class StageLog:
+    """Prints each new stage, and now and then how far it is, which follows its name and a colon."""
+
+    def __init__(self) -> None:
+        self._stage, self._logged = "", 0.0
+
+    def __call__(self, news: str) -> None:
+        stage, now = news.partition(":")[0], time.monotonic()
+        if stage != self._stage or now - self._logged >= _LOG_EVERY_SECONDS:
+            self._stage, self._logged = stage, now
+            print(news, file=sys.stderr)
+
+
 def one_line(text: str) -> str:
     return plain_text(" ".join(text.split()))
 

@@ -1,14 +1,13 @@
 """Holding a checkpoint's weights against those that its configuration calls for."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-from unittest import mock
+from collections.abc import Collection, Iterable, Mapping
 
+import torch
 from transformers import PreTrainedModel
 
 from .errors import ExportError
+from .matrices import Matrix
 
 _PREDICTION = "multi-token prediction"
 # What a checkpoint may hold that reading text never uses, by a part of the weight's name.
@@ -21,48 +20,37 @@ _EXTRAS = {
 _PREDICTING_LAYER = re.compile(r"(.*\blayers\.\d+\.)eh_proj\.")
 
 
-@contextmanager
-def every_weight_accounted_for(source: str, notes: list[str]) -> Iterator[None]:
-    """While a model loads: refuse one that differs from its checkpoint, and note the extras left out.
-
-    transformers only warns of most differences, and its public report omits the weights that it knows of.
-    """
-    excuse, seen = PreTrainedModel._adjust_missing_and_unexpected_keys, []
-
-    def watch(model: PreTrainedModel, found: Any) -> None:
-        seen.append((found, set(found.unexpected_keys)))
-        excuse(model, found)
-
-    try:
-        with mock.patch.object(PreTrainedModel, "_adjust_missing_and_unexpected_keys", watch):
-            yield
-    finally:
-        # Where transformers raises too, its error points to a report in its log. Ours takes its place.
-        for found, unused in seen:
-            notes += _account(source, found, unused)
-    assert seen, "this release of transformers loads weights by another path"
+def refuse_misfits(source: str, found: Mapping[str, Matrix], wanted: Mapping[str, torch.Tensor]) -> None:
+    for name, matrix in sorted(found.items()):
+        if matrix.shape != wanted[name].shape:
+            raise ExportError(
+                f"{name} is {list(matrix.shape)} in {source}, and its config.json makes it "
+                f"{list(wanted[name].shape)}"
+            )
+        holds_codes = matrix.dtype.itemsize == 1 if matrix.dtype.is_floating_point else matrix.ndim > 1
+        if holds_codes and wanted[name].is_floating_point():
+            raise ExportError(
+                f"{name} is {str(matrix.dtype).removeprefix('torch.')} in {source}, and its config.json has "
+                "no quantization_config that explains this"
+            )
 
 
-def _account(source: str, found: Any, unused: set[str]) -> list[str]:
-    for name, trace in sorted(found.conversion_errors.items()):
-        # It is a traceback, then the exception's message, then a summary.
-        cause = "".join(trace.strip().splitlines()[-2:-1])
-        raise ExportError(f"the weights of {source} that make up {name} do not fit together: {cause}")
-    for name, stored, wanted in sorted(found.mismatched_keys):
-        raise ExportError(
-            f"{name} is {list(stored)} in {source}, and its config.json makes it {list(wanted)}"
-        )
-    if missing := found.missing_keys:
+def account(
+    source: str, model: PreTrainedModel, absent: Collection[str], unused: Collection[str]
+) -> list[str]:
+    """Refuse a model that differs from its checkpoint, and give a line for each kind of extra left out."""
+    if missing := [name for name in absent if not _matches(name, model._keys_to_ignore_on_load_missing)]:
         raise ExportError(
             f"the checkpoint {source} lacks {len(missing)} of its weights, such as {min(missing)}"
         )
 
     layers = tuple(match[1] for name in unused if (match := _PREDICTING_LAYER.match(name)))
+    known = [*(model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)position_ids$"]
     extras: dict[str, list[str]] = {}
     for name in sorted(unused):
         kinds = [kind for kind, pattern in _EXTRAS.items() if pattern.search(name)]
         kinds += [_PREDICTION] * name.startswith(layers)
-        kinds += ["parts that transformers knows it does not use"] * (name not in found.unexpected_keys)
+        kinds += ["parts that transformers knows it does not use"] * _matches(name, known)
         extras.setdefault(kinds[0] if kinds else "", []).append(name)
     if unknown := extras.get(""):
         raise ExportError(
@@ -72,3 +60,7 @@ def _account(source: str, found: Any, unused: set[str]) -> list[str]:
     return [
         f"Left out the weights of {kind}: {len(names)}, such as {names[0]}." for kind, names in extras.items()
     ]
+
+
+def _matches(name: str, patterns: Iterable[str] | None) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())

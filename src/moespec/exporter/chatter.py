@@ -31,8 +31,7 @@ def noted(notes: list[str]) -> Iterator[None]:
         if bars:
             transformers.logging.enable_progress_bar()
     messages = [*(record.getMessage() for record in handler.buffer), *(str(each.message) for each in caught)]
-    # The report of loading is about the weights, which have lines of their own.
-    lines = (shorten(" ".join(message.split()), 400) for message in messages if "LOAD REPORT" not in message)
+    lines = (shorten(" ".join(message.split()), 400) for message in messages)
     notes += [f"Warning while loading: {line}" for line in dict.fromkeys(lines)]
 
 

@@ -1,15 +1,14 @@
 """Getting a model and its tokenizer, and refusing early what cannot be exported."""
 
 import json
-import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,15 +17,17 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils.hub import cached_file
+from transformers.initialization import meta_device_safe_creation_ops, no_tie_weights
 
 from moespec.documents import parse_json, read_json
 from moespec.errors import MoespecError
 from moespec.generation.settings import parse_settings
 from moespec.runtime.folder import SETTINGS_FILE
-from .accounting import every_weight_accounted_for
 from .errors import ExportError, first_line
 from .experts import expert_modules
+from .fetching import BeforeDownload, fetch_tensors, find
+from .meter import Progress
+from .parameters import Weighted, bind
 
 # A checkpoint with any of these has a tokenizer.
 _TOKENIZER_FILES = (
@@ -40,37 +41,54 @@ _TOKENIZER_FILES = (
     "tiktoken.model",
 )
 _WITHOUT_TOKENIZER = "--no-tokenizer (tokenizer=False) exports without it"
+# A model is built before its weights are looked at, and each layer takes time and memory.
+_MAX_LAYERS = 1024
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?layers?|depth")
 
 
-def load_config(source: str, trust_remote_code: bool) -> PreTrainedConfig:
-    """Whatever the configuration alone can tell is told before any weights are fetched."""
+def load_outline(source: str, trust_remote_code: bool) -> PreTrainedModel:
+    """The model without weights. Whatever its configuration can tell is told before any are fetched."""
     with _explained(source):
         config = _read_config(source, trust_remote_code)
         _refuse_quantised(config)
-        loader = _model_class(config)
-        with torch.device("meta"):
-            if loader is AutoModelForCausalLM:
-                outline = loader.from_config(config, trust_remote_code=trust_remote_code)
-            else:
-                outline = loader(config)
-        expert_modules(outline)
-    return config
+        if find(source, "adapter_config.json", offline=False):
+            raise ExportError(f"{source} has an adapter; merge it into the model, and save that")
+        outline = _build(config, trust_remote_code)
+        _refuse_other_kinds(outline)
+        outline.generation_config = _generation_config(source)
+    return outline
 
 
-def load_model(source: str, config: PreTrainedConfig, trust_remote_code: bool, notes: list[str]) -> Any:
+def load_weights(
+    source: str, outline: PreTrainedModel, before: BeforeDownload, notes: list[str], tell: Progress
+) -> Weighted:
+    """No matrix is read."""
     with _explained(source):
-        settings = read_generation_settings(source, offline=False)
-        given = {} if settings is None else {"generation_config": GenerationConfig.from_dict(settings)}
-        _refuse_unreadable_json(source, ["model.safetensors.index.json"], offline=False)
-        with every_weight_accounted_for(source, notes):
-            return _model_class(config).from_pretrained(
-                source, dtype="auto", trust_remote_code=trust_remote_code, **given
-            )
+        tensors = fetch_tensors(source, getattr(outline.config, "transformers_weights", None), before, tell)
+        return bind(outline, tensors, source, notes)
+
+
+def _build(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    loader = _model_class(config)
+    with torch.device("meta"), no_tie_weights(), meta_device_safe_creation_ops():
+        model: PreTrainedModel = (
+            loader.from_config(config, trust_remote_code=trust_remote_code)
+            if loader is AutoModelForCausalLM
+            else loader._from_config(config)
+        )
+    return model
+
+
+def _generation_config(source: str) -> GenerationConfig:
+    if (settings := read_generation_settings(source, offline=False)) is not None:
+        return GenerationConfig.from_dict(settings)
+    # Older checkpoints keep these settings in config.json.
+    return GenerationConfig.from_pretrained(source, config_file_name="config.json", _from_model_config=True)
 
 
 def read_generation_settings(source: str, offline: bool) -> dict[str, Any] | None:
     """transformers takes a file that it cannot read for one that is not there, and loses the end tokens."""
-    if (path := _find(source, SETTINGS_FILE, offline)) is None:
+    if (path := find(source, SETTINGS_FILE, offline)) is None:
         return None
     settings = parse_json(path.read_bytes(), path, None)
     parse_settings(settings, path)
@@ -82,24 +100,30 @@ def refuse_unfit(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         raise ExportError(f"expected a transformers model, a model id or a folder; got {name}")
     _refuse_quantised(model.config)
-    expert_modules(model)
-    if model.config.is_encoder_decoder or not model.can_generate():
-        raise ExportError(f"{name} is not a causal language model; load it with AutoModelForCausalLM")
+    _refuse_other_kinds(model)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ExportError(f"some weights of {name} are not in memory; load it without offloading")
+
+
+def _refuse_other_kinds(model: PreTrainedModel) -> None:
+    expert_modules(model)
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise ExportError(
+            f"{type(model).__name__} is not a causal language model; load it with AutoModelForCausalLM"
+        )
 
 
 def find_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
     """The tokenizer saved with a model, or None if it has none. One that does not load is an error."""
     try:
         with _explained(f"the tokenizer of {source}"):
-            if not any(_find(source, name, offline) for name in _TOKENIZER_FILES):
+            if not any(find(source, name, offline) for name in _TOKENIZER_FILES):
                 return None
             _refuse_unreadable_json(source, _TOKENIZER_FILES, offline)
             _refuse_unreadable_template(source, offline)
             tokenizer = _load_tokenizer(source, trust_remote_code, offline)
             # A multimodal model may keep its template where only its processor looks.
-            if tokenizer.chat_template is None and (path := _find(source, "chat_template.json", offline)):
+            if tokenizer.chat_template is None and (path := find(source, "chat_template.json", offline)):
                 tokenizer.chat_template = read_json(path).get("chat_template")
         # Given no vocabulary, transformers makes a tokenizer of the special tokens alone.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -115,7 +139,7 @@ def find_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
 
 
 def _refuse_unreadable_template(source: str, offline: bool) -> None:
-    if path := _find(source, "chat_template.jinja", offline):
+    if path := find(source, "chat_template.jinja", offline):
         try:
             path.read_text("utf-8")
         except UnicodeDecodeError:
@@ -129,7 +153,7 @@ def _load_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
         )
     except Exception as error:
         # For some models transformers passes over the tokenizer's own code, and fails at something else.
-        settings = _find(source, "tokenizer_config.json", offline)
+        settings = find(source, "tokenizer_config.json", offline)
         if not trust_remote_code and settings and read_json(settings).get("auto_map"):
             raise _needs_trust(f"the tokenizer of {source}") from error
         raise
@@ -141,25 +165,10 @@ def _needs_trust(what: str) -> ExportError:
     )
 
 
-def _find(source: str, name: str, offline: bool) -> Path | None:
-    """A file of a checkpoint. `source` is a folder, a model id, or whatever a loaded model calls itself."""
-    if not source:
-        return None
-    if Path(source).is_dir():
-        return Path(source, name) if os.path.lexists(Path(source, name)) else None
-    if not offline:
-        found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-        return Path(found) if found else None
-    with suppress(ValueError):  # it is no model id either
-        if isinstance(cached := try_to_load_from_cache(source, name), str):
-            return Path(cached)
-    return None
-
-
 def _refuse_unreadable_json(source: str, names: Iterable[str], offline: bool) -> None:
     """transformers' own errors name no file, or no place in it."""
     for name in names:
-        if name.endswith(".json") and (path := _find(source, name, offline)):
+        if name.endswith(".json") and (path := find(source, name, offline)):
             parse_json(data := path.read_bytes(), path, None)
             if json.detect_encoding(data) != "utf-8":
                 raise ExportError(
@@ -177,6 +186,7 @@ def _read_config(source: str, trust_remote_code: bool) -> PreTrainedConfig:
     if path.is_dir():
         _refuse_unreadable_json(source, ["config.json"], offline=True)
     try:
+        _refuse_too_deep(PreTrainedConfig.get_config_dict(source)[0], source)
         config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except OSError as error:
         if path.is_dir():
@@ -185,6 +195,16 @@ def _read_config(source: str, trust_remote_code: bool) -> PreTrainedConfig:
             f"{source} is neither a folder nor a model that can be fetched: {first_line(error)}"
         ) from error
     return config
+
+
+def _refuse_too_deep(settings: dict[str, Any], source: str) -> None:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _refuse_too_deep(value, source)
+        elif _LAYER_COUNT.fullmatch(key) and isinstance(value, int) and value > _MAX_LAYERS:
+            raise ExportError(
+                f"{key} is {value:,} in the config.json of {source}, more than the limit of {_MAX_LAYERS:,}"
+            )
 
 
 def _model_class(config: PreTrainedConfig) -> Any:

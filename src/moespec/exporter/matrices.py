@@ -199,5 +199,8 @@ def _require_equal(how: str, shapes: Sequence[tuple[int, ...]]) -> None:
 
 def _in_common(matrices: Sequence[Matrix]) -> tuple[torch.dtype, Coding | None]:
     coding = matrices[0].coding
-    dtype = reduce(torch.promote_types, {matrix.dtype for matrix in matrices})
+    dtypes = {matrix.dtype for matrix in matrices}
+    if len(dtypes) > 1 and not all(each.is_floating_point and each.itemsize > 1 for each in dtypes):
+        raise ValueError(f"they mix {' and '.join(sorted(map(str, dtypes)))}")
+    dtype = reduce(torch.promote_types, dtypes)
     return dtype, coding if all(matrix.coding == coding for matrix in matrices) else None

@@ -1,9 +1,8 @@
 """`export`: load, trace, store, check, publish."""
 
-import gc
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -29,9 +28,13 @@ from .experts import describe, expert_modules
 from .general import generalise
 from .guards import add_guards
 from .lowering import Lowering
+from .matrices import Matrix
+from .meter import Meter, MeteredFile, Progress, silent
+from .parameters import Weighted
 from .positions import position_limit, short_contexts
 from .quantize import BLOCK_SIZES, Quantizer
 from .readme import readme
+from .room import Room
 from .staging import file_names, has_foreign_readme, staged
 from .storage import Lowered, Storage
 from .tracing import trace
@@ -41,8 +44,6 @@ from .weights import DataFile
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITS = {"int8": 8, "int4": 4}
 _DEFAULT_BLOCK_SIZE = 128
-
-Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,10 @@ def export(
         tokenizer: saved beside the model. By default, the one saved with the model, if any. False for none.
         overwrite: replace an export in `out_dir`.
         trust_remote_code: run Python code that comes with the checkpoint.
-        progress: told what is being done.
+        progress: told what is being done, and during a long stage how far it is, at most once a second.
         verbose: print the report.
     """
-    folder, tell = Path(out_dir), progress or (lambda _: None)
+    folder, tell = Path(out_dir), progress or silent
     stored_as, quantizer = _parse_storage(dtype, quantize, block_size)
     source = os.fspath(model_or_id) if isinstance(model_or_id, str | os.PathLike) else None
     if source and folder.is_dir() and Path(source).is_dir() and folder.samefile(source):
@@ -122,37 +123,38 @@ def export(
 
     with staged(folder, overwrite) as stage, torch.no_grad():
         tell("Loading the model")
+        room = Room(folder, stored_as, quantizer.bits if quantizer else None)
         with noted(notes):
-            model, tokenizer = _load(
-                model_or_id if source is None else source, tokenizer, trust_remote_code, notes
+            weighted, tokenizer = _load(
+                model_or_id if source is None else source, tokenizer, trust_remote_code, notes, room, tell
             )
+            model = weighted.model
             settings = parse_settings(model.generation_config.to_dict(), "the model's generation_config")
             _write_companions(model, tokenizer, stage, notes)
         if settings.unsupported:
             notes.append(f"`moespec generate` does not apply the model's {', '.join(settings.unsupported)}.")
 
-        storage = Storage(stored_as or _own_dtype(model), quantizer)
+        experts = _expert_matrices(weighted)
+        room.require(room.planned_bytes(experts))
+        storage = Storage(stored_as or _own_dtype(experts), quantizer)
         with quiet():
-            graphs = _write_graph(model, stage, storage, fuse, genai, tell)
+            graphs = _write_graph(weighted, stage, storage, fuse, genai, room, tell)
             manifest = _describe(model, tokenizer, storage, graphs.in_place_states)
             if graphs.genai_cache:
                 pad_token = model.generation_config.pad_token_id
                 genai_files.write_files(stage, manifest, graphs.genai_cache, settings, pad_token)
-            tell("Running the torch model")
-            sample = selfcheck.draw_sample(Twin(model), graphs.lowered.roundings, manifest)
-        # Let go of a model loaded here before onnxruntime maps the export.
-        del model
-        gc.collect()
-        tell("Checking the export against it")
-        result = selfcheck.check(stage, manifest, sample)
+            sample = selfcheck.draw_sample(Twin(weighted), graphs.lowered.roundings, manifest, tell)
+        result = selfcheck.check(stage, manifest, sample, tell)
 
-        tell("Taking digests")
         if has_foreign_readme(folder):
             notes.append(f"Kept your {README_FILE} in place of ours, which says how to load the kernels.")
         else:
             text = readme(manifest, library, (stage / "tokenizer.json").is_file())
             (stage / README_FILE).write_text(text, "utf-8")
-        digests = {name: digest(stage / name) for name in file_names(stage)}
+        meter = Meter(
+            tell, "Taking digests", sum((stage / name).stat().st_size for name in file_names(stage))
+        )
+        digests = {name: digest(stage / name, meter.advance) for name in file_names(stage)}
         manifest = replace(manifest, files=list(digests), digests=digests)
         write_manifest(stage, manifest)
 
@@ -190,25 +192,34 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _own_dtype(model: PreTrainedModel) -> torch.dtype:
-    experts = next(iter(expert_modules(model).values()))
-    return _DTYPES.get(_dtype_name(experts.down_proj.dtype), torch.float32)
+def _own_dtype(experts: list[Matrix]) -> torch.dtype:
+    """The narrowest type that holds them all."""
+    dtype, *others = {stack.dtype for stack in experts} or {torch.float32}
+    return dtype if dtype in _DTYPES.values() and not others else torch.float32
 
 
-def _load(model: Any, tokenizer: Any, trust_remote_code: bool, notes: list[str]) -> tuple[Any, Any]:
+def _expert_matrices(weighted: Weighted) -> list[Matrix]:
+    within = tuple(f"{name}." for name in expert_modules(weighted.model))
+    return [each for name, each in weighted.matrices.items() if name.startswith(within) and each.ndim == 3]
+
+
+def _load(
+    model: Any, tokenizer: Any, trust_remote_code: bool, notes: list[str], room: Room, tell: Progress
+) -> tuple[Weighted, Any]:
     """The model and its tokenizer. The small files come first, so that a fault in one costs no download."""
     if isinstance(model, str):
-        source, config = model, loading.load_config(model, trust_remote_code)
+        source, outline = model, loading.load_outline(model, trust_remote_code)
     else:
         loading.refuse_unfit(model)
-        source, config = model.name_or_path, None
+        source, outline = model.name_or_path, None
         loading.read_generation_settings(source, offline=True)
     if tokenizer is None:
-        tokenizer = loading.find_tokenizer(source, trust_remote_code, offline=config is None)
-    if config is not None:
-        model = loading.load_model(source, config, trust_remote_code, notes)
-        loading.refuse_unfit(model)
-    return model, None if tokenizer is False else tokenizer
+        tokenizer = loading.find_tokenizer(source, trust_remote_code, offline=outline is None)
+    tokenizer = None if tokenizer is False else tokenizer
+    if outline is None:
+        return Weighted.of_loaded(model), tokenizer
+    before_download = partial(room.require_for_download, _expert_matrices(Weighted.of_loaded(outline)))
+    return loading.load_weights(source, outline, before_download, notes, tell), tokenizer
 
 
 def _write_companions(model: Any, tokenizer: Any, stage: Path, notes: list[str]) -> None:
@@ -226,18 +237,20 @@ def _write_companions(model: Any, tokenizer: Any, stage: Path, notes: list[str])
 
 
 def _write_graph(
-    model: PreTrainedModel, stage: Path, storage: Storage, fuse: bool, genai: bool, tell: Progress
+    weighted: Weighted, stage: Path, storage: Storage, fuse: bool, genai: bool, room: Room, tell: Progress
 ) -> _Graphs:
-    twin = Twin(model)
+    model, twin = weighted.model, Twin(weighted)
     with twin.with_weights():
         layers = {name: describe(module) for name, module in expert_modules(twin.model).items()}
     tell("Tracing the model")
     graph, matrices = trace(twin, fuse)
-    with (stage / DATA_FILE).open("wb") as file:
+    planned = room.planned_bytes(_expert_matrices(weighted), map(twin.matrix, matrices.values()))
+    room.require(planned)
+    with MeteredFile(stage / DATA_FILE, Meter(tell, "Writing weights", planned)) as file:
         data = DataFile(file)
-        lowering = Lowering(graph, matrices, twin, layers, storage, data)
-        lowered = lowering.run(lambda done, total: tell(f"Writing weights: {done} of {total} expert layers"))
+        lowered = Lowering(graph, matrices, twin, layers, storage, data).run(lambda *_: None)
         saving.tidy(graph, data)
+    tell("Saving the graph")
     in_place_states, genai_cache = fusions.in_place_states(graph.graph), None
     add_guards(graph.graph, position_limit(model), short_contexts(model))
     if genai:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +19,9 @@ from moespec.spec.tensors import Array
 from . import genai
 from .builder import Builder
 from .errors import ExportError, first_line
+from .experts import expert_modules
+from .matrices import Matrix
+from .meter import Meter, Progress, silent
 from .ties import Margins
 from .twin import Rounding, Twin
 
@@ -25,6 +29,8 @@ from .twin import Rounding, Twin
 _STEPS = (11, 1, 3, 1)
 _PADDING = (0, 0, 4, 9)
 _SPANS = [slice(*ends) for ends in pairwise([0, *accumulate(_STEPS)])]
+_GENAI_SPANS = _SPANS[:2]
+_UNROUNDED_FILE = "unrounded.onnx"
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,9 @@ class Check:
     notes: list[str]
 
 
-def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], manifest: Manifest) -> Sample:
+def draw_sample(
+    twin: Twin, stored: Mapping[str, Rounding | Matrix], manifest: Manifest, tell: Progress = silent
+) -> Sample:
     ids = np.random.default_rng(0).integers(manifest.vocab_size, size=(len(_PADDING), sum(_STEPS)))
     mask = (np.arange(sum(_STEPS)) >= np.array(_PADDING)[:, None]).astype(np.int64)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": np.maximum(mask.cumsum(1) - 1, 0)}
@@ -77,7 +85,12 @@ def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], manifest: Manifes
         # The angles then depend on how long each row is at each step.
         passes = [(slice(row, row + 1), span) for row in range(len(ids)) for span in _SPANS]
 
-    def run(rounded: Mapping[str, Rounding]) -> tuple[Array, Array]:
+    layers = expert_modules(twin.model).values()
+    meter = Meter(tell, "Running the torch model", len(layers) * len(passes) * (2 if stored else 1), False)
+    for layer in layers:
+        layer.register_forward_hook(lambda *_: meter.advance())
+
+    def run(rounded: Mapping[str, Rounding | Matrix]) -> tuple[Array, Array]:
         results: tuple[list[Array], list[Array]] = [], []
         for rows, span in passes:
             tensors = {name: torch.tensor(array[rows, : span.stop]) for name, array in inputs.items()}
@@ -91,46 +104,64 @@ def draw_sample(twin: Twin, roundings: Mapping[str, Rounding], manifest: Manifes
     original = run({})
     if np.isnan(original[0][mask == 1]).any():
         raise ExportError("the torch model itself gives NaN logits")
-    return Sample(ids, mask, original[0], *(run(roundings) if roundings else original))
+    return Sample(ids, mask, original[0], *(run(stored) if stored else original))
 
 
-def check(folder: Path, manifest: Manifest, sample: Sample) -> Check:
-    logits = _run(folder / MODEL_FILE, manifest, sample)
-    bound = _FLOAT if manifest.quantize is None else _QUANTISED
-    error, notes = _judge(logits, sample, bound)
-    if manifest.quantize is not None:
-        # Rounded activations would hide a small fault, so the graph is also run without them.
-        model, path = ir.load(folder / MODEL_FILE), folder / "unrounded.onnx"
-        _leave_activations_unrounded(model)
-        ir.save(model, path)
-        error, more = _judge(_run(path, manifest, sample, optimise=False), sample, _FLOAT)
-        notes += more
-        path.unlink()
-    if (folder / genai.MODEL_FILE).exists():
-        _check_genai_graph(folder / genai.MODEL_FILE, manifest, sample, logits)
+def check(folder: Path, manifest: Manifest, sample: Sample, tell: Progress = silent) -> Check:
+    rounds, has_genai = _write_unrounded(folder), (folder / genai.MODEL_FILE).exists()
+    steps = len(_SPANS) * (1 + rounds) + len(_GENAI_SPANS) * has_genai
+    run = partial(_run, Meter(tell, "Checking the export against it", steps, in_bytes=False))
+    try:
+        logits = run(folder / MODEL_FILE, manifest, sample)
+        bound = _QUANTISED if rounds else _FLOAT
+        error, notes = _judge(logits, sample, bound)
+        if rounds:
+            error, more = _judge(
+                run(folder / _UNROUNDED_FILE, manifest, sample, optimise=False), sample, _FLOAT
+            )
+            notes += more
+    finally:
+        (folder / _UNROUNDED_FILE).unlink(missing_ok=True)
+    if has_genai:
+        _check_genai_graph(run, folder / genai.MODEL_FILE, manifest, sample, logits, rounds)
     rows = zip(_relative_errors(logits, sample.original), sample.mask == 1, strict=True)
     return Check(error, max(float(bound.summarise(errors[real])) for errors, real in rows), notes)
 
 
-def _check_genai_graph(path: Path, manifest: Manifest, sample: Sample, logits: Array) -> None:
+def _check_genai_graph(
+    run: Callable[..., Array], path: Path, manifest: Manifest, sample: Sample, logits: Array, rounds: bool
+) -> None:
     """It has the same arithmetic as `model.onnx`, which gave `logits`. genai pads a prompt on the right."""
     prompt, ids, mask = _STEPS[0], sample.ids.copy(), sample.mask.copy()
     for row, padding in enumerate(_PADDING):
         for array in (ids, mask):
             array[row, :prompt] = np.roll(array[row, :prompt], -padding)
-    got = _run(path, replace(manifest, in_place_states=[]), replace(sample, ids=ids, mask=mask), _SPANS[:2])
+    got = run(path, replace(manifest, in_place_states=[]), replace(sample, ids=ids, mask=mask), _GENAI_SPANS)
     error = _relative_errors(got, logits[:, prompt - 1 : prompt + 1]).max()
-    if not error <= (_QUANTISED_HEAD_TOLERANCE if manifest.quantize else _FLOAT.tolerance):
+    if not error <= (_QUANTISED_HEAD_TOLERANCE if rounds else _FLOAT.tolerance):
         raise ExportError(
             f"the graph for onnxruntime-genai disagrees with {MODEL_FILE}: relative error {error:.1e} in the "
             "logits; --no-genai (genai=False) exports without it"
         )
 
 
+def _write_unrounded(folder: Path) -> bool:
+    """Rounded activations would hide a small fault, so a graph that has any is also run without them."""
+    model = ir.load(folder / MODEL_FILE)
+    if rounds := any(map(_rounds_activations, model.graph)):
+        _leave_activations_unrounded(model)
+        ir.save(model, folder / _UNROUNDED_FILE)
+    return rounds
+
+
+def _rounds_activations(node: ir.Node) -> bool:
+    return node.op_type == "MatMulIntegerToFloat" or "accuracy_level" in node.attributes
+
+
 def _leave_activations_unrounded(model: ir.Model) -> None:
     """Make onnxruntime's quantised products compute in float32, with the same weights."""
     op = Builder(model.graph, prefix="unrounded")
-    for node in list(model.graph):
+    for node in list(filter(_rounds_activations, model.graph)):
         if node.op_type == "MatMulNBits":
             del node.attributes["accuracy_level"]
         elif node.op_type == "MatMulIntegerToFloat":
@@ -176,7 +207,12 @@ def _refuse(error: float, bound: _Bound) -> NoReturn:
 
 
 def _run(
-    path: Path, manifest: Manifest, sample: Sample, spans: Sequence[slice] = _SPANS, optimise: bool = True
+    meter: Meter,
+    path: Path,
+    manifest: Manifest,
+    sample: Sample,
+    spans: Sequence[slice] = _SPANS,
+    optimise: bool = True,
 ) -> Array:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -192,7 +228,11 @@ def _run(
         decoder = Decoder(
             session, manifest.in_place_states, len(sample.ids), manifest=manifest, close_gaps=False
         )
-        return np.hstack([decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0) for new in spans])
+        logits = []
+        for new in spans:
+            logits.append(decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0))
+            meter.advance()
+        return np.hstack(logits)
     except Exception as error:  # onnxruntime's errors have no common base
         raise ExportError(f"the exported graph does not run: {first_line(error)}") from error
 

@@ -1,21 +1,25 @@
 """A float32 copy of a model that leaves the matrices where they are.
 
 Everything the exporter does to a model, it does to a twin. So the caller's model is never touched,
-and only the matrix in use is ever converted.
+and only the matrix in use is ever read.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .matrices import InMemory, Matrix
+from .matrices import ALL, InMemory, Matrix
+from .parameters import Weighted
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
+Lookup = Callable[[Any], Matrix | None]
 
 _aten = torch.ops.aten
 
@@ -23,19 +27,19 @@ _aten = torch.ops.aten
 class Twin:
     """`model` has the original's modules and vectors. Its matrices are placeholders, never read."""
 
-    def __init__(self, original: PreTrainedModel) -> None:
-        self._originals = dict(original.named_parameters())
+    def __init__(self, original: Weighted) -> None:
+        self._matrices = original.matrices
         self._names: dict[int, str] = {}
-        copies: dict[int, Any] = {id(buffer): _widen(buffer).clone() for buffer in original.buffers()}
-        for name, parameter in self._originals.items():
-            if parameter.is_floating_point() and sum(size > 1 for size in parameter.shape) >= 2:
-                # Untouched memory costs only address space.
-                data = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
+        copies: dict[int, Any] = {id(buffer): _widen(buffer).clone() for buffer in original.model.buffers()}
+        for name, parameter in original.model.named_parameters():
+            if name in self._matrices:
+                # One element, whose address tells the placeholders apart.
+                data = torch.zeros((), dtype=torch.float32, device="cpu").expand(parameter.shape)
                 self._names[data.data_ptr()] = name
             else:
                 data = _widen(parameter).clone()
             copies[id(parameter)] = torch.nn.Parameter(data, requires_grad=False)
-        self.model: PreTrainedModel = copy.deepcopy(original, copies).eval()
+        self.model: PreTrainedModel = copy.deepcopy(original.model, copies).eval()
         for module in self.model.modules():
             if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
                 _ask_for_plain_forward(config)
@@ -45,23 +49,35 @@ class Twin:
         return self._names.get(tensor.data_ptr())
 
     def matrix(self, name: str) -> Matrix:
-        return InMemory(self._originals[name])
+        return self._matrices[name]
 
     def matrix_of(self, tensor: torch.Tensor) -> Matrix:
         """The values of any parameter of the twin, whether or not it is a placeholder."""
         name = self.name_of(tensor)
         return InMemory(tensor) if name is None else self.matrix(name)
 
-    def original(self, name: str) -> torch.Tensor:
-        return self._originals[name].detach()
+    @contextmanager
+    def with_weights(self, stored: Mapping[str, Rounding | Matrix] | None = None) -> Iterator[None]:
+        """A context in which the twin computes, with other values for the matrices in `stored`."""
 
-    def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        name = self.name_of(tensor)
-        return tensor if name is None else self.original(name)
+        def lookup(tensor: Any) -> Matrix | None:
+            name = self.name_of(tensor) if isinstance(tensor, torch.Tensor) else None
+            if name is None:
+                return None
+            other = (stored or {}).get(name, self.matrix(name))
+            return other if isinstance(other, Matrix) else _Rounded(self.matrix(name), other)
 
-    def with_weights(self, roundings: Mapping[str, Rounding | Matrix] | None = None) -> TorchDispatchMode:
-        """A context in which the twin computes, with the named matrices rounded as given."""
-        return _RealWeights(self, roundings or {})
+        with _LinearInRuns(lookup), _RealWeights(lookup):
+            yield
+
+
+class _Rounded(Matrix):
+    def __init__(self, matrix: Matrix, rounding: Rounding) -> None:
+        super().__init__(matrix.shape, torch.float32)
+        self._matrix, self._rounding = matrix, rounding
+
+    def read(self, rows: slice = ALL) -> torch.Tensor:
+        return self._rounding(self._matrix.read(rows).float())
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,39 +92,44 @@ def _ask_for_plain_forward(config: PreTrainedConfig) -> None:
             setattr(config, switch, False)
 
 
+class _LinearInRuns(TorchFunctionMode):
+    """An output head takes gigabytes in float32, so a linear layer is read a few rows at a time."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and len(args) == 3:
+            x, weight, bias = args
+            with _disable_current_modes():
+                if (matrix := self._lookup(weight)) is not None:
+                    product = torch.cat([func(x, rows.float()) for rows in matrix.runs()], dim=-1)
+                    return product if bias is None else product + bias
+        return func(*args, **(kwargs or {}))
+
+
 class _RealWeights(TorchDispatchMode):
     """Puts the real matrix in place of each placeholder, for one operation."""
 
-    def __init__(self, twin: Twin, roundings: Mapping[str, Rounding | Matrix]) -> None:
+    def __init__(self, lookup: Lookup) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._twin, self._roundings = twin, roundings
+        self._lookup = lookup
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.topk.default:
             return _stable_topk(*args, **(kwargs or {}))
-        picks_rows = func is _aten.embedding.default or (func is _aten.select.int and args[1] == 0)
-        if picks_rows and (name := self._twin.name_of(args[0])):
-            # One expert, or a few embeddings: convert those alone.
-            stored = self._roundings.get(name)
-            if isinstance(stored, Matrix):
-                if func is _aten.select.int:
-                    return stored[args[2]].read().float()
-                return func(stored.read().float(), *args[1:])
-            source = self._twin.original(name)
-            rest = tree_map_only(torch.Tensor, lambda index: index.to(source.device), args[1:])
-            return self._convert(name, func(source, *rest))
+        # One expert, or a few embeddings: read those alone.
+        if func is _aten.select.int and args[1] == 0 and (stack := self._lookup(args[0])) is not None:
+            return stack[args[2]].read().float()
+        if func is _aten.embedding.default and (table := self._lookup(args[0])) is not None:
+            ids, places = args[1].unique(return_inverse=True)
+            return torch.cat([table.read(slice(row, row + 1)).float() for row in ids.tolist()])[places]
         args, kwargs = tree_map_only(torch.Tensor, self._resolve, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _resolve(self, tensor: torch.Tensor) -> torch.Tensor:
-        name = self._twin.name_of(tensor)
-        return tensor if name is None else self._convert(name, self._twin.original(name))
-
-    def _convert(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        values = _widen(values)
-        if isinstance(stored := self._roundings.get(name), Matrix):
-            return stored.read().float()
-        return stored(values) if stored else values
+        matrix = self._lookup(tensor)
+        return tensor if matrix is None else matrix.read().float().contiguous()
 
 
 def _stable_topk(

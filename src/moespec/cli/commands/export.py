@@ -2,7 +2,6 @@
 
 import sys
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -48,6 +47,8 @@ def command(
     """Export a Mixture-of-Experts language model to ONNX, and check it against torch."""
     from rich.console import Console
 
+    from moespec.cli.progress import StageLog
+
     console = Console(file=sys.stderr)
     with console.status("Importing torch") as status:
         from moespec.exporter import export
@@ -63,7 +64,7 @@ def command(
             tokenizer=None if tokenizer else False,
             overwrite=overwrite,
             trust_remote_code=trust_remote_code,
-            progress=status.update if console.is_interactive else partial(print, file=sys.stderr),
+            progress=status.update if console.is_interactive else StageLog(),
             verbose=False,
         )
     print(plain_text(str(report)))

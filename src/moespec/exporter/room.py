@@ -1,0 +1,75 @@
+"""Whether the disk has room for an export, and for its download."""
+
+import math
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .errors import ExportError
+from .matrices import Matrix
+from .meter import amount
+
+# A float32 scale for 128 weights.
+_SCALE_BITS = 0.25
+
+
+@dataclass(frozen=True)
+class Room:
+    """For an export to `folder`, with the `dtype` or the `bits` that the user asked for."""
+
+    folder: Path
+    dtype: torch.dtype | None = None
+    bits: int | None = None
+
+    def planned_bytes(self, experts: Iterable[Matrix], others: Iterable[Matrix] = ()) -> int:
+        """About what these matrices will take."""
+        bits = sum(math.prod(stack.shape) * self._expert_bits(stack) for stack in experts)
+        bits += sum(math.prod(matrix.shape) * self._other_bits(matrix) for matrix in others)
+        return round(bits / 8)
+
+    def require(self, planned: int) -> None:
+        _require("the export", self.folder, planned)
+
+    def require_for_download(self, outlines: Sequence[Matrix], download: int, cache: Path) -> None:
+        """`outlines` are the experts as the configuration has them, whose stored format is not yet known."""
+        planned = self.planned_bytes(outlines)
+        if not (self.bits or self.dtype):
+            planned = min(planned, download)
+        if _existing(cache).stat().st_dev == _existing(self.folder).stat().st_dev:
+            _require("the export with its download", self.folder, planned + download)
+        else:
+            _require("the download", cache, download)
+            self.require(planned)
+
+    def _expert_bits(self, stack: Matrix) -> float:
+        if self.bits:
+            return self.bits + _SCALE_BITS
+        if stack.coding and not self.dtype:
+            return _coded_bits(stack)
+        return 8 * min((self.dtype or stack.dtype).itemsize, 4)
+
+    def _other_bits(self, matrix: Matrix) -> float:
+        return 8 if self.bits else _coded_bits(matrix) if matrix.coding else 32
+
+
+def _require(what: str, place: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(_existing(place)).free) < needed:
+        raise ExportError(
+            f"{what} needs about {amount(needed)}, and the disk of {place} has {amount(free)} free"
+        )
+
+
+def _coded_bits(matrix: Matrix) -> float:
+    assert matrix.coding is not None
+    attrs, (rows, columns) = matrix.coding.attrs, matrix.shape[-2:]
+    block = (attrs.get("block_rows", 1) or rows) * (attrs.get("block_size") or columns)
+    return int(attrs["bits"]) + 8 * (matrix.coding.scale_dtype.itemsize + matrix.coding.has_zeros) / int(
+        block
+    )
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
