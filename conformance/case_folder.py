@@ -1,6 +1,7 @@
 """The road by files: cases in ONNX's test-data layout, and judging the outputs that a vendor wrote."""
 
 import filecmp
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from moespec.documents import MAX_TYPED_BYTES, dump_json, read_json
 from moespec.errors import FormatError, MoespecError
@@ -27,6 +28,7 @@ from .certificate.writer import writing_certificate
 from .checks import check
 from .claims import Claims
 from .execution import BackendCall, Outcome, combine
+from .plain_index import BEGINNINGS, PLAIN_INDEX, entry, plain_files
 from .problem import Problem
 from .results import CaseResult, Result
 from .selection import Selection
@@ -37,6 +39,7 @@ REFUSED = "refused.txt"
 _MODEL = "model.onnx"
 _DATA = "test_data_set_0"
 _GOLDEN = "golden"
+_MAX_AXES = 64
 # How our files begin. A model's first fields are its IR version and its producer.
 _OUR_INDEX = rb'\s*\{\s*"format":\s*"moespec-cases"'
 _OUR_MODEL = rb"(?s)\x08.\x12\x07moespec"
@@ -60,12 +63,15 @@ def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = 
         raise MoespecError("none of the selected cases is inside the claims")
     make_folder(out)
     refuse_foreign(inside(out, INDEX), _OUR_INDEX)
-    current = {entry["id"] for entry in _index_in(out, 2).get("cases", ())}
+    for name, beginning in BEGINNINGS.items():
+        refuse_foreign(inside(out, name), beginning)
+    current = {each["id"] for each in _index_in(out, 2).get("cases", ())}
     earlier = [path for case in claimed for path in _earlier_files(out, case, is_current=case.id in current)]
     # Should this be interrupted, an earlier index must not vouch for a mixture of two runs' files.
-    for path in (out / INDEX, *earlier):
+    for path in (out / INDEX, out / PLAIN_INDEX, *earlier):
         path.unlink(missing_ok=True)
     entries = []
+    lines: list[str] = []
     for case in track(claimed):
         problem = Problem.of(case)
         golden = [{}] * case.ranks if case.breaks else reference(case.op, problem.inputs, case.attrs)
@@ -73,16 +79,15 @@ def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = 
             folder = _rank_folder(case, rank)
             model = make_model(case.op, inputs, case.attrs)
             write_bytes(inside(out, f"{folder}/{_MODEL}"), [model.SerializeToString()])
-            for prefix, values, tensors in (
-                (f"{_GOLDEN}/output", model.graph.output, outputs),
-                (f"{_DATA}/input", model.graph.input, inputs),
-            ):
-                for number, value in enumerate(values if tensors else ()):
-                    tensor = numpy_helper.from_array(tensors[value.name], value.name)
-                    write_bytes(inside(out, f"{folder}/{prefix}_{number}.pb"), [tensor.SerializeToString()])
+            takes, gives = ([each.name for each in side] for side in (model.graph.input, model.graph.output))
+            _write_tensors(out, f"{folder}/{_GOLDEN}/output", gives if outputs else [], outputs)
+            sizes = _write_tensors(out, f"{folder}/{_DATA}/input", takes, inputs)
+            lines += entry(case, rank, claims.opset, inputs, sizes, gives)
         entries.append(
             {"id": case.id, "ranks": case.ranks, "must_refuse": bool(case.breaks), "inputs": problem.digest}
         )
+    for name, data in plain_files(lines).items():
+        write_bytes(inside(out, name), [data])
     index = {"selection": selection.to_json(), "backend": claims.to_json()}
     write_bytes(inside(out, INDEX), [dump_json("cases", {**index, "cases": entries})])
     return len(entries)
@@ -113,7 +118,7 @@ def judge_files(
         waivers=list(waivers),
     )
     cases, results = selection.cases(claims), []
-    written = {entry["id"]: entry["inputs"] for entry in index["cases"]}
+    written = {each["id"]: each["inputs"] for each in index["cases"]}
     with writing_certificate(out) as writer:
         for case in track(cases):
             if exclusion := claims.excludes(case):
@@ -130,6 +135,16 @@ def judge_files(
         copied = _copied(cases_folder, index["version"], outputs_folder, passed)
         report = replace(report, copied=copied).with_results(cases, results)
         return report, writer.finish(report)
+
+
+def _write_tensors(out: Path, prefix: str, names: Sequence[str], tensors: Tensors) -> dict[str, int]:
+    """Returns the size of each one's file."""
+    sizes = {}
+    for number, name in enumerate(names):
+        data = numpy_helper.from_array(tensors[name], name).SerializeToString()
+        write_bytes(inside(out, f"{prefix}_{number}.pb"), [data])
+        sizes[name] = len(data)
+    return sizes
 
 
 def _index_in(folder: Path, version: int) -> dict[str, Any]:
@@ -209,6 +224,11 @@ class _StoredRun:
         folder = f"{_rank_folder(self._case, rank)}/{_DATA}"
         try:
             if (refusal := inside(self._root, f"{folder}/{REFUSED}")).exists():
+                if output := min(refusal.parent.glob("output_*.pb"), default=None):
+                    both = f"there are both {output.name} and {REFUSED}, and one may be from an earlier run"
+                    return Outcome(
+                        trouble="unavailable", message=shorten(f"{both}; write to an empty folder")
+                    )
                 text = read_bytes(refusal, MAX_TYPED_BYTES)[:MAX_MESSAGE].decode(
                     "utf-8-sig", errors="replace"
                 )
@@ -244,11 +264,27 @@ def _read_tensor(path: Path, limit: int) -> Array:
             raise ValueError("its data lies in another file")
         if any(size < 0 for size in tensor.dims):
             raise ValueError("it has a negative size")
+        _check_length(tensor)
         array: Array = numpy_helper.to_array(tensor)
-    except (DecodeError, ValueError, TypeError, KeyError, OverflowError, MemoryError) as error:
+    except DecodeError:
+        flaw = f"its {len(data):,} bytes are cut short, run on past the tensor, or are something else"
+        raise FormatError(f"{path.name} is not an ONNX tensor that can be read: {flaw}") from None
+    except (ValueError, TypeError, KeyError, OverflowError, MemoryError) as error:
         raise FormatError(f"{path.name} is not an ONNX tensor that can be read: {error}") from None
     if not can_encode(array):
         raise FormatError(f"{path.name} has dtype {array.dtype}, which no operator uses")
     if array.nbytes > limit:
         raise FormatError(f"{path.name} is far too large: {list(array.shape)}")
     return array
+
+
+def _check_length(tensor: onnx.TensorProto) -> None:
+    if not tensor.data_type:
+        raise ValueError("it has no dtype, as in a file that is empty or cut short")
+    if any(field.name.endswith("_data") and field.name != "raw_data" for field, _ in tensor.ListFields()):
+        return
+    dtype, found = helper.tensor_dtype_to_np_dtype(tensor.data_type), len(tensor.raw_data)
+    if len(tensor.dims) > _MAX_AXES:
+        raise ValueError(f"it has {len(tensor.dims):,} axes")
+    if found != (needed := math.prod(tensor.dims) * dtype.itemsize):
+        raise ValueError(f"it has {found:,} bytes of data, and {dtype} {list(tensor.dims)} needs {needed:,}")

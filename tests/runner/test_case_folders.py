@@ -1,6 +1,7 @@
 """The road by files."""
 
 import json
+import os
 import shutil
 
 import onnx
@@ -120,7 +121,11 @@ def linked(path):
         (boastful, "not an ONNX tensor"),
         (linked, "symbolic link"),
         (lambda path: path.write_bytes(b"junk"), "not an ONNX tensor"),
-        (lambda path: path.write_bytes(b""), "not an ONNX tensor"),
+        (lambda path: path.write_bytes(b""), "empty or cut short"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short"),
+        (lambda path: path.write_bytes(path.read_bytes() + b"\0"), "run on past the tensor"),
+        (lambda path: path.write_bytes(path.read_bytes() * 2), "bytes of data, and float32"),
+        (lambda path: os.truncate(path, 1 << 30), "more than its limit"),
     ],
 )
 def test_a_bad_file_fails_its_own_case(cases, outputs, damage, words):
@@ -148,6 +153,24 @@ def test_claims_choose_the_cases_and_a_refusal_is_a_file(tmp_path):
     status, report = judge(cases, outputs)
     assert (status, report["summary"]["certifies"]) == (0, True)
     assert {case["dtype"] for case in with_status(report, "passed")} == {"float32"}
+
+
+def test_a_refusal_beside_an_output_is_no_pass(tmp_path):
+    claims = {"name": "mine", "supports": {"Combine": ["float32"]}, "refuses_invalid": True}
+    (tmp_path / "claims.json").write_text(json.dumps(claims))
+    cases = tmp_path / "cases"
+    moespec(
+        "cases", "--out", cases, "--claims", tmp_path / "claims.json", "--tier", "quick", "--op", "Combine"
+    )
+    outputs = shutil.copytree(cases, tmp_path / "outputs")
+    for data in outputs.rglob("test_data_set_0"):
+        shutil.copy(data / "input_0.pb", data / "output_0.pb")
+        (data / "refused.txt").write_text("of an earlier run")
+    _, report = judge(cases, outputs)
+    assert {case["status"] for case in report["cases"]} == {"not_run", "outside"}
+    assert all(
+        "both output_0.pb and refused.txt" in case["message"] for case in with_status(report, "not_run")
+    )
 
 
 def as_version_1(cases):
@@ -193,7 +216,15 @@ def test_copied_goldens_of_version_1_do_not_certify(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["cases.json", "ID/model.onnx", "ID/test_data_set_0/input_0.pb", "ID/golden/output_0.pb"]
+    "name",
+    [
+        "cases.json",
+        "cases.txt",
+        "moespec_case.h",
+        "ID/model.onnx",
+        "ID/test_data_set_0/input_0.pb",
+        "ID/golden/output_0.pb",
+    ],
 )
 def test_writing_cases_replaces_no_file_of_the_users(tmp_path, name):
     words = ("cases", "--tier", "quick", "--op", "RandomRouting")

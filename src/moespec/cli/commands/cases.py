@@ -27,6 +27,7 @@ def command(
     """List the cases, or write them in ONNX's test-data layout for a kernel that has no Python adapter."""
     from moespec.cli.progress import tracked
     from moespec.conformance.case_folder import read_claims, write_cases
+    from moespec.conformance.plain_index import HEADER
 
     selection, claims = options.select(tier, seed, op, case, shard), read_claims(claims_file)
     if out is None:
@@ -37,3 +38,4 @@ def command(
     count = write_cases(selection, claims, out, partial(tracked, "writing"))
     print(plain_text(f"Wrote {count:,} cases to {out}."))
     print("Write your outputs to the same paths in another folder, and give both folders to `moespec judge`.")
+    print(plain_text(f"In C or C++, {out / HEADER} reads the cases and writes the outputs."))
