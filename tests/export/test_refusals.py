@@ -52,11 +52,6 @@ def test_what_is_not_a_language_model(tmp_path):
     refused(tmp_path, tmp_path, "has no config.json")
 
 
-def test_a_quantised_checkpoint(checkpoint, tmp_path):
-    folder = edited(checkpoint, tmp_path, quantization_config={"quant_method": "mxfp4"})
-    refused(folder, tmp_path, r"already quantised \(mxfp4\)")
-
-
 def test_a_damaged_checkpoint(checkpoint, tmp_path):
     folder = edited(checkpoint, tmp_path, num_hidden_layers=2)
     refused(folder, tmp_path, "lacks .* of its weights")
@@ -209,6 +204,7 @@ def test_remote_code_is_not_run(checkpoint, tmp_path):
     ("options", "match"),
     [
         ({"dtype": "float64"}, "dtype must be"),
+        ({"activations": "fp8"}, "activations must be"),
         ({"quantize": "int3"}, "quantize must be"),
         ({"quantize": "int8", "block_size": 48}, "block size must be"),
         ({"block_size": 32}, "only when quantising"),

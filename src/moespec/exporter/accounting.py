@@ -1,7 +1,7 @@
 """Holding a checkpoint's weights against those that its configuration calls for."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 from transformers import PreTrainedModel
@@ -60,6 +60,12 @@ def account(
     return [
         f"Left out the weights of {kind}: {len(names)}, such as {names[0]}." for kind, names in extras.items()
     ]
+
+
+def extras_among(names: Iterable[str]) -> Callable[[str], bool]:
+    """Tells whether a name belongs to a part that reading text never uses."""
+    layers = tuple(match[1] for name in names if (match := _PREDICTING_LAYER.match(name)))
+    return lambda name: name.startswith(layers) or any(each.search(name) for each in _EXTRAS.values())
 
 
 def _matches(name: str, patterns: Iterable[str] | None) -> bool:

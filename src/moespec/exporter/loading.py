@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,18 @@ from transformers import (
 )
 from transformers.initialization import meta_device_safe_creation_ops, no_tie_weights
 
+from moespec.checkpoint_formats import CONFIG_KEYS
 from moespec.documents import parse_json, read_json
 from moespec.errors import MoespecError
 from moespec.generation.settings import parse_settings
 from moespec.runtime.folder import SETTINGS_FILE
+from .accounting import extras_among
 from .errors import ExportError, first_line
 from .experts import expert_modules
 from .fetching import BeforeDownload, fetch_tensors, find
 from .meter import Progress
 from .parameters import Weighted, bind
+from .quantized import Quantization, logical, read_quantization
 
 # A checkpoint with any of these has a tokenizer.
 _TOKENIZER_FILES = (
@@ -50,7 +54,8 @@ def load_outline(source: str, trust_remote_code: bool) -> PreTrainedModel:
     """The model without weights. Whatever its configuration can tell is told before any are fetched."""
     with _explained(source):
         config = _read_config(source, trust_remote_code)
-        _refuse_quantised(config)
+        # The model is built as if it were in floats, and the export's config.json says nothing else.
+        _forget_quantization(config)
         if find(source, "adapter_config.json", offline=False):
             raise ExportError(f"{source} has an adapter; merge it into the model, and save that")
         outline = _build(config, trust_remote_code)
@@ -59,13 +64,38 @@ def load_outline(source: str, trust_remote_code: bool) -> PreTrainedModel:
     return outline
 
 
+def load_quantization(source: str) -> Quantization | None:
+    with _explained(source):
+        config = PreTrainedConfig.get_config_dict(source)[0]
+        return read_quantization(source, config, lambda name: find(source, name, offline=False))
+
+
 def load_weights(
-    source: str, outline: PreTrainedModel, before: BeforeDownload, notes: list[str], tell: Progress
+    source: str,
+    outline: PreTrainedModel,
+    quantization: Quantization | None,
+    before: BeforeDownload,
+    notes: list[str],
+    tell: Progress,
 ) -> Weighted:
     """No matrix is read."""
     with _explained(source):
-        tensors = fetch_tensors(source, getattr(outline.config, "transformers_weights", None), before, tell)
-        return bind(outline, tensors, source, notes)
+        stored = fetch_tensors(source, getattr(outline.config, "transformers_weights", None), before, tell)
+        if quantization is None:
+            return bind(outline, stored, source, notes)
+        tensors = logical(stored, quantization, extras_among(stored), notes)
+        weighted = bind(outline, tensors, source, notes)
+    # A copy in floats may still have the config of its original.
+    has_codes = any(stored.get(name) is not tensor for name, tensor in tensors.items())
+    return replace(weighted, quantized_by=quantization.method) if has_codes else weighted
+
+
+def _forget_quantization(config: PreTrainedConfig) -> None:
+    for key in CONFIG_KEYS:
+        vars(config).pop(key, None)
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            _forget_quantization(part)
 
 
 def _build(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
@@ -223,8 +253,8 @@ def _refuse_quantised(config: PreTrainedConfig) -> None:
         if settings := getattr(holder, "quantization_config", None):
             method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
             raise ExportError(
-                f"the checkpoint is already quantised ({getattr(method, 'value', method)}); "
-                "export one with float32, bfloat16 or float16 weights"
+                f"the model was loaded quantised ({getattr(method, 'value', method)}); "
+                "pass its folder or its id instead, so that its codes are read as they are stored"
             )
 
 

@@ -77,6 +77,11 @@ class Lowering:
             if value.uses():
                 value.replace_all_uses_with(self._plain(name, False))
             graph.inputs.remove(value)
+        self._result.rounds_activations = any(
+            node.op_type == "MatMulIntegerToFloat"
+            or {"activation_bits", "accuracy_level"} & node.attributes.keys()
+            for node in graph
+        )
         return self._result
 
     def _routing(self, node: ir.Node) -> Sequence[ir.Value]:

@@ -18,6 +18,7 @@ from . import accounting
 from .conversions import Conversions
 from .errors import ExportError, first_line
 from .matrices import InMemory, Matrix
+from .quantized import ZeroBias
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Weighted:
 
     model: PreTrainedModel
     matrices: Mapping[str, Matrix]
+    quantized_by: str | None = None
+    """The `quant_method` of a quantised checkpoint."""
 
     @staticmethod
     def of_loaded(model: PreTrainedModel) -> "Weighted":
@@ -111,7 +114,7 @@ def _arrange(
     for name, matrix in arrivals:
         if name in wanted and not _equal(found.setdefault(name, matrix), matrix):
             raise ExportError(f"the checkpoint {source} has two different weights for {name}")
-    return found, {name for name, _ in arrivals if name not in wanted}
+    return found, {name for name, each in arrivals if name not in wanted and not isinstance(each, ZeroBias)}
 
 
 def _untie_what_differs(model: PreTrainedModel, found: dict[str, Matrix], notes: list[str]) -> None:

@@ -20,6 +20,7 @@ from moespec.runtime.folder import (
     write_manifest,
 )
 from moespec.runtime.integrity import digest
+from moespec.spec.weight_formats import weight_format
 from . import fusions, loading, saving, selfcheck
 from . import genai as genai_files
 from .chatter import noted, quiet
@@ -36,13 +37,14 @@ from .quantize import BLOCK_SIZES, Quantizer
 from .readme import readme
 from .room import Room
 from .staging import file_names, has_foreign_readme, staged
-from .storage import Lowered, Storage
+from .storage import Lowered, Storage, notes_on
 from .tracing import trace
 from .twin import Twin
 from .weights import DataFile
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITS = {"int8": 8, "int4": 4}
+_ACTIVATIONS = ("int8", "float32")
 _DEFAULT_BLOCK_SIZE = 128
 
 
@@ -65,7 +67,7 @@ class ExportReport:
         size = sum((self.folder / name).stat().st_size for name in manifest.files)
         lines = [
             f"Exported {manifest.model_type} to {self.folder} ({size / 1e6:,.1f} MB): {self.expert_layers} "
-            f"{manifest.quantize or manifest.dtype} expert layers, {self.routers} routed by TopKRouter.",
+            f"{manifest.experts} expert layers, {self.routers} routed by TopKRouter.",
             f"Self-check against torch (padded prefill, cached decode): relative error {self.error:.1e}",
         ]
         if self.total_error != self.error:
@@ -87,6 +89,7 @@ def export(
     dtype: str | torch.dtype | None = None,
     quantize: str | None = None,
     block_size: int | None = None,
+    activations: str = "int8",
     fuse: bool = True,
     genai: bool = True,
     tokenizer: Any = None,
@@ -101,9 +104,11 @@ def export(
 
     Args:
         model_or_id: a transformers model, the folder of a saved one, or a model id.
-        dtype: float32, bfloat16 or float16, for the stored experts. By default, the model's own.
+        dtype: float32, bfloat16 or float16, for the stored experts. By default they stay as they are, and
+            so does a quantised checkpoint.
         quantize: int8 or int4, for the experts. Every other large matrix is then quantised too.
         block_size: weights of an expert that share a scale. By default 128.
+        activations: int8 lets quantised products round their activations, and float32 does not.
         fuse: use onnxruntime's own attention and rotary operators where they compute the same.
         genai: add what onnxruntime-genai needs, with this platform's library of kernels.
         tokenizer: saved beside the model. By default, the one saved with the model, if any. False for none.
@@ -114,6 +119,8 @@ def export(
     """
     folder, tell = Path(out_dir), progress or silent
     stored_as, quantizer = _parse_storage(dtype, quantize, block_size)
+    if activations not in _ACTIVATIONS:
+        raise ExportError(f"activations must be one of {', '.join(_ACTIVATIONS)}; got {activations!r}")
     source = os.fspath(model_or_id) if isinstance(model_or_id, str | os.PathLike) else None
     if source and folder.is_dir() and Path(source).is_dir() and folder.samefile(source):
         raise ExportError(f"{folder} is the checkpoint itself; export to another folder")
@@ -136,10 +143,12 @@ def export(
 
         experts = _expert_matrices(weighted)
         room.require(room.planned_bytes(experts))
-        storage = Storage(stored_as or _own_dtype(experts), quantizer)
+        keeps = weighted.quantized_by is not None and not (stored_as or quantizer)
+        storage = Storage(stored_as or _own_dtype(experts), quantizer, activations == "int8", keeps)
         with quiet():
             graphs = _write_graph(weighted, stage, storage, fuse, genai, room, tell)
-            manifest = _describe(model, tokenizer, storage, graphs.in_place_states)
+            notes += notes_on(weighted.quantized_by, storage, graphs.lowered)
+            manifest = _describe(weighted, tokenizer, storage, graphs)
             if graphs.genai_cache:
                 pad_token = model.generation_config.pad_token_id
                 genai_files.write_files(stage, manifest, graphs.genai_cache, settings, pad_token)
@@ -149,7 +158,7 @@ def export(
         if has_foreign_readme(folder):
             notes.append(f"Kept your {README_FILE} in place of ours, which says how to load the kernels.")
         else:
-            text = readme(manifest, library, (stage / "tokenizer.json").is_file())
+            text = readme(manifest, library, (stage / "tokenizer.json").is_file(), storage.is_exact)
             (stage / README_FILE).write_text(text, "utf-8")
         meter = Meter(
             tell, "Taking digests", sum((stage / name).stat().st_size for name in file_names(stage))
@@ -213,13 +222,16 @@ def _load(
         loading.refuse_unfit(model)
         source, outline = model.name_or_path, None
         loading.read_generation_settings(source, offline=True)
+    quantization = None if outline is None else loading.load_quantization(source)
+    if quantization and not (room.dtype or room.bits):
+        quantization.refuse_unless_kept()
     if tokenizer is None:
         tokenizer = loading.find_tokenizer(source, trust_remote_code, offline=outline is None)
     tokenizer = None if tokenizer is False else tokenizer
     if outline is None:
         return Weighted.of_loaded(model), tokenizer
     before_download = partial(room.require_for_download, _expert_matrices(Weighted.of_loaded(outline)))
-    return loading.load_weights(source, outline, before_download, notes, tell), tokenizer
+    return loading.load_weights(source, outline, quantization, before_download, notes, tell), tokenizer
 
 
 def _write_companions(model: Any, tokenizer: Any, stage: Path, notes: list[str]) -> None:
@@ -263,22 +275,26 @@ def _write_graph(
     return _Graphs(lowered, in_place_states, genai_cache)
 
 
-def _describe(model: Any, tokenizer: Any, storage: Storage, in_place_states: list[str]) -> Manifest:
+def _describe(weighted: Weighted, tokenizer: Any, storage: Storage, graphs: _Graphs) -> Manifest:
     """All of the manifest but the files."""
-    quantizer, text_config, short = storage.quantizer, model.config.get_text_config(), short_contexts(model)
+    model: Any = weighted.model
+    lowered = graphs.lowered
+    text_config, short = model.config.get_text_config(), short_contexts(model)
     holders = (model.generation_config, tokenizer, text_config)
     ends: Any = next(
         (each.eos_token_id for each in holders if getattr(each, "eos_token_id", None) is not None), []
     )
     return Manifest(
         model_type=model.config.model_type,
-        dtype=None if quantizer else _dtype_name(storage.dtype),
-        quantize=f"int{quantizer.bits}" if quantizer else None,
-        block_size=quantizer.block_size if quantizer else None,
+        dtype=" and ".join(sorted(map(_dtype_name, lowered.expert_dtypes))) or None,
+        quantize=" and ".join(sorted({weight_format(form).name for form in lowered.expert_formats})) or None,
+        block_size=storage.quantizer.block_size if storage.quantizer else lowered.block_size,
+        activations="int8" if lowered.rounds_activations else "float32",
+        quantized_by=weighted.quantized_by,
         eos_token_ids=[ends] if isinstance(ends, int) else list(ends),
         max_positions=position_limit(model),
         short_context=short if len(short) > 1 else next(iter(short), None),
         vocab_size=text_config.vocab_size,
-        in_place_states=in_place_states,
+        in_place_states=graphs.in_place_states,
         versions={name: version(name) for name in ("moespec", "onnxruntime", "torch", "transformers")},
     )

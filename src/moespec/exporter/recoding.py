@@ -47,7 +47,7 @@ def common_coding(matrices: Sequence[Gated], blocks: Sequence[tuple[int, int]] =
     if dtype == torch.float8_e4m3fn and not all(map(_has_a_part_for_each_tensor_scale, matrices)):
         return None
     layouts = {(_layout(matrix), matrix.shape[1], gating) for matrix, gating in matrices}
-    for block in blocks or _BLOCKS[kind]:
+    for block in blocks or _BLOCKS.get(kind, ()):
         coding = Coding(_attrs(kind, bits, *block), dtype, has_zeros)
         if _is_admitted(coding) and all(_sources(*each, block) is not None for each in layouts):
             return coding

@@ -31,7 +31,9 @@ class Manifest:
 
     model_type: str
     dtype: str | None
+    """Of the experts that are floats."""
     quantize: str | None
+    """The format of those that are quantised. Several types or formats are joined by "and"."""
     block_size: int | None
     eos_token_ids: list[int]
     max_positions: int | None
@@ -44,11 +46,20 @@ class Manifest:
     in_place_states: list[str]
     """Cache inputs that may share one oversized buffer with their output."""
     versions: dict[str, str]
+    activations: str | None = None
+    """int8 if some products may round theirs, and else float32. Format 1 does not say."""
+    quantized_by: str | None = None
+    """The `quant_method` of the checkpoint, if that was quantised."""
     files: list[str] = field(default_factory=list)
     digests: dict[str, Digest] = field(default_factory=dict)
     """Format 1 has none."""
     version: int = 2
     """Of the folder's format."""
+
+    @property
+    def experts(self) -> str:
+        """How they are stored."""
+        return " and ".join(each for each in (self.quantize, self.dtype) if each)
 
     @property
     def short_contexts(self) -> list[int]:
@@ -67,7 +78,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise MoespecError(f"{folder} is not a finished export: it has no {MANIFEST_FILE}")
     document = read_json(path, "export")
     document["digests"] = {name: Digest(**each) for name, each in document.get("digests", {}).items()}
-    return Manifest(**{each.name: document[each.name] for each in fields(Manifest)})
+    return Manifest(**{each.name: document[each.name] for each in fields(Manifest) if each.name in document})
 
 
 def export_of(model: Path) -> Path | None:

@@ -21,6 +21,11 @@ class Quantize(StrEnum):
     int4 = "int4"
 
 
+class Activations(StrEnum):
+    int8 = "int8"
+    float32 = "float32"
+
+
 def command(
     model: Annotated[str, typer.Argument(help="A Hugging Face model id, or the folder of a saved model.")],
     out_dir: Annotated[Path, typer.Argument(help="Receives model.onnx, its weights and the tokenizer.")],
@@ -34,6 +39,9 @@ def command(
         int | None,
         typer.Option(help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="128"),
     ] = None,
+    activations: Annotated[
+        Activations, typer.Option(help="int8 lets quantised products round their activations, for speed.")
+    ] = Activations.int8,
     fuse: Annotated[bool, typer.Option(help="Use onnxruntime's own attention and rotary operators.")] = True,
     genai: Annotated[
         bool, typer.Option(help="Add what onnxruntime-genai needs, with this platform's library of kernels.")
@@ -59,6 +67,7 @@ def command(
             dtype=dtype and dtype.value,
             quantize=quantize and quantize.value,
             block_size=block_size,
+            activations=activations.value,
             fuse=fuse,
             genai=genai,
             tokenizer=None if tokenizer else False,

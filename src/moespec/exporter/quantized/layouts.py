@@ -207,7 +207,7 @@ def _encoded(
 
 
 class _Scattered(Matrix):
-    """Integers whose groups a table gives. No operator takes them, so they have values but no coding."""
+    """Integers whose groups a table gives. No operator takes them, so they have values but give no codes."""
 
     def __init__(
         self,
@@ -218,7 +218,9 @@ class _Scattered(Matrix):
         zeros: Matrix | None,
         table: Matrix,
     ) -> None:
-        super().__init__(shape, torch.float32)
+        super().__init__(
+            shape, torch.float32, Coding({"bits": bits, "weight_type": "scattered"}, scales.dtype)
+        )
         self._bits, self._codes, self._scales, self._zeros, self._table = bits, codes, scales, zeros, table
 
     def read(self, rows: slice = ALL) -> Tensor:
