@@ -12,6 +12,7 @@ from .cases import digest
 from .execution import Executor, Outcome
 from .problem import Problem
 from .results import Result, storable_ratio
+from .traits import broken_assumptions
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,13 @@ def assess(problem: Problem, attempt: Attempt, options: Sequence[str]) -> Checke
     """Every call is judged. If the case's own call failed, that is the failure to report."""
     checked = _assess_calls(sorted(attempt.calls, key=lambda call: bool(call[0].name)), options)
     extra = list(dict.fromkeys(step.name for step, _ in attempt.calls if step.name))
+    failing = (step.problem for step, _ in attempt.calls if step.name == checked.result.failed_call)
     result = replace(
-        checked.result, inputs=problem.digest, seconds=attempt.seconds, extra_calls=extra or None
+        checked.result,
+        inputs=problem.digest,
+        seconds=attempt.seconds,
+        extra_calls=extra or None,
+        untrue=broken_assumptions(next(failing, problem)),
     )
     return Checked(result, checked.outputs)
 

@@ -70,6 +70,12 @@ def _shapes(tensors: Tensors) -> dict[str, Shape]:
     return {name: array.shape for name, array in tensors.items()}
 
 
+def token_size(op: str) -> str:
+    """The name of the size that `fewer` cuts."""
+    name, axis = next(iter(_token_axes(op).items()))
+    return operator(op).inputs[name].layouts[0].shape[axis].text
+
+
 @cache
 def _token_axes(op: str) -> dict[str, int]:
     """The axis of each input that grows with the tokens: T, which comes first, or the first input's rows.

@@ -33,6 +33,7 @@ class Result:
     shrunk: str = ""
     extra_calls: list[str] | None = None
     failed_call: str = ""
+    untrue: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

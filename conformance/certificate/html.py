@@ -17,8 +17,6 @@ from moespec.text import plain_text
 from .report import Report, tally
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "uint8")
-# Every failure is listed; this many, the shrunk ones first, are also explained.
-_MAX_EXPLAINED = 300
 _DECADES = range(-4, 3)
 
 
@@ -82,14 +80,26 @@ def _plot(cases: Sequence[CaseResult], ops: Sequence[str], figure: str) -> dict[
     return {op: dots for op, dots in rows.items() if dots}
 
 
-def _failures(report: Report) -> tuple[list[CaseResult], list[CaseResult]]:
-    failed = [case for case in report.cases if case.status in ("failed", "waived")]
-    failed.sort(key=lambda case: (case.status != "failed", not case.shrunk))
-    return failed[:_MAX_EXPLAINED], failed[_MAX_EXPLAINED:]
-
-
 def _reasons(report: Report, status: str) -> list[tuple[str, int]]:
-    return Counter(case.message for case in report.cases if case.status == status).most_common()
+    """What the adapter declined stands among the groups of failures."""
+    own = (case for case in report.cases if case.status == status and case.cause != "unsupported")
+    return Counter(case.message for case in own).most_common()
+
+
+def _ungrouped(report: Report) -> list[CaseResult]:
+    """Such as a waived case that never ran."""
+    grouped = {case.id for group in report.failure_groups for case in group.cases}
+    lost = (
+        case for case in report.cases if case.status in ("failed", "waived") or case.cause == "unsupported"
+    )
+    return [case for case in lost if case.id not in grouped]
+
+
+def _with_code(sentences: str) -> Markup:
+    parts = plain_text(sentences).split("`")
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if place % 2 else part for place, part in enumerate(parts)
+    )
 
 
 def _as_text(value: object) -> object:
@@ -111,9 +121,9 @@ def _environment() -> Environment:
         "cell": Cell.of,
         "tally": tally,
         "plot": _plot,
-        "failures": _failures,
+        "ungrouped": _ungrouped,
         "reasons": _reasons,
         "ticks": [(_position(10.0**decade), decade) for decade in _DECADES],
     }
-    environment.filters |= {"count": "{:,}".format, "ratio": format_ratio}
+    environment.filters |= {"count": "{:,}".format, "ratio": format_ratio, "with_code": _with_code}
     return environment

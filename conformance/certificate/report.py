@@ -4,8 +4,9 @@ import platform
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, date, datetime
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from typing import Any, Literal
 from moespec.conformance.cases import Case
 from moespec.conformance.claims import Claims
 from moespec.conformance.coverage import Coverage, coverage
+from moespec.conformance.diagnosis import Group, failure_groups
 from moespec.conformance.results import STATUSES, CaseResult
 from moespec.conformance.selection import Selection
 from moespec.conformance.sweep import scope
@@ -21,6 +23,7 @@ from moespec.errors import FormatError
 from .waivers import Waiver
 
 EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
+_NOT_STORED = ("overturned", "listed")
 
 
 def tally(results: Iterable[CaseResult]) -> dict[str, int]:
@@ -56,13 +59,15 @@ class Report:
     cases: list[CaseResult] = field(default_factory=list)
     overturned: Mapping[str, str] = field(default_factory=dict)
     """The cases that passed and that a later suite's judge fails, with why. `verify` finds them."""
+    listed: Sequence[Case] = field(default=(), repr=False, compare=False)
+    """The suite's cases, where they are at hand."""
 
     def suite_cases(self) -> list[Case]:
         return self.selection.cases(self.backend)
 
     def with_results(self, cases: Sequence[Case], results: Iterable[CaseResult]) -> "Report":
         """The report of these results, with what they cover."""
-        report = replace(self, cases=list(results))
+        report = replace(self, cases=list(results), listed=cases)
         telling = (each for each in report.cases if each.status == "passed" and each.outputs)
         shown = {each.id for each in telling if not each.trivial} - self.overturned.keys()
         if self.selection.model:
@@ -74,6 +79,12 @@ class Report:
             _add_views(found, [each for each in report.cases if each.id in shown], bool(self.selection.model))
         # Nobody expects a part of a run to reach the floor, and it never certifies.
         return replace(report, coverage=replace(found, gaps=[]) if self._narrowings else found)
+
+    @cached_property
+    def failure_groups(self) -> list[Group]:
+        if all(case.status in ("passed", "outside") for case in self.cases):
+            return []
+        return failure_groups(self.listed or self.suite_cases(), self.cases, self.backend.opset)
 
     @property
     def subject(self) -> str:
@@ -198,7 +209,9 @@ class Report:
             "waivers": [waiver.to_json() for waiver in self.waivers],
             "cases": [case.to_json() for case in self.cases],
         }
-        stored = {key: value for key, value in vars(self).items() if key != "overturned"}
+        stored = {
+            each.name: getattr(self, each.name) for each in fields(self) if each.name not in _NOT_STORED
+        }
         return dump_json(
             "report", {"summary": self.summary, "opset_version": self.backend.opset, **stored, **nested}
         )

@@ -23,6 +23,7 @@ from moespec.conformance.checks import judged
 from moespec.conformance.companions import companion
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import CaseResult, Result, identity
+from moespec.conformance.traits import broken_assumptions
 from moespec.errors import FormatError
 from .archive import JUNIT, PAGE, REPORT, Certificate, open_certificate
 from .evidence import member_names, read_outputs, saved_names, weighed
@@ -93,7 +94,7 @@ def _judged_anew(
             differences.append(f"{case.id}: {difference}")
             result = replace(result, error_ratio=again.error_ratio, statistic_ratio=again.statistic_ratio)
         message = again.message if result.status == "outside" else result.message
-        results.append(replace(result, message=message, trivial=again.trivial))
+        results.append(replace(result, message=message, trivial=again.trivial, untrue=again.untrue))
     report = replace(stated, overturned=overturned).with_results(cases, results)
     if not overturned and report.coverage != stated.coverage:
         differences.append("the coverage that the report states is not that of its cases")
@@ -162,19 +163,20 @@ def _check_claim(report: Report, case: Case, result: CaseResult) -> None:
 
 def _derived(certificate: Certificate, case: Case, result: CaseResult) -> Result:
     """What the claims and the stored outputs make of the case. Without outputs, the report's word stands."""
-    claims = certificate.report.backend
+    claims, untrue = certificate.report.backend, None
     for name in saved_names(case.id) if result.shrunk else ():
         certificate.read(name)
     if result.status == "passed" or result.inputs or result.outputs:
         problem = Problem.of(case)
         if result.inputs != problem.digest:
             raise _Flaw("its inputs are not those that the suite generates")
+        if not (called := companion(problem, result.failed_call, claims)):
+            raise _Flaw(f"it has no call '{result.failed_call}'")
+        untrue = broken_assumptions(called)
         if result.outputs:
-            if not (called := companion(problem, result.failed_call, claims)):
-                raise _Flaw(f"it has no call '{result.failed_call}'")
-            return _judged_again(certificate, called, result)
+            return replace(_judged_again(certificate, called, result), untrue=untrue)
     exclusion = claims.excludes(case) if result.status == "outside" else None
-    return Result(result.status, message=exclusion or result.message)
+    return Result(result.status, message=exclusion or result.message, untrue=untrue)
 
 
 def _judged_again(certificate: Certificate, problem: Problem, result: CaseResult) -> Result:

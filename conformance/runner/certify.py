@@ -70,29 +70,32 @@ def certify(
         resumed = resume(backend, report, claimed, journal, sources, observer)
         results = journal.results
         saved: list[Member] = []
+
+        def concluded() -> Report:
+            found = {**results, **outside}
+            listed = (CaseResult.of(case, found.get(case.id, _UNREACHED)) for case in cases)
+            return report.with_results(cases, (waive(result, waivers, report.day) for result in listed))
+
         with contextlib.suppress(KeyboardInterrupt):
             observer.begin(backend.claims.name, len(claimed))
             _Run(backend, journal, observer).run(claimed)
-            unwaived = [
-                case for case in claimed if not any(each.covers(case.id, report.day) for each in waivers)
-            ]
-            failed = [(case, results[case.id]) for case in unwaived if results[case.id].status == "failed"]
-            for case, description, members in save_failures(backend, failed, shrink_seconds, observer.begin):
-                saved += members
-                results[case.id] = replace(results[case.id], shrunk=description)
-                observer.advance()
+            if any(result.status != "passed" for result in results.values()):
+                for case, description, members in save_failures(
+                    backend, concluded(), shrink_seconds, observer.begin
+                ):
+                    saved += members
+                    results[case.id] = replace(results[case.id], shrunk=description)
+                    observer.advance()
         with _uninterrupted():
             backend.close()
-            found = {**results, **outside}
-            listed = (CaseResult.of(case, found.get(case.id, _UNREACHED)) for case in cases)
             report = replace(
-                report,
+                concluded(),
                 seconds=round(time.monotonic() - started, 1),
                 host={**report.host, **backend.joined},
                 resumed=resumed,
-            ).with_results(cases, (waive(result, waivers, report.day) for result in listed))
+            )
             with writing_certificate(out) as writer:
-                for member in (*journal.members(found), *saved):
+                for member in (*journal.members(results), *saved):
                     writer.add(member)
                 fingerprint = writer.finish(report)
             if not report.interrupted:

@@ -1,29 +1,28 @@
 """Shrinking and saving a run's failures, within a fixed time however many there are."""
 
 import contextlib
-import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, zip_longest
+from collections.abc import Callable, Iterator
 
 from moespec.conformance.cases import Case
 from moespec.conformance.certificate.evidence import Member
+from moespec.conformance.certificate.report import Report
 from moespec.conformance.certificate.saved_case import MAX_INPUT_BYTES, SavedCase, saved_members
 from moespec.conformance.companions import companion
+from moespec.conformance.diagnosis import Group, symptom_of
 from moespec.conformance.execution import MAX_LOG
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
 from moespec.conformance.sweep.cases import PooledCase
-from moespec.spec.constraints import sizes
+from moespec.spec.constraints import holds, sizes
 from moespec.spec.registry import operator
 from moespec.spec.tensors import Attrs, Tensors
 from moespec.text import shorten
 from .isolated import IsolatedBackend
 from .shrink import shrink
 
-_MOST_SAVED = 12
 # A hang or a runaway allocation costs too much to provoke again and again.
-_SHRINKABLE = ("wrong", "stale", "modified", "malformed", "exception", "crash")
+_SHRINKABLE = ("wrong", "stale", "modified", "malformed", "exception", "unsupported", "crash")
 
 
 def describe_call(problem: Problem) -> str:
@@ -42,23 +41,27 @@ def describe_call(problem: Problem) -> str:
 
 
 def save_failures(
-    backend: IsolatedBackend,
-    failed: Sequence[tuple[Case, Result]],
-    seconds: float,
-    begin: Callable[[str, int], None],
+    backend: IsolatedBackend, report: Report, seconds: float, begin: Callable[[str, int], None]
 ) -> Iterator[tuple[Case, str, list[Member]]]:
-    """Shrink a varied few of the failures. Yields each with its description and the members to save."""
-    chosen = _varied([entry for entry in failed if entry[1].cause in _SHRINKABLE and _may_shrink(entry[0])])
-    if not chosen or not seconds:
+    """Shrink an example of each group. Yields each with its description and the members to save."""
+    by_id = {case.id: case for case in report.listed}
+    chosen = [
+        group
+        for group in (report.failure_groups if seconds else ())
+        if group.symptom.cause in _SHRINKABLE
+        and group.status != "waived"
+        and _may_shrink(by_id[group.example.id])
+    ]
+    if not chosen:
         return
     begin("shrinking", len(chosen))
     deadline = time.monotonic() + seconds
-    for position, (case, result) in enumerate(chosen):
-        left = deadline - time.monotonic()
+    for position, group in enumerate(chosen):
+        left, case = deadline - time.monotonic(), by_id[group.example.id]
         if left <= 0:
             return
         share = max(left / (len(chosen) - position), min(left, seconds / 4))
-        problem, message = _shrink(backend, Problem.of(case), result, time.monotonic() + share)
+        problem, message = _shrink(backend, Problem.of(case), group, time.monotonic() + share)
         if problem.input_bytes <= MAX_INPUT_BYTES:
             description = shorten(f"{describe_call(problem)}\n{message}", MAX_LOG)
             yield case, description, saved_members(SavedCase(case.id, problem, backend.spec), description)
@@ -69,26 +72,22 @@ def _may_shrink(case: Case) -> bool:
     return not (case.breaks or isinstance(case, PooledCase))
 
 
-def _varied(failed: Sequence[tuple[Case, Result]]) -> list[tuple[Case, Result]]:
-    """The first failure of each operator and cause, then each one's first in another dtype, and so on."""
-    alike: dict[tuple[str, str | None], dict[str, tuple[Case, Result]]] = {}
-    for case, result in failed:
-        alike.setdefault((case.op, result.cause), {}).setdefault(case.dtype, (case, result))
-    rounds = zip_longest(*(by_dtype.values() for by_dtype in alike.values()))
-    return [entry for entry in chain.from_iterable(rounds) if entry][:_MOST_SAVED]
-
-
-def _shrink(
-    backend: IsolatedBackend, problem: Problem, result: Result, deadline: float
-) -> tuple[Problem, str]:
-    """The smallest call found that fails in the same way, and its failure."""
-    call = result.failed_call
+def _shrink(backend: IsolatedBackend, problem: Problem, group: Group, deadline: float) -> tuple[Problem, str]:
+    """The smallest call found that fails in the same way and is of no other group, and its failure."""
+    result, call = group.example, group.example.failed_call
     failing = companion(problem, call, backend.claims) or problem
+
+    bounds = [each for each in group.bounds if _keeps_to(each, failing)]
+
+    def alike(again: Result) -> bool:
+        found = symptom_of(problem.op, again)
+        # Where errors have too many wordings, a group goes by fewer of their words.
+        return found.cause == result.cause and group.symptom.words in (found.words, found.coarse.words, "")
 
     def fails_alone(*, fresh: bool) -> bool:
         if fresh:
             backend.restart()
-        return _alike(backend.check_alone(failing, call).result, result)
+        return alike(backend.check_alone(failing, call).result)
 
     # Ranks are slow to launch, so those that are running get the first try.
     tries = (True,) if backend.processes_for(len(problem.inputs)) == 1 else (False, True)
@@ -105,19 +104,19 @@ def _shrink(
             raise TimeoutError
         # Cutting an exact case may make it round, so the ordinary bounds judge what is cut.
         candidate = Problem(problem.op, inputs, dict(attrs))
-        if not backend.claims.admits(problem.op, inputs, attrs):
+        if not backend.claims.admits(problem.op, inputs, attrs) or not all(
+            _keeps_to(each, candidate) for each in bounds
+        ):
             return False
         again = backend.check_alone(candidate, call).result
-        if _alike(again, result):
+        if alike(again):
             smallest = candidate, again.message
-        return _alike(again, result)
+        return alike(again)
 
     with contextlib.suppress(TimeoutError):
         shrink(problem.op, failing.inputs, problem.attrs, still_fails)
     return smallest[0], smallest[1] + backend.hint(smallest[0], result)
 
 
-def _alike(a: Result, b: Result) -> bool:
-    """The same cause and, for an exception, the same type."""
-    types = {re.sub(r"^rank \d+: ", "", each.message).partition(":")[0] for each in (a, b)}
-    return a.cause == b.cause and (a.cause != "exception" or len(types) == 1)
+def _keeps_to(limit: str, problem: Problem) -> bool:
+    return all(holds(limit, problem.op, rank, problem.attrs) for rank in problem.inputs)

@@ -11,8 +11,8 @@ import psutil
 
 from moespec.conformance.attempts import Attempt, History, Step, attempt, openers_first, steps_for
 from moespec.conformance.backend import Unavailable
-from moespec.conformance.cases import Case
-from moespec.conformance.checks import Checked, assess, check
+from moespec.conformance.cases import Case, digest
+from moespec.conformance.checks import Checked, assess
 from moespec.conformance.claims import Claims
 from moespec.conformance.companions import companion
 from moespec.conformance.discovery import IN_PROCESS
@@ -67,7 +67,7 @@ class IsolatedBackend:
         self.meeting = meeting
         self._guests: Workers | None = None
         self._cannot_start: dict[int, str] = {}
-        self._last_sound: Problem | None = None
+        self._last_sound: tuple[Step, Outcome] | None = None
         self._blind_restarts = 0
         self._history = History()
         try:
@@ -163,16 +163,26 @@ class IsolatedBackend:
         if problem.breaks:
             return made
         if made.trouble is None and not problem.is_large:
-            self._last_sound = problem
+            self._last_sound = made.calls[-1]
         elif made.trouble == "exception" and self._local.alive and self._seems_spoilt():
             self.restart()
         return made
 
     def _seems_spoilt(self) -> bool:
         """After a device error, every later call may raise or be wrong. One fault must fail one case."""
-        probe = self._last_sound
-        if probe and self.processes_for(len(probe.inputs)) == self._local.size:
-            return check(probe, self._local.run, self.claims.options).result.status != "passed"
+        if (
+            self._last_sound
+            and self.processes_for(len(self._last_sound[0].problem.inputs)) == self._local.size
+        ):
+            step, then = self._last_sound
+            [(_, now)] = attempt([step], self._local.run).calls
+            if now.trouble or digest(now.outputs) == digest(then.outputs):
+                return bool(now.trouble)
+            # A result that was wrong before says nothing of the worker.
+            judged = (
+                assess(step.problem, Attempt([(step, each)]), self.claims.options) for each in (then, now)
+            )
+            return [each.result.status for each in judged] == ["passed", "failed"]
         self._blind_restarts += 1
         return self._blind_restarts <= _BLIND_RESTARTS
 

@@ -113,6 +113,19 @@ class LosesLastColumn(Right):
         return outputs
 
 
+class Picky(Right):
+    """Two limits that it does not claim, and a fault."""
+
+    supports = {"Combine": ["float32", "float16", "bfloat16"]}
+
+    def run(self, op, inputs, attrs):
+        if inputs["rows"].shape[1] % 4:
+            raise ValueError(f"rows of shape {inputs['rows'].shape} are not aligned")
+        if (inputs["index"] < 0).any():
+            raise Unsupported("no slot may be empty")
+        return super().run(op, inputs | {name: inputs[name][:, :4] for name in ("index", "weights")}, attrs)
+
+
 class WrongOnRandomData(Right):
     """Right only where the rows fit in float16, as those of an exact case do."""
 

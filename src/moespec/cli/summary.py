@@ -33,6 +33,7 @@ _COLUMNS = {
 }
 _VERDICTS = {"passed": "bold green", "failed": "bold red", "incomplete": "bold yellow"}
 _SHOWN = 5
+_SHOWN_GROUPS = 12
 
 
 def make_console() -> Console:
@@ -149,24 +150,33 @@ def _print_table(console: Console, report: Report) -> None:
 
 
 def _print_failures(console: Console, report: Report) -> None:
-    failed = sorted(
-        (case for case in report.cases if case.status == "failed"), key=lambda case: not case.shrunk
-    )
-    for case in failed[:_SHOWN]:
-        console.print(Text.assemble(("FAILED ", "bold red"), one_line(case.id)))
-        console.print(indented(case.shrunk or case.message))
+    groups = [group for group in report.failure_groups if group.status != "waived"]
+    for group in groups[:_SHOWN_GROUPS]:
+        heading, example = group.status.replace("_", " ").upper(), group.example
+        console.print(Text.assemble((f"{heading} ", _COLUMNS[group.status]), (one_line(group.title), "bold")))
+        console.print(_with_code(group.finding))
+        if group.advice:
+            console.print(_with_code(group.advice))
+        console.print(indented(f"For example, {example.id}{', shrunk' * bool(example.shrunk)}:"))
+        console.print(indented(indented(example.shrunk or example.message)))
         if report.adapter:
-            console.print(indented(report.replay_command(case)), style="cyan")
-    if failed:
-        console.print(
-            f"... and {len(failed) - _SHOWN:,} more in the report.\n" if len(failed) > _SHOWN else ""
-        )
+            console.print(indented(indented(report.replay_command(example))), style="cyan")
+        console.print()
+    if rest := groups[_SHOWN_GROUPS:]:
+        cases = sum(len(group.cases) for group in rest)
+        console.print(f"... and {len(rest):,} more groups, of {cases:,} cases, in the report.\n")
+
+
+def _with_code(sentences: str) -> Text:
+    parts = indented(sentences).split("`")
+    return Text.assemble(*((part, "bold cyan" if place % 2 else "") for place, part in enumerate(parts)))
 
 
 def _print_reasons(console: Console, title: str, report: Report, status: str) -> None:
     # The table's last row is enough for operators that were neither claimed nor asked for.
     ops = report.selection.ops or [op for op, dtypes in report.backend.supports.items() if dtypes]
-    counts = Counter(case.message for case in report.cases if case.status == status and case.op in ops)
+    own = (case for case in report.cases if case.status == status and case.op in ops)
+    counts = Counter(case.message for case in own if case.cause != "unsupported")
     # What can be installed comes first.
     reasons = sorted(counts.most_common(), key=lambda entry: "install" not in entry[0])
     if reasons:

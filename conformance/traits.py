@@ -1,0 +1,35 @@
+"""What a kernel may assume of its ids, counts and weights, and a case's data may not grant.
+
+A result keeps the assumptions that its call broke, so that failures can be sorted without drawing inputs.
+"""
+
+from functools import cache
+
+from moespec.spec.constraints import holds
+from moespec.spec.registry import operator
+from .cases.conditions import can_be_said
+from .problem import Problem
+
+_IDS = ("ids", "index", "expert_id", "expert_idx", "given_ids", "topk_idx", "expert_map")
+_ASSUMPTIONS = (
+    *(f"all({name} >= 0)" for name in _IDS),
+    "all(ids < 0 or expert_start <= ids < expert_start + L)",
+    "all(counts > 0)",
+    "sum(counts) == R",
+    "all(weights != 0)",
+    "all(weights >= 0)",
+)
+
+
+@cache
+def assumptions(op: str, opset: int | None = None) -> tuple[str, ...]:
+    version = operator(op, opset) if opset else operator(op)
+    return tuple(each for each in _ASSUMPTIONS if can_be_said(version, each))
+
+
+def broken_assumptions(problem: Problem) -> list[str] | None:
+    op, attrs = problem.op, problem.attrs
+    asked = () if problem.breaks else assumptions(op)
+    return [
+        each for each in asked if not all(holds(each, op, rank, attrs) for rank in problem.inputs)
+    ] or None
