@@ -1,7 +1,7 @@
 """Teaches `torch.onnx.export` our operators.
 
-torch's public way, `custom_translation_table`, is an argument that every caller would have to pass. Its
-default registry has no public door, so this module is the one place that uses its private names.
+torch's public way, `custom_translation_table`, is an argument that every caller would have to pass. Neither
+its default registry nor its passes have a public door, so this is the one module that uses its private names.
 """
 
 import warnings
@@ -14,6 +14,7 @@ from moespec.spec.onnx.model import dtype_name, element_type
 from moespec.spec.opsets import attrs_in, lowest_opset
 from moespec.spec.schema import Operator
 from .signature import bind
+from .widening import widen
 
 
 def register_translation(op: Operator, overload: Any) -> None:
@@ -37,6 +38,26 @@ def register_translation(op: Operator, overload: Any) -> None:
         return outputs if len(outputs) > 1 else outputs[0]
 
     onnx_impl(overload, no_compile=True)(translate)
+
+
+def register_widening() -> None:
+    """Add `widen` to the passes that torch runs between tracing and translating."""
+    if find_spec("onnxscript") is None:
+        return
+    try:
+        from torch.onnx._internal.exporter import _core
+
+        prepare = _core._prepare_exported_program_for_export
+    except (ImportError, AttributeError) as error:
+        warnings.warn(f"with this torch, an exported bfloat16 module will not load: {error}", stacklevel=1)
+        return
+
+    def prepare_and_widen(*args: Any, **kwargs: Any) -> Any:
+        program = prepare(*args, **kwargs)
+        widen(program.graph_module)
+        return program
+
+    _core._prepare_exported_program_for_export = prepare_and_widen
 
 
 def _info(value: Any) -> TensorInfo:
