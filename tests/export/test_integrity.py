@@ -8,6 +8,7 @@ import pytest
 
 from moespec import MoespecError, session
 from moespec.generation import Decoder, TextModel, read_manifest
+from moespec.runtime import integrity
 from moespec.runtime.integrity import digest
 
 
@@ -23,6 +24,13 @@ def test_the_manifest_has_the_digest_of_every_file(exported, command):
         path.name: (path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest()) for path in others
     }
     assert command("check", exported) == (0, "moespec nodes: 2, problems: 0\n", "")
+
+
+def test_the_weights_are_spot_checked_once(exported, monkeypatch):
+    checked, spot_sha256 = [], integrity._spot_sha256
+    monkeypatch.setattr(integrity, "_spot_sha256", lambda path: checked.append(path) or spot_sha256(path))
+    TextModel(exported).decoder()
+    assert checked == [exported / "model.onnx.data"]
 
 
 def test_weights_that_are_half_zeros_are_refused(copy, command, tmp_path):

@@ -88,6 +88,20 @@ def test_options_override_the_models_settings(exported, copy, edit, command):
     assert text(copy, "--temperature", 0) != greedy == text(copy, "--top-k", 1, "--repetition-penalty", 1)
 
 
+def test_top_k_or_top_p_makes_a_greedy_model_sample(copy, edit, command):
+    def run(*options):
+        return command("generate", copy, "Hello", "--max-new-tokens", 20, "--seed", 0, *options)
+
+    greedy = run()[1]
+    for cut in (["--top-k", 40], ["--top-p", 0.9]):
+        assert greedy != run(*cut)[1] == run(*cut, "--temperature", 1)[1]
+    _, out, err = run("--top-k", 40, "--temperature", 0)
+    assert out == greedy
+    assert "do nothing" in err
+    edit(copy / "generation_config.json", temperature=3.0)
+    assert run("--top-k", 40)[1] == run("--top-k", 40, "--temperature", 3)[1]
+
+
 def test_a_setting_that_is_not_applied_is_named(copy, edit, command):
     edit(copy / "generation_config.json", num_beams=4, guidance_scale=1.0)
     assert "asks for num_beams, which" in command("generate", copy, "Hello", "--max-new-tokens", 1)[2]

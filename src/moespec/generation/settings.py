@@ -32,6 +32,8 @@ class Settings:
     suppress_tokens: Sequence[int] = ()
     begin_suppress_tokens: Sequence[int] = ()
     bad_words_ids: Sequence[Sequence[int]] = ()
+    sampling_temperature: float = 1.0
+    """For a greedy model that is told to sample."""
     unsupported: Sequence[str] = ()
     """The names of those that the file sets and that are not applied."""
 
@@ -125,6 +127,7 @@ def parse_settings(document: Mapping[str, Any], source: object) -> Settings:
     except MoespecError as error:
         raise FormatError(f"{source}: {error}") from None
     given.pop("eos_token_id", None)
+    given["sampling_temperature"] = given.get("temperature") or 1.0
     given = _SAMPLING_DEFAULTS | given if given.pop("do_sample", False) else given | {"temperature": 0.0}
     unsupported = [name for name, idle in _UNSUPPORTED.items() if document.get(name) not in (None, idle)]
     return Settings(**given, unsupported=unsupported)

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import onnxruntime
 
 from moespec.errors import MoespecError
-from moespec.runtime import session
 from moespec.runtime.folder import MODEL_FILE, read_manifest
-from moespec.runtime.integrity import spot_check
+from moespec.runtime.sessions import session_of_checked
+from moespec.runtime.sources import checked_source
 from .decoder import Decoder
 from .prompting import Vocabulary
 from .sampling import Sampler
@@ -53,7 +53,7 @@ class TextModel:
         self._folder = Path(folder)
         self._threads, self._kernels = threads, kernels
         self.manifest = read_manifest(self._folder)
-        spot_check(self._folder, self.manifest)
+        self._source = checked_source(self._folder / MODEL_FILE)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -71,7 +71,7 @@ class TextModel:
         options.intra_op_num_threads = self._threads or 0
         try:
             if self._kernels:
-                return session(path, options=options)
+                return session_of_checked(self._source, options)
             return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except MoespecError:
             raise
@@ -93,7 +93,12 @@ class TextModel:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> Sampler:
-        """One with the model's own settings, but for those that are given."""
+        """One with the model's own settings, but for those that are given.
+
+        `top_k` or `top_p` makes a greedy model sample, unless `temperature` is 0.
+        """
+        if temperature is None and (top_k is not None or top_p is not None):
+            temperature = self.settings.sampling_temperature
         own = _overridden(self.settings, temperature=temperature, top_k=top_k, top_p=top_p)
         return Sampler(
             own.temperature,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from moespec.errors import MoespecError
-from .folder import DATA_FILE, MODEL_FILE, README_FILE, Digest, Manifest
+from .folder import DATA_FILE, MODEL_FILE, README_FILE, Digest, Manifest, export_of, read_manifest
 
 _SPOTS, _SPOT_BYTES = 256, 4096
 _READ_BYTES = 1 << 24
@@ -30,8 +30,11 @@ def differences(folder: Path, manifest: Manifest, advance: Advance) -> Iterator[
             yield f"{folder / name} {fault}"
 
 
-def spot_check(folder: Path, manifest: Manifest) -> None:
-    """Raise if the weights are cut short, or a 255th of them or more was lost in one piece."""
+def spot_check(model: Path) -> None:
+    """Raise if an export's weights are cut short, or a 255th of them or more was lost in one piece."""
+    if (folder := export_of(model)) is None:
+        return
+    manifest = read_manifest(folder)
     for name in (MODEL_FILE, DATA_FILE):
         if not (folder / name).is_file():
             raise MoespecError(f"{folder} has lost its {name}")

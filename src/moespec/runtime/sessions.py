@@ -16,6 +16,7 @@ from .library import library_path
 from .sources import Source, checked_source
 from .values import dense, needs_values, to_array, to_value
 
+_CPU = ("CPUExecutionProvider",)
 _LOG_ONLY_FATAL = 4
 _THREADS_ENTRY = "moespec.threads"
 # How onnxruntime wraps a kernel's message. For a node in a subgraph it does so again; the innermost counts.
@@ -30,7 +31,7 @@ def session(
     options: onnxruntime.SessionOptions | None = None,
     *,
     threads: int | None = None,
-    providers: Sequence[Any] = ("CPUExecutionProvider",),
+    providers: Sequence[Any] = _CPU,
 ) -> onnxruntime.InferenceSession:
     """An `onnxruntime.InferenceSession` that can run our operators.
 
@@ -44,6 +45,13 @@ def session(
         if threads < 1:
             raise MoespecError(f"threads must be at least 1, not {threads}")
         options.intra_op_num_threads = threads
+    return session_of_checked(source, options, providers)
+
+
+def session_of_checked(
+    source: str | bytes, options: onnxruntime.SessionOptions, providers: Sequence[Any] = _CPU
+) -> onnxruntime.InferenceSession:
+    """`session`, for what `checked_source` returned."""
     _state_threads(options)
     if options not in _registered:
         options.register_custom_ops_library(library_path())

@@ -13,7 +13,6 @@ from moespec.spec.onnx.graphs import Scope, nodes
 from moespec.spec.onnx.model import declared_types, imported_opsets, node_attrs, node_inputs
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import operators
-from .folder import export_of, read_manifest
 from .integrity import spot_check
 
 Source: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
@@ -36,12 +35,11 @@ def checked_source(source: Source) -> str | bytes:
     if not isinstance(source, str | os.PathLike):
         raise MoespecError(f"expected a ModelProto, its bytes or a path, got {type(source).__name__}")
     path = Path(source)
+    spot_check(path)
     if not path.is_file():
         raise MoespecError(f"{path} is not a file: expected an ONNX model")
     if path.stat().st_size > _MAX_MODEL_BYTES:
         raise MoespecError(f"{path} is too large: {_TOO_LARGE}")
-    if folder := export_of(path):
-        spot_check(folder, read_manifest(folder))
     _check_serialized(path.read_bytes())
     return str(path)
 

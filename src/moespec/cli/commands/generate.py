@@ -66,6 +66,8 @@ def command(
     model = TextModel(folder, threads=threads, kernels=kernels)
     has_top_p = getattr(context.get_parameter_source("top_p"), "name", None) != "DEFAULT"
     sampler = model.sampler(temperature, top_k, top_p if has_top_p else None, seed)
+    if temperature == 0 and (top_k is not None or has_top_p):
+        print("--temperature 0 is greedy, so --top-k and --top-p do nothing.", file=sys.stderr)
     options: dict[str, Any] = {"sampler": sampler, "repetition_penalty": repetition_penalty}
     if unsupported := model.settings.unsupported:
         print(f"The model asks for {', '.join(unsupported)}, which is not applied.", file=sys.stderr)

@@ -17,13 +17,11 @@ def command(
 
     External data is shared when OUT is in the model's folder, and is otherwise copied to OUT.data.
     """
-    from moespec.runtime.folder import export_of, read_manifest
     from moespec.runtime.integrity import spot_check
     from moespec.spec.onnx.files import model_file, rewrite
     from moespec.spec.onnx.functions import lower
 
     source = model_file(model)
-    if folder := export_of(source):
-        spot_check(folder, read_manifest(folder))
+    spot_check(source)
     for path in rewrite(source, out, lower, overwrite=overwrite):
         print(f"wrote {plain_text(str(path))}")
