@@ -2,19 +2,16 @@
 
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
-from rich.console import Console
-from rich.progress import Progress
 
 from moespec.errors import MoespecError
-from moespec.files import staged
+from moespec.files import append_file, require_space, staged
+from moespec.progress import showing
 from .graphs import scopes
 from .soundness import require_sound
 
@@ -28,7 +25,7 @@ def rewrite(
     """Save ``transform`` of a model, whole or not at all, and return the files written."""
     model = load_model(source)
     require_sound(model)
-    files = dict.fromkeys(_data_file(source, tensor) for tensor in _external_tensors(model))
+    files = data_files(source, model)
     target_data = target.with_name(f"{target.name}.data")
     # onnxruntime follows no link out of the folder of a model that is a file itself.
     folder = target.parent.resolve()
@@ -42,15 +39,16 @@ def rewrite(
             raise MoespecError(f"{path} is a folder: name the file to write")
         if os.path.lexists(path) and not overwrite:
             raise MoespecError(f"{path} exists: pass --overwrite to replace it")
+    require_space(folder, sum(file.stat().st_size for file in (source, *(files if copies_data else ()))))
     model = transform(model)
 
     # An old model must never be found beside the new weights.
     with staged(target.parent, [target.name] if copies_data else []) as stage:
         if copies_data:
-            starts = _concatenate(list(files), stage / target_data.name)
-            for tensor in _external_tensors(model):
-                file = _data_file(source, tensor)
-                _relocate(tensor, target_data.name, starts[file], file.stat().st_size)
+            starts = _concatenate(files, stage / target_data.name)
+            for tensor in external_tensors(model):
+                file, offset, length = data_extent(source, tensor)
+                relocate(tensor, target_data.name, starts[file] + offset, length)
         (stage / target.name).write_bytes(model.SerializeToString())
     return written
 
@@ -72,7 +70,29 @@ def load_model(path: Path) -> ModelProto:
     return model
 
 
-def _external_tensors(model: ModelProto) -> Iterator[TensorProto]:
+def data_files(model_path: Path, model: ModelProto) -> list[Path]:
+    """The files of the external data, with links followed. Raises if one is missing or cut short."""
+    return list(dict.fromkeys(_data_file(model_path, tensor) for tensor in external_tensors(model)))
+
+
+def data_extent(model_path: Path, tensor: TensorProto) -> tuple[Path, int, int]:
+    """The file, offset and length of an external tensor."""
+    file, fields = _data_file(model_path, tensor), _fields(tensor)
+    offset = int(fields.get("offset", 0))
+    return file, offset, int(fields.get("length", file.stat().st_size - offset))
+
+
+def data_location(tensor: TensorProto) -> str:
+    return _fields(tensor).get("location", "")
+
+
+def relocate(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    del tensor.external_data[:]
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
     for scope in scopes(model.graph, *model.functions):
         attributes = [attribute for node in scope.node for attribute in node.attribute]
         dense = [tensor for a in attributes for tensor in (a.t, *a.tensors)]
@@ -89,12 +109,11 @@ def _fields(tensor: TensorProto) -> dict[str, str]:
 
 
 def _data_file(model_path: Path, tensor: TensorProto) -> Path:
-    fields = _fields(tensor)
-    location = fields.get("location", "")
+    fields, location = _fields(tensor), data_location(tensor)
     if "\0" in location:
         raise MoespecError(f"tensor {tensor.name!r} is stored in {location!r}, which is no file name")
     file = Path(os.path.realpath(model_path.parent / location))
-    if not any(file.is_relative_to(folder) for folder in _own_folders(model_path)):
+    if not any(file.is_relative_to(folder) for folder in own_folders(model_path)):
         raise MoespecError(f"tensor {tensor.name!r} names {file}, which is outside the model's folder")
     if not file.is_file():
         raise MoespecError(f"tensor {tensor.name!r} is stored in {file}, which is missing")
@@ -107,7 +126,7 @@ def _data_file(model_path: Path, tensor: TensorProto) -> Path:
     return file
 
 
-def _own_folders(model_path: Path) -> Iterator[Path]:
+def own_folders(model_path: Path) -> Iterator[Path]:
     """Where a model's weights may lie. A download cache has links in the folder, and files elsewhere."""
     folder = model_path.parent.resolve()
     yield folder
@@ -119,22 +138,10 @@ def _own_folders(model_path: Path) -> Iterator[Path]:
 
 
 def _concatenate(files: list[Path], path: Path) -> dict[Path, int]:
-    starts = {}
-    console = Console(stderr=True)
-    progress = Progress(console=console, transient=True)
-    with progress if console.is_terminal else nullcontext(), path.open("wb") as joined:
+    starts, total = {}, sum(file.stat().st_size for file in files)
+    with showing("Copying weights", total) as advance, path.open("wb") as joined:
         for file in files:
             joined.write(bytes(-joined.tell() % _ALIGNMENT))
             starts[file] = joined.tell()
-            with progress.open(file, "rb", description="Copying weights") as part:
-                shutil.copyfileobj(part, joined, 2**24)
+            append_file(file, joined, advance)
     return starts
-
-
-def _relocate(tensor: TensorProto, location: str, start: int, file_size: int) -> None:
-    fields = _fields(tensor)
-    offset = int(fields.get("offset", 0))
-    length = int(fields.get("length", file_size - offset))
-    del tensor.external_data[:]
-    for key, value in {"location": location, "offset": start + offset, "length": length}.items():
-        tensor.external_data.add(key=key, value=str(value))

@@ -57,7 +57,7 @@ def attach_functions(model: ModelProto) -> ModelProto:
 def lower(model: ModelProto) -> ModelProto:
     """A copy of the model with each of our nodes replaced by its body, and nothing of ours left."""
     result = _prepared(model)
-    opsets, prefixes = imported_opsets(model), _unused_prefixes(result.graph)
+    opsets, prefixes = imported_opsets(model), unused_prefixes(result.graph)
     calls = iter([_Node.of(node, opsets, dtype) for node, dtype in our_nodes_with_dtypes(result)])
 
     def expand(node: NodeProto) -> list[NodeProto]:
@@ -184,7 +184,7 @@ def _describe(node: NodeProto) -> str:
     return f"{node.op_type} node {node.name!r}" if node.name else f"a node of type {node.op_type}"
 
 
-def _unused_prefixes(graph: GraphProto) -> Iterator[str]:
+def unused_prefixes(graph: GraphProto) -> Iterator[str]:
     """Prefixes that begin no name in the graph, which may hold the bodies of an earlier lowering."""
     names = {name for node in nodes(graph) for name in (node.name, *node.input, *node.output)}
     for scope in scopes(graph):

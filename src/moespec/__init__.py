@@ -7,6 +7,7 @@ from moespec.errors import ConstraintError, MoespecError
 
 if TYPE_CHECKING:
     from moespec import conformance, distributed, generation
+    from moespec.converter import convert
     from moespec.exporter import export
     from moespec.runtime import library_path, run, session
     from moespec.spec.constraints import validate
@@ -26,6 +27,7 @@ __all__ = [
     "MoespecError",
     "attach_functions",
     "conformance",
+    "convert",
     "distributed",
     "export",
     "generation",
@@ -45,6 +47,7 @@ __all__ = [
 _HOMES = {
     "OPSET_VERSION": ".spec.registry",
     "attach_functions": ".spec.onnx.functions",
+    "convert": ".converter",
     "export": ".exporter",
     "infer": ".spec.inference",
     "library_path": ".runtime",

@@ -1,12 +1,15 @@
 """Reading files that may be a stranger's, and writing files whole or not at all."""
 
+import fcntl
+import os
 import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from moespec.errors import FormatError
 
@@ -59,6 +62,45 @@ def make_folder(path: Path) -> None:
         raise FormatError(f"the folder {path} cannot be made: {error.strerror}") from None
 
 
+def require_space(folder: Path, size: int) -> None:
+    """The folder need not exist yet."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if size > (free := shutil.disk_usage(existing).free):
+        raise FormatError(f"{folder} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free")
+
+
+def append_file(source: Path, target: BinaryIO, advance: Callable[[int], object]) -> None:
+    """``advance`` is told each number of bytes copied."""
+    with source.open("rb") as file:
+        while block := file.read(1 << 24):
+            target.write(block)
+            advance(len(block))
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it. It goes again if it is new and stays empty."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    make_folder(folder)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FormatError(f"another run of moespec is writing to {folder}") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        # A run that was killed leaves its stage, which may hold gigabytes.
+        for left in folder.glob(f"{STAGE_PREFIX}*"):
+            shutil.rmtree(left, ignore_errors=True)
+        yield
+    finally:
+        os.close(descriptor)
+        for path in created:
+            with suppress(OSError):
+                path.rmdir()
+
+
 @contextmanager
 def staged(folder: Path, seals: Sequence[str] = ()) -> Iterator[Path]:
     """Yield an empty folder, whose files replace those of ``folder`` if the block succeeds.
@@ -70,12 +112,12 @@ def staged(folder: Path, seals: Sequence[str] = ()) -> Iterator[Path]:
         yield Path(stage)
         for name in reversed(seals):
             (folder / name).unlink(missing_ok=True)
-        others = [path for path in Path(stage).iterdir() if path.name not in seals]
-        for path in (*others, *(Path(stage, name) for name in seals)):
-            if path.is_dir():
-                shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+        names = [path.relative_to(stage).as_posix() for path in sorted(Path(stage).rglob("*"))]
+        for name in (*(name for name in names if name not in seals), *seals):
+            if Path(stage, name).is_dir():
+                (folder / name).mkdir(exist_ok=True)
             else:
-                path.replace(folder / path.name)
+                Path(stage, name).replace(folder / name)
 
 
 def write_bytes(path: Path, pieces: Iterable[bytes | memoryview]) -> None:

@@ -90,11 +90,11 @@ def test_a_full_disk_leaves_the_old_result(lower, tmp_path, monkeypatch):
     lower(model, tmp_path / "plain.onnx")
     before = contents(tmp_path)
 
-    def fill_the_disk(source, target, length):
-        target.write(source.read(8))
+    def fill_the_disk(source, target, advance):
+        target.write(source.read_bytes()[:8])
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shutil, "copyfileobj", fill_the_disk)
+    monkeypatch.setattr("moespec.spec.onnx.files.append_file", fill_the_disk)
     code, message = lower(model, tmp_path / "plain.onnx", "--overwrite")
     assert (code, contents(tmp_path)) == (2, before)
     assert "No space left" in message

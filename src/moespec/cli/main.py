@@ -13,7 +13,7 @@ from moespec.text import plain_text
 # The modules of commands/, under their headings in --help.
 COMMANDS = {
     "The specification": ("ops", "check", "lower"),
-    "Models": ("export", "generate", "bench"),
+    "Models": ("export", "convert", "generate", "bench"),
     "Certifying a kernel": ("certify", "replay", "backends", "worker", "cases", "judge"),
     "Certificates and the suite": ("verify", "merge", "compare", "faults"),
 }

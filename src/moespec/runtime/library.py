@@ -30,6 +30,11 @@ def library_path() -> str:
     raise MoespecError(f"{_FILE_NAME} is not built: install moespec with `pip install .`, which compiles it")
 
 
+def library_name() -> str:
+    """The name of the copy that a folder for onnxruntime-genai holds."""
+    return _FILE_NAME
+
+
 @cache
 def c_library() -> ctypes.CDLL:
     """The functions of custom_ops_cpp/include/moespec.h."""
