@@ -71,6 +71,7 @@ class OrtContribBackend(Backend):
 
     name = "ort-contrib"
     opset = 2
+    options = ["any_tie"]
     supports: Mapping[str, Sequence[str]] = {
         **all_dtypes(["TopKRouter", "QuantizedExperts"]),
         "Experts": ("float32", "float16"),
