@@ -107,9 +107,9 @@ def ragged_product(graph: Graph, inputs: Tensors, attrs: Attrs) -> Array:
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     owned = np.arange(rows.shape[1]) < counts[:, None] if attrs["padded"] else np.arange(len(owners))
     linear = _Linear(weights, inputs.get("scales"), inputs.get("bias"), inputs.get("tensor_scale"))
-    result = linear.apply(
-        graph, graph.input(rows[owned][:, None]), graph.input(owners[:, None]), len(owners), attrs
-    )
+    # Only float32 rows are taken with every type of weights. ggml narrows them itself.
+    tokens = graph.input(rows[owned][:, None].astype(np.float32))
+    result = linear.apply(graph, tokens, graph.input(owners[:, None]), len(owners), attrs)
     if rows.dtype != np.float32:
         result = graph.op("cast", result, TYPES[PLAIN_TYPES[rows.dtype.name]].number)
     out = np.zeros((*rows.shape[:-1], weights.shape[1]), rows.dtype)
