@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -20,8 +19,10 @@ from . import genai
 from .builder import Builder
 from .errors import ExportError, first_line
 from .experts import expert_modules
+from .likeness import require_likeness
 from .matrices import Matrix
 from .meter import Meter, Progress, silent
+from .stock import stock_session
 from .ties import Margins
 from .twin import Rounding, Twin
 
@@ -85,6 +86,8 @@ def draw_sample(
         # The angles then depend on how long each row is at each step.
         passes = [(slice(row, row + 1), span) for row in range(len(ids)) for span in _SPANS]
 
+    if written := {name: each for name, each in stored.items() if isinstance(each, Matrix)}:
+        require_likeness(twin, written, 4 if manifest.quantize == "int4" else 8, tell)
     layers = expert_modules(twin.model).values()
     meter = Meter(tell, "Running the torch model", len(layers) * len(passes) * (2 if stored else 1), False)
     for layer in layers:
@@ -116,6 +119,7 @@ def check(folder: Path, manifest: Manifest, sample: Sample, tell: Progress = sil
         bound = _QUANTISED if rounds else _FLOAT
         error, notes = _judge(logits, sample, bound)
         if rounds:
+            # Optimising would put a quantised product back.
             error, more = _judge(
                 run(folder / _UNROUNDED_FILE, manifest, sample, optimise=False), sample, _FLOAT
             )
@@ -214,24 +218,15 @@ def _run(
     spans: Sequence[slice] = _SPANS,
     optimise: bool = True,
 ) -> Array:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    if not optimise:
-        # onnxruntime would put a quantised product back.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if manifest.quantize is None:
-        # Weights then stay mapped, where packing would copy them.
-        options.add_session_config_entry("session.disable_prepacking", "1")
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        decoder = Decoder(
-            session, manifest.in_place_states, len(sample.ids), manifest=manifest, close_gaps=False
-        )
-        logits = []
-        for new in spans:
-            logits.append(decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0))
-            meter.advance()
+        with stock_session(path, optimise) as session:
+            decoder = Decoder(
+                session, manifest.in_place_states, len(sample.ids), manifest=manifest, close_gaps=False
+            )
+            logits = []
+            for new in spans:
+                logits.append(decoder.step(sample.ids[:, new], sample.mask[:, new], keep=0))
+                meter.advance()
         return np.hstack(logits)
     except Exception as error:  # onnxruntime's errors have no common base
         raise ExportError(f"the exported graph does not run: {first_line(error)}") from error

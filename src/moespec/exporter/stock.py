@@ -1,0 +1,63 @@
+"""Opening an export in stock onnxruntime, in memory that does not grow with the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+import torch
+
+from moespec.runtime.folder import DATA_FILE
+
+# onnxruntime's own mapping of a tensor is writable, and so counts towards a limit on a process's data.
+_FEWEST_MAPPED_BYTES = 1 << 20
+# Folding and packing copy weights. Without them, the same operators run more slowly.
+_MOST_FOLDED_BYTES = 2 << 30
+_MOST_PACKED_BYTES = 1 << 29
+_QUANTISED_PRODUCTS = ("MatMulNBits", "MatMulIntegerToFloat")
+
+
+@contextmanager
+def stock_session(path: Path, optimise: bool) -> Iterator[onnxruntime.InferenceSession]:
+    graph, data = ir.load(path).graph, path.with_name(DATA_FILE)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    is_large = data.stat().st_size > _MOST_FOLDED_BYTES
+    if is_large or not optimise:
+        # The file's order. In the default one, every layer's weights may be widened before any is used.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    # Packing is what makes MatMulNBits round its activations. A float product gains nothing but speed.
+    if not 0 < _packed_bytes(graph) <= _MOST_PACKED_BYTES:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    mapped = dict(_mapped(graph, data))
+    for name, value in mapped.items():
+        options.add_initializer(name, value)
+    # The session does not own what `mapped` holds.
+    yield onnxruntime.InferenceSession(
+        path, options, ["CPUExecutionProvider"], disabled_optimizers={"ConstantFolding"} if is_large else None
+    )
+
+
+def _packed_bytes(graph: ir.Graph) -> int:
+    """The weights that packing would copy, or 0 if no product is quantised."""
+    products = [node for node in graph if node.op_type in (*_QUANTISED_PRODUCTS, "MatMul", "Gemm")]
+    if not any(node.op_type in _QUANTISED_PRODUCTS for node in products):
+        return 0
+    weights = [node.inputs[1] and node.inputs[1].const_value for node in products]
+    return sum(each.nbytes for each in weights if each is not None)
+
+
+def _mapped(graph: ir.Graph, data: Path) -> Iterator[tuple[str, onnxruntime.OrtValue]]:
+    whole = np.memmap(data, mode="r")
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and tensor.nbytes >= _FEWEST_MAPPED_BYTES:
+            words = np.ndarray(
+                tensor.shape.numpy(), f"u{tensor.dtype.itemsize:.0f}", whole, tensor.offset or 0
+            )
+            yield name, onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(words, tensor.dtype.value)
