@@ -209,6 +209,14 @@ def test_gate_and_up_in_different_schemes(gate, up, kept_as):
     np.testing.assert_allclose(weights, np.vstack(expected), rtol=3e-7)
 
 
+def test_a_stored_15_of_version_1_is_16_as_autogptq_reads_it():
+    settings, tensors = changed("gptq", qzeros=lambda x: x | 15)
+    form, weights = as_the_standard_reads(read(settings | {"sym": False}, tensors)[NAME])
+    scales = tensors[NAME.replace("weight", "scales")][:, 0].double().repeat_interleave(32).numpy()
+    assert form == "int4 32"
+    np.testing.assert_allclose(weights[0], written(write.gptq)[1][0] - 8 * scales, atol=1e-6)
+
+
 @pytest.mark.parametrize("count", [254, 256], ids=["finite", "with NaNs"])
 def test_every_fp8_code_has_its_value(count):
     codes = np.argsort(np.arange(256) % 128, kind="stable")[None, :count].astype(np.uint8)

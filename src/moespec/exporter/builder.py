@@ -1,6 +1,6 @@
 """Adding nodes to an ONNX graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from moespec.spec.registry import operator
 from moespec.spec.tensors import Array
 
 MICROSOFT = "com.microsoft"
@@ -26,6 +27,14 @@ class Builder:
         if key not in self._made:
             (self._made[key],) = self.many(op_type, inputs, 1, domain=domain, **attrs)
         return self._made[key]
+
+    def ours(self, op_type: str, inputs: Mapping[str, ir.Value | None], **attrs: Any) -> ir.Value:
+        """One of the standard's operators, with its inputs by name."""
+        schema = operator(op_type)
+        ordered = [inputs.get(name) for name in schema.inputs]
+        while ordered[-1] is None:
+            ordered.pop()
+        return self(op_type, *ordered, domain=schema.domain, **attrs)
 
     def many(
         self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, domain: str = "", **attrs: Any

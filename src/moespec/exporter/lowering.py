@@ -10,7 +10,7 @@ from . import fusions, markers, recurrence
 from .builder import Builder, operands, replace
 from .errors import ExportError
 from .experts import ExpertLayer
-from .kept import KeptProducts
+from .kept import Kept
 from .matrices import InMemory, Matrix
 from .policy import Policy
 from .router import ancestors, identify_router
@@ -41,9 +41,9 @@ class Lowering:
         )
         # A tied matrix, or a layer that runs twice, is stored once.
         self._plain = cache(self._store_plain)
-        store = ExpertStore(self._build, twin, data, storage, self._policy, self._result)
+        self._kept = Kept(self._build, twin, data, storage.int8_activations)
+        store = ExpertStore(self._build, twin, data, storage, self._policy, self._kept, self._result)
         self._expert_groups = cache(lambda name: store.store(name, layers[name]))
-        self._kept = KeptProducts(self._build, twin, data, storage.int8_activations)
 
     def run(self, progress: Callable[[int, int], None]) -> Lowered:
         graph, build = self._model.graph, self._build
@@ -98,12 +98,8 @@ class Lowering:
 
     def _experts(self, node: ir.Node) -> Sequence[ir.Value]:
         self._result.expert_layers += 1
-        results = []
-        for group in self._expert_groups(node.attributes["layer"].as_string()):
-            inputs = [*operands(node), *map(group.inputs.get, list(operator(group.op_type).inputs)[3:])]
-            while inputs[-1] is None:
-                inputs.pop()
-            results.append(self._build(group.op_type, *inputs, domain=_DOMAIN, **group.attrs))
+        groups = self._expert_groups(node.attributes["layer"].as_string())
+        results = [group(*operands(node)) for group in groups]
         return results if len(results) == 1 else [self._build("Sum", *results)]
 
     def _quantize_projections(self, excepted: Collection[ir.Node]) -> None:
@@ -121,8 +117,8 @@ class Lowering:
         if name and is_head and self._policy and (product := self._policy.head(x, name)):
             return self._with_bias(node, product)
         # A router is small, and is to choose as it did.
-        if name and self._storage.keep_codes and not routes and (product := self._kept.product(x, name)):
-            return self._with_bias(node, product)
+        if name and self._storage.keep_codes and not routes and (kept := self._kept.linear(name)):
+            return self._with_bias(node, kept(x))
         as_stored = name is None or self._is_looked_up(weight)
         columns = build("Transpose", weight) if as_stored else self._plain(name, True)
         return self._with_bias(node, build("MatMul", x, columns))

@@ -65,6 +65,6 @@ def notes_on(method: str | None, storage: Storage, lowered: Lowered) -> Iterator
         yield f"Decoded the checkpoint's codes ({method}) into float32."
     if decoded := lowered.decoded:
         yield (
-            "Decoded into float32 the routers, embeddings and other matrices or experts that no operator "
+            "Decoded into float32 the routers, embeddings and other matrices that no operator "
             f"takes as they are: {len(decoded)}, such as {decoded[0]}."
         )

@@ -26,7 +26,7 @@ _ROLES = {
     "g_idx": ["g_idx", "weight_g_idx"],
     **{role: [role] for role in ("qweight", "qzeros", "scales", "blocks")},
 }
-_CODES = re.compile(r"(.*)(?:\.qweight|\.weight_packed|_weight_packed|_packed|_blocks)")
+_CODES = re.compile(r"(.*?)(?:\.qweight|\.weight_packed|_weight_packed|_packed|_blocks)")
 _SCALES = re.compile(r".*[._](scales?|scale_inv|qscale_weight|zero_point)")
 # They say how to round activations and the cache, which an export does not do.
 _CALIBRATION = re.compile(

@@ -63,7 +63,8 @@ def _in_words(stored: Stored, scheme: Scheme) -> Matrix:
     width = columns * bits // 8
     codes = ByRows(words, (rows, width), torch.uint8, lambda values: as_bytes(values)[:, :width])
     scales, zeros = _scales(stored, scheme, shape), None
-    if scheme.zero_points and scheme.block_rows == 1:
+    # A lone zero point is not packed, and in early releases none were.
+    if scheme.zero_points and getattr(stored.tensors.get("weight_zero_point"), "dtype", None) != torch.int8:
         points = stored.take("weight_zero_point", _WORDS, (-(-rows * bits // 32), scales.shape[1]))
         zeros = AsWhole(points, scales.shape, torch.uint8, lambda x: unpacked(as_bytes(x.T), bits).T[:rows])
     elif scheme.zero_points:
@@ -196,7 +197,9 @@ def _encoded(
     if "g_idx" in stored and scheme.weight_type == "int":
         table = stored.take("g_idx", _INDICES, shape[1:])
         groups = table.read()
-        if not torch.equal(groups.long(), torch.arange(shape[1]) // (scheme.block_size or shape[1])):
+        in_order = torch.arange(shape[1]) // (scheme.block_size or shape[1])
+        # compressed-tensors fills a table that it does not use with -1.
+        if not torch.equal(groups.long(), in_order) and (groups != -1).any():
             if not scheme.scattered or not 0 <= groups.min() <= groups.max() < scales.shape[1]:
                 raise MisfitError(f"{stored.names['g_idx']} puts the inputs into other groups")
             return _Scattered(shape, scheme.bits, codes, scales, zeros, table)
