@@ -1,4 +1,4 @@
-"""`--backend sglang`: SGLang's `fused_experts_impl`. The path without stand-ins, for a GPU, has never been run."""
+"""`--backend sglang`: SGLang's `fused_experts_impl`. The path for a GPU has never been run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from moespec.conformance import Attrs
-from .vllm_family import FORMAT_LIMITS, LAYER_LIMITS, PLAIN_ACTIVATION, SUPPORTS, FusedMoeBackend
+from .vllm_family import FORMAT_LIMITS, GROUPED, LAYER_LIMITS, PLAIN_ACTIVATION, SUPPORTS, FusedMoeBackend
 
 if TYPE_CHECKING:
     from moespec.kernels.tensors import TorchTensors
@@ -19,8 +19,9 @@ _PACKAGE = "sglang.srt.layers.moe.moe_runner.triton_utils"
 _LAYER_LIMITS = (
     *LAYER_LIMITS,
     f"gating != 'none' or activation in ('silu', 'gelu', 'relu2') and {PLAIN_ACTIVATION}",
-    f"gating == 'none' or gating == 'concat' and activation in ('silu', 'gelu', 'gelu_tanh') and {PLAIN_ACTIVATION} "
-    "or activation == 'silu' and limit > 0 and (up_offset == 1 and limit_after_activation == 0 or "
+    f"gating == 'none' or gating == 'concat' and activation in ('silu', 'gelu', 'gelu_tanh') and "
+    f"{PLAIN_ACTIVATION} or activation == 'silu' and limit > 0 and ("
+    "up_offset == 1 and limit_after_activation == 0 or "
     "gating == 'concat' and alpha == 1 and up_offset == 0 and (limit_after_activation == 1 or limit == 10))",
     "up_softcap == 0 or gate_softcap > 0",
     # The CUDA activations read 16 bytes at a time. The other forms are torch's.
@@ -40,12 +41,14 @@ class SglangBackend(FusedMoeBackend):
             *FORMAT_LIMITS,
             "weight_type != 'e4m3' or block_rows != 128 or activation_scheme == 'fp8_block'",
             "weight_type != 'int' or block_rows != 128 or H % 128 == I % 128 == 0",
+            # Where only the weights are quantised, it documents 16-bit activations.
+            f"dtype(x) != 'float32' or weight_type == 'e4m3' or activation_bits == 8 and not {GROUPED}",
             "activation_scheme != 'fp8_token' or H % 4 == I % 4 == 0",
         ),
     }
     install = (
-        "pip install --no-deps sglang==1.0.1 && pip install transformers aiohttp apache-tvm-ffi meteorjson msgspec "
-        "pillow pybase64 pydantic pyzmq requests"
+        "pip install --no-deps sglang==1.0.1 && "
+        "pip install aiohttp apache-tvm-ffi meteorjson msgspec pybase64 pyzmq requests tqdm"
     )
     stand_ins = (
         "torch for the CUDA helpers moe_align_block_size, moe_sum_reduce, silu_and_mul, silu_and_mul_clamp, "
@@ -54,12 +57,12 @@ class SglangBackend(FusedMoeBackend):
     )
 
     def load(self) -> None:
-        self._fused_moe = import_module(f"{_PACKAGE}.fused_moe")
         if self.simulated:
-            _put_stand_ins_in(self._fused_moe)
+            _load_without_gpu()
         else:
             # The host code reads a server's settings, and this publishes the default ones.
             import_module("sglang.srt.runtime_context").get_context().override_server_args().install()
+        self._fused_moe = import_module(f"{_PACKAGE}.fused_moe")
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
         from .vllm_family.weights import expert_map, lay_out
@@ -106,8 +109,10 @@ def _activation(attrs: Attrs) -> dict[str, Any]:
 
 
 @functools.cache
-def _put_stand_ins_in(fused_moe: Any) -> None:
+def _load_without_gpu() -> None:
     from .vllm_family import stand_ins
+
+    fused_moe = import_module(f"{_PACKAGE}.fused_moe")
 
     def align(ids: Any, _buckets: int, block: int, *rest: Any) -> None:
         stand_ins.align(ids, -1, block, *rest[:3])

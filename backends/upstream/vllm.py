@@ -40,22 +40,23 @@ class VllmBackend(FusedMoeBackend):
         "QuantizedExperts": (
             *_LAYER_LIMITS,
             *FORMAT_LIMITS,
-            "weight_type != 'e4m3' or block_rows != 128 or activation_scheme in ('fp8_block', 'fp8_block_pow2')",
+            "weight_type != 'e4m3' or block_rows != 128 "
+            "or activation_scheme in ('fp8_block', 'fp8_block_pow2')",
             "block_rows != 128 or H % 128 == I % 128 == 0",
             # On an NVIDIA GPU, small batches in 4 bits go to a CUDA kernel that has only these types.
             f"not {GROUPED} or bits == 8 or dtype(s1) == dtype(x) != 'float32'",
         ),
     }
     install = (
-        "pip install --no-deps vllm==0.36.0 xgrammar==0.2.9 && pip install transformers aiohttp apache-tvm-ffi "
-        "cachetools cbor2 cloudpickle llguidance msgspec pillow prometheus_client py-cpuinfo pybase64 pydantic "
-        "pyzmq requests uvloop"
+        "pip install --no-deps vllm==0.36.0 xgrammar==0.2.9 && pip install aiohttp apache-tvm-ffi cachetools "
+        "cbor2 cloudpickle llguidance msgspec pillow prometheus_client py-cpuinfo pybase64 pydantic pyzmq "
+        "requests transformers uvloop"
     )
     stand_ins = (
         "torch for the CUDA helpers moe_align_block_size, moe_sum, silu_and_mul, gelu_and_mul, "
-        "gelu_tanh_and_mul, swigluoai_and_mul, static_scaled_fp8_quant and dynamic_per_token_scaled_fp8_quant; "
-        "vLLM's own code for other devices in place of its CUDA relu2, block quantisers and 4-bit kernel; "
-        "the tiles are those of an H100, loaded without TMA"
+        "gelu_tanh_and_mul, swigluoai_and_mul, static_scaled_fp8_quant and "
+        "dynamic_per_token_scaled_fp8_quant; vLLM's own code for other devices in place of its CUDA relu2, "
+        "block quantisers and 4-bit kernel; the tiles are those of an H100, loaded without TMA"
     )
 
     def load(self) -> None:
@@ -71,7 +72,7 @@ class VllmBackend(FusedMoeBackend):
         weights, local = lay_out(tensors, attrs, tokens_need_rows=False), expert_map(tensors, attrs)
         # vLLM chooses between the two block schemes for a whole process, by its GPU and environment.
         powers_of_two = attrs.get("activation_scheme") == "fp8_block_pow2"
-        with mock.patch.object(self._fp8, "is_deep_gemm_e8m0_used", lambda: powers_of_two):
+        with mock.patch.object(self._fp8, "is_deep_gemm_e8m0_used", return_value=powers_of_two):
             out = self._fused_experts(
                 tensors["x"],
                 weights.w1,
