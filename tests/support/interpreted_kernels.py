@@ -1,5 +1,8 @@
 """Small Triton kernels, each beside what torch gives. Importing this repairs the process's interpreter."""
 
+import operator
+from functools import partial
+
 from moespec.backends.torch import repair_triton_interpreter
 
 repair_triton_interpreter()
@@ -30,6 +33,16 @@ def _cut(values, bits):
     return (values.view(torch.int32) & -(1 << bits)).view(torch.float32)
 
 
+def _indices(a, b, to, quotient, remainder):
+    """Signed, mixed and overflowing integers. A repeated operation takes a shorter way."""
+    for _ in range(2):
+        narrow, wide = to(a * 100, "int32"), to(b * 100, "int64") * 2 + 1
+        wrapped = narrow * 2**30 + 1 > 0
+        mixed = quotient(narrow, wide) * 1000 + remainder(narrow - 3, wide) + quotient(narrow, 7)
+        result = mixed * to(wrapped & (narrow <= wide), "int32") - remainder(wide * 2**30, 1001)
+    return result
+
+
 BF16, F32 = torch.bfloat16, torch.float32
 # The operands' dtype, Triton's expression and torch's. The operands are such that no float32 sum rounds.
 CHECKS = {
@@ -57,6 +70,17 @@ CHECKS = {
     "tf32": (F32, lambda a, b: tl.dot(a, _identity()), lambda a, b: _cut(a, 13)),
     "ieee": (F32, lambda a, b: tl.dot(a, _identity(), input_precision="ieee"), lambda a, b: a),
     "NaN in a clamp": (F32, lambda a, b: tl.clamp(a * float("nan"), 1.0, 2.0), lambda a, b: a * 0 + 1),
+    "indices": (
+        F32,
+        lambda a, b: _indices(a, b, lambda x, to: x.to(getattr(tl, to)), operator.floordiv, operator.mod),
+        lambda a, b: _indices(
+            a,
+            b,
+            lambda x, to: x.to(getattr(torch, to)),
+            partial(torch.div, rounding_mode="trunc"),
+            torch.fmod,
+        ),
+    ),
     "tanh": (F32, lambda a, b: libdevice.tanh(a), lambda a, b: a.double().tanh().float()),
     "rint": (BF16, lambda a, b: libdevice.rint(a.to(tl.float32)), lambda a, b: a.round()),
 }

@@ -10,6 +10,8 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
+from .operators import shorten_operators
+
 
 def take_shortcuts() -> None:
     # Outside debug mode these overflow checks are computed, at great cost, and then never looked at.
@@ -37,6 +39,8 @@ def _patch_the_language_once() -> None:
 
     def patch_for_good(function: Any) -> Any:
         patch(function)
+        if not interpreter.interpreter_builder.options.debug:
+            shorten_operators()
         return permanent
 
     interpreter._patch_lang = _remembered(patch_for_good, lambda function: function.__module__)
