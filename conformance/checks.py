@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from moespec.spec.constraints import violations
 from moespec.spec.registry import SUITE_VERSION
 from moespec.spec.tensors import Tensors
-from moespec.text import shorten
+from moespec.text import excerpt, shorten
 from .attempts import LOSSES, Attempt, Step, attempt
 from .cases import digest
-from .execution import Executor, Outcome
+from .execution import MAX_LOG, Executor, Outcome
 from .problem import Problem
 from .results import Result, storable_ratio
 from .traits import broken_assumptions
@@ -66,7 +66,7 @@ def _assess_calls(calls: list[tuple[Step, Outcome]], options: Sequence[str]) -> 
         checked = _assess_outcome(step.problem, outcome, options)
         if (result := checked.result).status != "passed":
             stale = right and result.cause == "wrong" and step.name != "views"
-            message = shorten(f"{step.when}: {result.message}") if step.when else result.message
+            message = excerpt(f"{step.when}: {result.message}", MAX_LOG) if step.when else result.message
             cause = "stale" if stale else result.cause
             return replace(
                 checked, result=replace(result, cause=cause, message=message, failed_call=step.name)

@@ -116,7 +116,7 @@ class Claims:
     def admits(self, op: str, inputs: list[Tensors], attrs: Attrs) -> bool:
         """Whether a call that is not one of the suite's keeps to the opset and the limits."""
         return all(
-            lowest_opset(op, rank, attrs) <= self.opset
+            (self.opset >= operator(op).since_version or lowest_opset(op, rank, attrs) <= self.opset)
             and all(holds(limit, op, rank, attrs) for limit in self.limits.get(op, ()))
             for rank in inputs
         )

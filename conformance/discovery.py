@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
@@ -27,7 +27,7 @@ def find_backend(spec: str) -> type[Backend]:
     if spec.endswith(".py"):
         found = _only_backend(_import_file(Path(spec)), spec)
     elif not source:
-        found = _entry_point(spec).load()
+        found = _load_registered(spec)
     else:
         module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
         found = getattr(module, name, None)
@@ -57,14 +57,20 @@ def _is_backend(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Backend) and value is not Backend
 
 
-def _entry_point(name: str) -> EntryPoint:
-    matches = {point.value: point for point in entry_points(group=GROUP, name=name)}
+def target_of(name: str, points: Sequence[tuple[str, str]]) -> str:
+    """The MODULE:CLASS that has this name, among pairs of both."""
+    matches = {target for each, target in points if each == name}
     if len(matches) > 1:
         raise Unavailable(f"several packages register that name; give one of {', '.join(sorted(matches))}")
     if not matches:
-        names = ", ".join(registered())
+        names = ", ".join(sorted({each for each, _ in points}))
         raise Unavailable(f"no backend has that name; give FILE.py:CLASS, MODULE:CLASS or one of {names}")
-    return matches.popitem()[1]
+    return matches.pop()
+
+
+def _load_registered(name: str) -> Any:
+    target = target_of(name, [(each.name, each.value) for each in entry_points(group=GROUP)])
+    return EntryPoint(name, target, GROUP).load()
 
 
 def _import_module(name: str) -> ModuleType:

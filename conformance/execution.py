@@ -3,13 +3,14 @@
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from moespec.spec.opsets import attrs_in
 from moespec.spec.tensors import Attrs, Tensors
-from moespec.text import shorten
+from moespec.text import excerpt, shorten
 from .backend import Backend, Unsupported
 from .memory import Layout, checksums, laid_out
 from .tensorfile import can_encode
@@ -50,7 +51,13 @@ Executor: TypeAlias = Callable[[BackendCall], Outcome]
 
 
 def describe_error(error: BaseException) -> str:
-    return shorten(traceback.format_exception_only(error)[-1].strip())
+    """Its type, its message and its notes. A SyntaxError's lines of source are left out."""
+    lines = traceback.format_exception_only(type(error), error)
+    return excerpt("".join(dropwhile(lambda line: line.startswith(" "), lines)).strip())
+
+
+def with_notes(error: BaseException) -> str:
+    return excerpt("\n".join(map(str, (error, *getattr(error, "__notes__", ())))))
 
 
 def execute(backend: Backend, call: BackendCall) -> Outcome:
@@ -68,9 +75,12 @@ def execute(backend: Backend, call: BackendCall) -> Outcome:
             returned = backend.run_ranks(call.op, lent, attrs)
         outcome = _collect(returned, call)
     except Unsupported as error:
-        outcome = Outcome(trouble="unsupported", message=shorten(f"Unsupported: {error}"))
+        outcome = Outcome(trouble="unsupported", message=excerpt(f"Unsupported: {with_notes(error)}"))
     except Exception as error:
-        log = "".join(traceback.format_exception(error))[-MAX_LOG:]
+        # A long message must not crowd out the frames.
+        log = excerpt(
+            "".join(excerpt(each, MAX_LOG // 8) for each in traceback.format_exception(error)), MAX_LOG
+        )
         outcome = Outcome(trouble="exception", message=describe_error(error), log=log)
     for name, array, sums in before:
         for deed, checksum in checksums(array).items():

@@ -23,7 +23,7 @@ _CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_DTYPES = {code: dtype_of(name) for name, code in _CODES.items()}
+_NAMES = {code: name for name, code in _CODES.items()}
 MAX_HEADER_BYTES = 1 << 20
 
 Allocator: TypeAlias = Callable[[Sequence[int], np.dtype[Any]], Array]
@@ -78,7 +78,7 @@ def read(fill: Callable[[memoryview], object], size: int, empty: Allocator = np.
         end = 0
         for key, entry in header.items():
             rank, name = key.split("/", 1)
-            dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+            dtype, shape = dtype_of(_NAMES[entry["dtype"]]), entry["shape"]
             begin, end = end, end + math.prod(map(operator.index, shape)) * dtype.itemsize
             if entry["data_offsets"] != [begin, end] or not begin <= end <= size - start:
                 raise ValueError(f"the offsets of {key} do not fit its shape or the file")

@@ -1,13 +1,12 @@
 """One call of an operator: what is known of its inputs, and the sizes that follow."""
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
-from jsonschema import Draft202012Validator
 
 from moespec.errors import ConstraintError
 from .evaluation import evaluate
@@ -17,6 +16,14 @@ from .tensors import Array, Attrs
 
 # A string is an unknown size with a name, as in ONNX.
 Dim: TypeAlias = int | str | None
+
+# All that an attribute's schema may ask. Without jsonschema, calls can be checked where there is only NumPy.
+_KEYWORDS: dict[str, Callable[[Any, Any], bool]] = {
+    "enum": lambda value, listed: value in listed,
+    "minimum": operator.ge,
+    "exclusiveMinimum": operator.gt,
+    "maximum": operator.le,
+}
 
 
 @dataclass(frozen=True)
@@ -148,6 +155,8 @@ def require_dicts(op: Operator, inputs: object, attrs: object) -> None:
 def attribute_is_valid(op: Operator, name: str, value: object) -> bool:
     # JSON Schema takes 2.0 for an integer and knows neither NaN nor ONNX's 64 bits.
     match op.attributes[name].type, value:
+        case _, bool():
+            return False
         case "integer", int(number) if -(2**63) <= number < 2**63:
             pass
         case "number", float(real) if math.isfinite(real):
@@ -156,14 +165,5 @@ def attribute_is_valid(op: Operator, name: str, value: object) -> bool:
             pass
         case _:
             return False
-    return _fits_schema(op, name, value)
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _fits_schema(op: Operator, name: str, value: float | str) -> bool:
-    return _validator(op, name).is_valid(value)
-
-
-@cache
-def _validator(op: Operator, name: str) -> Draft202012Validator:
-    return Draft202012Validator(dict(op.attributes[name].schema))
+    schema = op.attributes[name].schema
+    return all(fits(value, schema[keyword]) for keyword, fits in _KEYWORDS.items() if keyword in schema)

@@ -91,7 +91,7 @@ def _candidates(op: Operator, constraint: Constraint, dtype: str | None) -> Iter
             wrong = next(each for each in ("float64", "int64", "int32") if each not in allowed)
             if inputs[names[0]].dtype.kind in "iub":
                 wrong = "int32" if "int64" in allowed else "int64"
-            yield wrong, inputs | {name: inputs[name].astype(wrong) for name in names}, attrs
+            yield wrong, inputs | {name: inputs[name].astype(dtype_of(wrong)) for name in names}, attrs
             others = [each for each in allowed if each != inputs[names[-1]].dtype.name]
             if others and len(names) > 1:
                 yield "mixed", inputs | {names[-1]: inputs[names[-1]].astype(dtype_of(others[0]))}, attrs

@@ -19,7 +19,8 @@ def render_junit(report: Report) -> bytes:
         suite = ElementTree.SubElement(root, "testsuite", _counts(cases), name=plain_text(op))
         suite.set("timestamp", report.created.removesuffix("Z"))
         suite.extend([_testcase(report, case) for case in cases])
-    root.attrib |= _counts(report.cases)
+    # The JUnit schema counts skips in each suite, and not in the root.
+    root.attrib |= {key: value for key, value in _counts(report.cases).items() if key != "skipped"}
     if report.verdict == "incomplete" and root.get("errors") == "0":
         root.attrib |= {"tests": str(len(report.cases) + 1), "errors": "1"}
         suite = ElementTree.SubElement(root, "testsuite", name="run", tests="1", failures="0", errors="1")

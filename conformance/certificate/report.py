@@ -41,7 +41,7 @@ def _host() -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """``adapter`` and ``folder`` are the command line's words, and serve only to write replay commands."""
+    """``adapter``, ``python`` and ``folder`` are the command line's words, and serve only for replay."""
 
     moespec_version: str = field(default_factory=lambda: version("moespec"))
     created: str = field(default_factory=_now)
@@ -50,6 +50,7 @@ class Report:
     backend: Claims
     host: Mapping[str, str] = field(default_factory=_host)
     adapter: str
+    python: str = ""
     folder: str
     resumed: int = 0
     copied: int = 0
@@ -199,7 +200,8 @@ class Report:
 
     def replay_command(self, case: CaseResult) -> str:
         saved = [f"{self.folder}/failures/{case.id}"] if case.shrunk else [self.folder, "--case", case.id]
-        return shlex.join(["moespec", "replay", *saved, "--backend", self.adapter or "YOUR_ADAPTER"])
+        python = ["--python", self.python] if self.python else []
+        return shlex.join(["moespec", "replay", *saved, "--backend", self.adapter or "YOUR_ADAPTER", *python])
 
     def to_bytes(self) -> bytes:
         nested = {

@@ -58,9 +58,12 @@ def certify(
         selection=selection,
         backend=backend.claims.only(selection.ops),
         adapter=backend.spec,
+        python=backend.python.typed,
         folder=str(out),
         waivers=list(waivers),
     )
+    theirs = {f"adapter's {name}": version for name, version in backend.python.versions.items()}
+    report = replace(report, host={**report.host, **theirs})
     outside = {
         case.id: Result("outside", message=why) for case in cases if (why := backend.claims.excludes(case))
     }

@@ -20,7 +20,9 @@ from moespec.conformance.execution import BackendCall, Outcome
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
 from moespec.errors import MoespecError
+from moespec.spec.tensors import ML_DTYPES
 from moespec.text import shorten
+from .environment import Environment
 from .launch import missing_launcher
 from .workers import Limits, StartError, Workers
 
@@ -57,9 +59,16 @@ class IsolatedBackend:
     """Starts the backend at once, and raises `Unavailable` if it cannot. Use it in a `with` block."""
 
     def __init__(
-        self, spec: str, limits: Limits, *, max_ranks: int | None = None, meeting: Meeting | None = None
+        self,
+        spec: str,
+        limits: Limits,
+        *,
+        python: Environment | None = None,
+        max_ranks: int | None = None,
+        meeting: Meeting | None = None,
     ) -> None:
         self.spec = spec
+        self.python = python or Environment()
         self.printed = False
         self.joined: dict[str, str] = {}
         """A description of the ranks that joined."""
@@ -71,9 +80,14 @@ class IsolatedBackend:
         self._blind_restarts = 0
         self._history = History()
         try:
-            self._local = Workers.start(spec, limits)
+            self._local = Workers.start(self.python, spec, limits)
         except StartError as error:
-            raise StartError(error.reason, error.declared, spec) from None
+            reason = error.reason
+            if self.python.typed and ("pip install" in reason or "No module named" in reason):
+                reason += f"\nInstall it in '{self.python.typed}', which needs that package and not moespec."
+            raise StartError(reason, error.declared, spec, self.python.typed) from None
+        except Unavailable as error:
+            raise StartError(str(error), None, spec, self.python.typed) from None
         try:
             self.claims = self._within_reach(
                 Claims.declared(self._local.declared, f"the claims of '{spec}'"), max_ranks
@@ -108,6 +122,8 @@ class IsolatedBackend:
 
     def run(self, call: BackendCall) -> Outcome:
         try:
+            if self.python.typed:
+                self._require_types(array.dtype.name for rank in call.inputs for array in rank.values())
             workers = self._workers_for(self.processes_for(len(call.inputs)))
         except Unavailable as error:
             return Outcome(trouble="unavailable", message=shorten(str(error)))
@@ -186,13 +202,21 @@ class IsolatedBackend:
         self._blind_restarts += 1
         return self._blind_restarts <= _BLIND_RESTARTS
 
+    def _require_types(self, dtypes: Iterable[str]) -> None:
+        if not self.python.has("ml_dtypes") and (
+            needed := next((each for each in dtypes if each in ML_DTYPES), None)
+        ):
+            advice = self.python.how_to_install("", "ml_dtypes")
+            raise Unavailable(f"{needed} needs ml_dtypes, which '{self.python.typed}' lacks; {advice}")
+
     def _within_reach(self, claims: Claims, max_ranks: int | None) -> Claims:
+        self._require_types(dtype for dtypes in claims.supports.values() for dtype in dtypes)
         if claims.launcher not in ("mpi", "torch", IN_PROCESS):
             raise Unavailable(f"the launcher of '{self.spec}' must be 'mpi' or 'torch'")
         if claims.launcher == IN_PROCESS and self.meeting:
             raise MoespecError(f"'{self.spec}' computes all ranks in one process, so no ranks can join")
         launched_here = claims.launcher != IN_PROCESS and not self.meeting
-        if launched_here and (missing := missing_launcher(claims.launcher)):
+        if launched_here and (missing := missing_launcher(claims.launcher, self.python)):
             return claims.up_to(1, missing)
         return claims.up_to(max_ranks)
 
@@ -205,7 +229,9 @@ class IsolatedBackend:
             # One group at a time, since each holds device memory.
             self._local.close()
             try:
-                self._local = Workers.start(self.spec, self.limits, self.claims.launcher, processes)
+                self._local = Workers.start(
+                    self.python, self.spec, self.limits, self.claims.launcher, processes
+                )
             except StartError as error:
                 what = f"on {processes} ranks" if processes > 1 else "again"
                 self._cannot_start[processes] = f"the backend did not start {what}: {error}"

@@ -59,6 +59,7 @@ def resume(
 def _identity(backend: IsolatedBackend, report: Report, cases: Sequence[Case]) -> dict[str, str]:
     """Digests, since the environment holds secrets."""
     parts = {
+        "the adapter's Python": backend.python.typed and backend.python.executable,
         "the version of moespec, Python, NumPy or the system": [report.moespec_version, report.host],
         "the backend, its device or its claims": [report.adapter, backend.claims.to_json()],
         "the selection of cases": [report.selection.to_json(), [identity(case) for case in cases]],

@@ -79,8 +79,8 @@ class _Search:
                 attrs = self.attrs | {name: attribute.default}
                 resized = self._resized(attrs, {}, from_end=False)
                 candidates = (_without(resized, names) for names in ([], *groups))
-                if valid := next((each for each in candidates if self._made_valid(each, attrs)), None):
-                    progress |= self._adopt(valid, attrs)
+                if valid := next(filter(None, (self._made_valid(each, attrs) for each in candidates)), None):
+                    progress |= self._try(valid, attrs)
         return progress
 
     def round_values(self) -> None:
@@ -116,8 +116,15 @@ class _Search:
         return resized
 
     def _adopt(self, ranks: list[Tensors], attrs: dict[str, Any]) -> bool:
+        if (fingerprint := _fingerprint(ranks, attrs)) in self._tried:
+            return False
         valid = self._made_valid(ranks, attrs)
-        if valid is None or (fingerprint := _fingerprint(valid, attrs)) in self._tried:
+        adopted = valid is not None and self._try(valid, attrs)
+        self._tried.add(fingerprint)
+        return adopted
+
+    def _try(self, valid: list[Tensors], attrs: dict[str, Any]) -> bool:
+        if (fingerprint := _fingerprint(valid, attrs)) in self._tried:
             return False
         if self.attempts <= 0:
             raise _OutOfAttempts
@@ -137,13 +144,16 @@ class _Search:
             broken = {error.constraint for error in violations(self.op.name, ranks, attrs)}
             if not broken or not broken <= on_data:
                 return None if broken else ranks
-            ranks = [
+            halved = [
                 {
                     name: array // 2 if array.dtype.name in _INDEX_TYPES else array
                     for name, array in rank.items()
                 }
                 for rank in ranks
             ]
+            if _fingerprint(halved, attrs) == _fingerprint(ranks, attrs):
+                break
+            ranks = halved
         return None
 
 

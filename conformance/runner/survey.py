@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from moespec.conformance.claims import Claims
 from moespec.errors import MoespecError
+from .environment import Environment
 from .isolated import IsolatedBackend, limits_for
 from .workers import StartError
 
@@ -17,9 +18,9 @@ class Survey:
     obstacle: str = ""
 
 
-def survey(spec: str) -> Survey:
+def survey(spec: str, python: Environment) -> Survey:
     try:
-        with IsolatedBackend(spec, limits_for("quick")) as backend:
+        with IsolatedBackend(spec, limits_for("quick"), python=python) as backend:
             return Survey(backend.claims)
     except StartError as error:
         with contextlib.suppress(MoespecError):

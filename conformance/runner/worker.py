@@ -13,11 +13,12 @@ from typing import Any, NoReturn
 
 from moespec.conformance.backend import Backend
 from moespec.conformance.discovery import declared_by, find_backend
-from moespec.conformance.execution import BackendCall, Outcome, describe_error, execute
+from moespec.conformance.execution import BackendCall, Outcome, describe_error, execute, with_notes
 from moespec.conformance.memory import with_room
 from moespec.errors import MoespecError
-from moespec.spec.tensors import Tensors
-from moespec.text import plain_text, shorten
+from moespec.spec.registry import operators
+from moespec.spec.tensors import ML_DTYPES, Tensors, dtype_of
+from moespec.text import plain_text
 from . import sources, wire
 from .groups import World, join_world
 
@@ -45,9 +46,10 @@ def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
             declared = declared_by(backend_class)
         backend = backend_class()
         declared = declared_by(backend)
+        _load_types(declared["supports"])
         world = join_world(backend) if among_ranks else None
     except Exception as error:
-        reason = shorten(str(error)) if isinstance(error, MoespecError) else _with_place(error)
+        reason = with_notes(error) if isinstance(error, MoespecError) else _with_place(error)
         print(f"moespec worker: {plain_text(reason)}", file=sys.stderr)
         wire.send(runner, {"unavailable": reason, "backend": declared})
         return 2
@@ -67,6 +69,18 @@ def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
     if world:
         world.close()
     return 0
+
+
+def _load_types(supports: dict[str, list[str]]) -> None:
+    """Import ml_dtypes now if a call may need it, and not within that call's time."""
+    dtypes = {dtype for each in supports.values() for dtype in each}
+    for op in (op for op in operators() if supports.get(op.name)):
+        first, *others = (*op.inputs.values(), *op.outputs.values())
+        dtypes.update(dtype for each in others if each.type != first.type for dtype in each.dtypes)
+    # If it is missing, the runner says so.
+    with contextlib.suppress(ModuleNotFoundError):
+        for dtype in dtypes.intersection(ML_DTYPES):
+            dtype_of(dtype)
 
 
 def _answer(
@@ -139,14 +153,17 @@ def _leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _main(spec: str, socket_path: str, ranks: str) -> int:
+def joined(spec: str, descriptor: str) -> int:
+    """As a rank that the user started, on the connection that `moespec worker` has made."""
+    runner = socket.socket(fileno=int(descriptor))
+    runner.set_inheritable(False)
+    return serve(spec, runner, among_ranks=True)
+
+
+def main(spec: str, socket_path: str, ranks: str) -> int:
     inherited = os.environ.pop(wire.PATH_VARIABLE, "").split(os.pathsep)
     sys.path.extend(entry for entry in inherited if entry and entry not in sys.path)
     sources.watch()
     runner = socket.socket(socket.AF_UNIX)
     runner.connect(socket_path)
     return serve(spec, runner, among_ranks=int(ranks) > 1)
-
-
-if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))

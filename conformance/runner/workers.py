@@ -17,8 +17,9 @@ from typing import Any, NoReturn
 from moespec.conformance.backend import Unavailable
 from moespec.conformance.execution import MAX_LOG, BackendCall, Outcome, Trouble, combine
 from moespec.spec.tensors import Tensors
-from moespec.text import shorten
+from moespec.text import excerpt, shorten
 from . import wire
+from .environment import Environment
 from .launch import Launch
 
 _POLL_SECONDS = 0.05
@@ -26,6 +27,7 @@ _POLL_SECONDS = 0.05
 _STRAGGLER_SECONDS = 5.0
 _MIN_START_SECONDS = 120.0
 _LONGEST_SOCKET_PATH = 90
+_LAST_WORDS = 1700
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,11 @@ class Limits:
 class StartError(Unavailable):
     """The backend did not start. `declared` is what its class claims, if that could be read."""
 
-    def __init__(self, reason: str, declared: dict[str, Any] | None = None, spec: str = "") -> None:
-        super().__init__(f"the backend '{spec}' cannot run here: {reason}" if spec else reason)
+    def __init__(
+        self, reason: str, declared: dict[str, Any] | None = None, spec: str = "", python: str = ""
+    ) -> None:
+        where = f"in '{python}'" if python else "here"
+        super().__init__(f"the backend '{spec}' cannot run {where}: {reason}" if spec else reason)
         self.reason = reason
         self.declared = declared
 
@@ -68,7 +73,9 @@ class Workers:
         self._kept: Tensors = {}
 
     @classmethod
-    def start(cls, spec: str, limits: Limits, launcher: str = "", ranks: int = 1) -> "Workers":
+    def start(
+        cls, python: Environment, spec: str, limits: Limits, launcher: str = "", ranks: int = 1
+    ) -> "Workers":
         """Start the ranks on this host."""
         workers, token = cls(limits), secrets.token_hex(16)
         short = len(tempfile.gettempdir()) < _LONGEST_SOCKET_PATH - 20
@@ -77,7 +84,7 @@ class Workers:
             with socket.socket(socket.AF_UNIX) as listener, workers._starting():
                 listener.bind(f"{folder}/s")
                 listener.listen(ranks)
-                workers._launch = Launch(spec, launcher, ranks, f"{folder}/s", token)
+                workers._launch = Launch(python, python.locate(spec), launcher, ranks, f"{folder}/s", token)
                 workers._admit(listener, token, ranks)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -113,7 +120,11 @@ class Workers:
         printed = self._launch.take_output() if self._launch else ""
         if self._busy:
             self.close()
-        return replace(outcome, log=f"{outcome.log}{printed}"[-MAX_LOG:])
+        # Neither the traceback nor what was printed may crowd the other out.
+        printed = excerpt(printed, max(MAX_LOG - len(outcome.log), MAX_LOG // 2))
+        return replace(
+            outcome, log=excerpt(outcome.log, MAX_LOG - len(printed)) + printed if outcome.log else printed
+        )
 
     def close(self) -> None:
         """Let idle workers exit by themselves, then end whatever is left."""
@@ -138,7 +149,7 @@ class Workers:
             yield
             self._busy = False
         except _Lost as lost:
-            last_words = self._launch.take_output().strip()[-500:] if self._launch else ""
+            last_words = excerpt(self._launch.take_output().strip(), _LAST_WORDS) if self._launch else ""
             raise StartError(f"{lost.outcome.message}\n{last_words}".strip()) from None
         finally:
             if self._busy:
@@ -205,6 +216,9 @@ class Workers:
                 answers[rank] = Outcome(outputs, message["trouble"], message["message"], message["log"])
             if message["trouble"] and not call.must_refuse:
                 deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+        if self._launch:
+            # A leak may grow only in calls that are too short to be sampled.
+            self._check_memory(self._launch)
         self._busy = bool(waiting)
         outcome = combine(answers, ranks)
         if outcome.trouble == "modified":
@@ -261,6 +275,9 @@ class Workers:
     def _inspect(self, launch: Launch) -> None:
         if launch.status() is not None:
             self._died("the worker" if self.size <= 1 else "the launcher")
+        self._check_memory(launch)
+
+    def _check_memory(self, launch: Launch) -> None:
         if launch.largest_memory() > self.limits.memory_bytes:
             raise _Lost(
                 "memory", f"a worker passed the memory limit of {self.limits.memory_bytes / 2**30:g} GiB"

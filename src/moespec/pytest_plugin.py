@@ -7,6 +7,7 @@ def test_conformance(moespec_case):
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from moespec.conformance.cases import Case
     from moespec.conformance.runner.isolated import IsolatedBackend
 
-_BACKENDS = pytest.StashKey[dict[tuple[str, str], "IsolatedBackend"]]()
+_BACKENDS = pytest.StashKey[dict[tuple[str, str, str | None], "IsolatedBackend"]]()
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class ConformanceCase:
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("moespec", "moespec conformance (these override the marker)")
     group.addoption("--moespec-backend", metavar="BACKEND", help="NAME, FILE.py:CLASS or MODULE:CLASS")
+    group.addoption("--moespec-python", metavar="PATH", help="the Python in which the adapter runs")
     group.addoption("--moespec-tier", choices=("quick", "full", "large"))
     group.addoption("--moespec-seed", type=int, metavar="N")
     group.addoption("--moespec-timeout", type=float, metavar="SECONDS", help="for one call")
@@ -53,7 +55,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "moespec(backend, tier='quick', seed=0, ops=()): the cases for the moespec_case argument"
+        "markers", "moespec(backend, tier='quick', seed=0, ops=(), python=None): the cases for moespec_case"
     )
 
 
@@ -79,9 +81,11 @@ def _collect(
     tier: str = "quick",
     seed: int = 0,
     ops: Sequence[str] = (),
+    python: str | os.PathLike[str] | None = None,
 ) -> list[ConformanceCase]:
     """One test for each case inside the backend's claim."""
     from moespec.conformance.attempts import repeated
+    from moespec.conformance.runner.environment import find_environment
     from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
     from moespec.conformance.selection import Selection
 
@@ -92,9 +96,11 @@ def _collect(
     seed = seed if config.option.moespec_seed is None else config.option.moespec_seed
     selection = Selection(tier, seed, (ops,) if isinstance(ops, str) else tuple(ops))
     started = config.stash.setdefault(_BACKENDS, {})
-    if (spec, tier) not in started:
-        started[spec, tier] = IsolatedBackend(spec, limits_for(tier, config.option.moespec_timeout))
-    isolated = started[spec, tier]
+    path: str | None = config.option.moespec_python or (os.fspath(python) if python else None)
+    if (spec, tier, path) not in started:
+        limits = limits_for(tier, config.option.moespec_timeout)
+        started[spec, tier, path] = IsolatedBackend(spec, limits, python=find_environment(path))
+    isolated = started[spec, tier, path]
     cases = selection.cases(isolated.claims)
     claimed = isolated.in_launch_order(case for case in cases if not isolated.claims.excludes(case))
     if not claimed:

@@ -1,8 +1,16 @@
 """Putting text into messages, other people's among it."""
 
+import re
 import unicodedata
 
 MAX_MESSAGE = 2000
+
+_TELLING = re.compile(
+    r"error|exception|fatal|abort|signal|segmentation|cannot|unable|not found|no such|undefined|denied",
+    re.IGNORECASE,
+)
+_GAP = "\n[...]\n"
+_LONGEST_LINE = 400
 
 
 def plain_text(text: str) -> str:
@@ -18,6 +26,23 @@ def _is_harmless(character: str) -> bool:
 
 def shorten(text: str, limit: int = MAX_MESSAGE) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def excerpt(text: str, limit: int = MAX_MESSAGE) -> str:
+    """A program's long output, cut to its beginning, its end, and the first lines between that name an error.
+
+    The cause usually comes first among those, and a launcher's or a compiler's own account of it last.
+    """
+    if len(text) <= limit:
+        return text
+    head, room = text[: limit // 8], limit // 2
+    between = text[head.rfind("\n") + 1 : -limit // 4].splitlines()
+    # Every rank says the same, under its own number.
+    alike = {re.sub(r"\d+", "", line): line for line in reversed(between) if _TELLING.search(line)}
+    telling = dict.fromkeys(line for line in between if alike.get(re.sub(r"\d+", "", line)) == line)
+    middle = "\n".join(shorten(line, _LONGEST_LINE) for line in telling)[:room]
+    start = _GAP.join(filter(None, (head, middle))) + _GAP
+    return start + text[len(start) - limit :]
 
 
 def one_of(words: list[str] | tuple[str, ...]) -> str:

@@ -116,6 +116,15 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path, out, words):
     assert (ran.status, words in ran.err) == (2, True)
 
 
+def test_junit_has_only_the_attributes_of_its_schema(failing):
+    """Those of junit-10.xsd, which Jenkins and pytest hold reports to."""
+    counts = {"name", "tests", "failures", "errors", "time"}
+    allowed = {"testsuites": counts, "testsuite": {*counts, "skipped", "timestamp"}}
+    allowed["testcase"] = {"name", "classname", "time"}
+    for element in ElementTree.parse(failing / "junit.xml").iter():
+        assert element.attrib.keys() <= allowed.get(element.tag, {"type", "message"})
+
+
 def test_a_failure_is_shrunk_and_replays(failing):
     case = next(case for case in with_status(report_of(failing), "failed") if case.get("shrunk"))
     saved = failing / "failures" / case["id"]

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from moespec.conformance.cases import suite
 from moespec.conformance.problem import Problem
+from moespec.conformance.runner.environment import Environment
 from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
+from moespec.conformance.runner.launch import missing_launcher
 from support import adapters
 from support.in_process import check_backend
 from support.runner import adapter, assert_all_ended, certify, moespec, report_of, wait_until, with_status
@@ -20,12 +23,9 @@ PROBLEM = Problem.of(next(case for case in CASES if case.kind == "dense"))
 
 
 def act(backend, how):
-    plain = backend.run
-    backend.run = lambda call: plain(replace(call, attrs={**call.attrs, "act": how}))
-    try:
-        return backend.check_alone(PROBLEM).result
-    finally:
-        del backend.run
+    problem = replace(PROBLEM)
+    vars(problem)["call"] = replace(PROBLEM.call, attrs={**PROBLEM.call.attrs, "act": how})
+    return backend.check_alone(problem).result
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,7 @@ def scripted():
         ("exit", "crash", "exited with status 0"),
         ("gorge", "memory", "memory limit of 0.4 GiB"),
         ("spoil", "exception", "RuntimeError: illegal memory access"),
+        ("annotate", "exception", "ValueError: the cause\nwhile tuning"),
         ("scribble", "modified", "modified its input 'weights'"),
         ("nothing", "malformed", "run returned NoneType"),
         ("a_list", "malformed", "output 'out' is list"),
@@ -62,6 +63,27 @@ def test_a_fault_fails_its_own_case_and_not_the_next(scripted, how, cause, words
 
 def test_a_crash_shows_the_adapters_line(scripted):
     assert "in segfault" in act(scripted, "segfault").log
+
+
+def test_a_leak_in_short_calls_ends_at_the_limit():
+    with IsolatedBackend(adapter("Scripted"), limits_for("full", gibibytes=0.1)) as backend:
+        causes = [act(backend, "leak").cause for _ in range(26)]
+    assert "memory" in causes
+
+
+def test_a_cause_is_not_cut_out_of_a_long_error(scripted, tmp_path):
+    result = act(scripted, "bury")
+    assert result.message.startswith("ValueError: at 1:1")
+    assert result.message.endswith("the last cause")
+    assert all(words in result.log for words in ("in bury", "the first cause", "the last cause"))
+    assert len(result.log) <= 4000
+    assert "libfoo.so: cannot open" in certify("BuriesItsCause", tmp_path).err
+
+
+def test_a_worker_is_kept_after_an_error_though_its_results_were_wrong(pids):
+    with IsolatedBackend(adapter("Scripted"), limits_for("full")) as backend:
+        causes = [act(backend, how).cause for how in ("other_shape", "annotate", "behave")]
+    assert (causes, len(list(pids.iterdir()))) == (["wrong", "exception", None], 1)
 
 
 def test_printing_does_not_disturb_the_protocol(scripted):
@@ -109,6 +131,29 @@ def test_an_operator_that_always_crashes_is_given_up(tmp_path, monkeypatch):
     report = report_of(tmp_path)
     assert ["status 7" in case["message"] for case in with_status(report, "failed")] == [True, True]
     assert {case["cause"] for case in with_status(report, "not_run")} == {"abandoned"}
+
+
+KILLED_RUNNER = """
+import sys
+from moespec.conformance.execution import BackendCall
+from moespec.conformance.runner.environment import Environment
+from moespec.conformance.runner.workers import Limits, Workers
+ranks = int(sys.argv[2])
+workers = Workers.start(Environment(), sys.argv[1], Limits(600, 1 << 32), "mpi", ranks)
+workers.run(BackendCall("Combine", [{}] * ranks, {}, 0))
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_killed_runner_leaves_nothing_though_its_workers_hang_in_c(pids, ranks):
+    if ranks > 1 and missing_launcher("mpi", Environment()):
+        pytest.skip("needs the mpi extra")
+    with subprocess.Popen([sys.executable, "-c", KILLED_RUNNER, adapter("Hangs"), str(ranks)]) as runner:
+        wait_until(lambda: len(list(pids.iterdir())) == 2 * ranks)
+        for process in psutil.Process(runner.pid).children(recursive=True):
+            (pids / str(process.pid)).touch()
+        runner.kill()
+    assert_all_ended(pids)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

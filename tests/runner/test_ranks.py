@@ -11,12 +11,15 @@ import pytest
 from moespec.conformance.cases import suite
 from moespec.conformance.problem import Problem
 from moespec.conformance.runner import launch, workers
+from moespec.conformance.runner.environment import Environment
 from moespec.conformance.runner.groups import partitions
 from moespec.conformance.runner.isolated import IsolatedBackend, Meeting, limits_for
 from support.runner import adapter, assert_all_ended, certify, moespec, report_of, with_status
 
 OP = "BatchMatMulReduceScatterAlltoAll"
-needs_mpi = pytest.mark.skipif(bool(launch.missing_launcher("mpi")), reason="needs the mpi extra")
+needs_mpi = pytest.mark.skipif(
+    bool(launch.missing_launcher("mpi", Environment())), reason="needs the mpi extra"
+)
 
 
 def problem(ep, tp):
@@ -78,10 +81,10 @@ def test_without_mpi_the_cases_are_outside_the_claim(tmp_path, monkeypatch):
         "    name, supports = 'one', {'DispatchFFNCombine': ['float16']}\n"
         "    run = staticmethod(moespec.reference)\n"
     )
-    monkeypatch.setattr(launch, "_mpiexec", lambda: None)
+    monkeypatch.setattr(launch, "_mpiexec", lambda _: None)
     words = ("--op", "DispatchFFNCombine", "--case", "*/dense/*", "--out", tmp_path)
     ran = moespec("certify", "--backend", f"{adapter_file}:OneRank", *words)
-    assert (ran.status, "pip install 'moespec[mpi]'" in ran.out) == (0, True)
+    assert (ran.status, "pip install '.[mpi]'" in ran.out) == (0, True)
     assert {case["ranks"] for case in with_status(report_of(tmp_path), "passed")} == {1}
     assert "is intact" in moespec("verify", tmp_path).out
 
@@ -104,7 +107,7 @@ def test_ranks_that_the_user_started_join_and_a_stranger_does_not(pids):
             "--connect",
             f"127.0.0.1:{address[1]}",
         ]
-        command = [launch._mpiexec(), "-n", "5", sys.executable, *worker]
+        command = [launch._mpiexec(Environment()), "-n", "5", sys.executable, *worker]
         with (
             socket.create_connection(address) as stranger,
             subprocess.Popen(command, env={**os.environ, "MOESPEC_TOKEN": "secret"}) as ranks,

@@ -166,6 +166,10 @@ def test_every_file_of_the_backend_is_watched(kernel):
         (lambda kernel, _: kernel.options.extend(["--seed", "1"]), "the selection of cases has changed"),
         (lambda kernel, _: kernel.options.extend(["--max-ranks", "1"]), "its claims has changed"),
         (lambda _, patch: patch.setattr(f"{REPORT}.version", lambda _: "9"), "the version of moespec"),
+        (
+            lambda kernel, _: kernel.options.extend(["--python", sys.executable]),
+            "adapter's Python has changed",
+        ),
         (lambda kernel, _: damage(kernel.journal), "its record is damaged"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 from moespec.conformance.cases import digest, suite
 from moespec.conformance.judge import judge
 from moespec.conformance.runner.shrink import shrink
-from moespec.spec.constraints import sizes, validate
+from moespec.spec.constraints import sizes, validate, violations
 from moespec.spec.counterexamples import example
 from moespec.spec.reference import reference
 from moespec.spec.registry import operators, versions
@@ -60,6 +60,20 @@ def test_inputs_go_together_with_their_twins_and_their_attributes():
     (small,), attrs = shrink("QuantizedExperts", [inputs], attrs, lambda *call: True)
     assert list(small) == ["x", "ids", "weights", "w1", "s1", "w2", "s2"]
     assert (attrs["norm_epsilon"], attrs["activation_scheme"]) == (0, "none")
+
+
+def test_a_candidate_is_validated_once(monkeypatch):
+    ranks, attrs = make_call("Experts", "float32", bias=True, limit=2.0, up_offset=1.0)
+    seen = []
+
+    def noted(op, ranks, attrs):
+        if not (broken := violations(op, ranks, attrs)):
+            seen.append((digest(ranks), *attrs.values()))
+        return broken
+
+    monkeypatch.setattr("moespec.conformance.runner.shrink.violations", noted)
+    shrink("Experts", ranks, attrs, lambda *call: True)
+    assert len(seen) == len(set(seen)) > 0
 
 
 def test_it_finds_the_one_token_that_matters():

@@ -74,6 +74,19 @@ class Scripted(Right):
         self.spoilt = True
         raise RuntimeError("illegal memory access")
 
+    def leak(self, inputs, good):
+        self.leaked = [*getattr(self, "leaked", ()), np.ones(4 << 20, np.uint8)]
+        return good
+
+    def annotate(self, inputs, good):
+        error = ValueError("the cause")
+        error.__notes__ = ["while tuning"]
+        raise error
+
+    def bury(self, inputs, good):
+        print("noise\n" * 3000, "ptxas fatal: the first cause", "\nnoise" * 30000)
+        raise ValueError("at 1:1\n" + "a line of source\n" * 500 + "the last cause")
+
     def decline(self, inputs, good):
         raise Unsupported("not today")
 
@@ -183,6 +196,12 @@ class Stalls(Right):
         return super().run(op, inputs, attrs)
 
 
+class Hangs(Right):
+    def run(self, op, inputs, attrs):
+        leave_pid()
+        Scripted().hang(None, None)
+
+
 class Hostile(Right):
     name = HOSTILE
 
@@ -214,6 +233,12 @@ class NoDevice(Right):
 class CrashesOnStart(Right):
     def __init__(self):
         os.abort()
+
+
+class BuriesItsCause(Right):
+    def __init__(self):
+        print("noise\n" * 300, "libfoo.so: cannot open shared object file", "\nnoise" * 300, flush=True)
+        os._exit(1)
 
 
 class OverRanks(Backend):

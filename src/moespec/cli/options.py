@@ -24,6 +24,10 @@ BackendOption = Annotated[
         "--backend", metavar="NAME|FILE.py:CLASS|MODULE:CLASS", help="See `moespec backends` for names."
     ),
 ]
+PythonOption = Annotated[
+    str | None,
+    typer.Option("--python", metavar="PATH", help="Run the adapter in this Python, which needs only NumPy."),
+]
 OpOption = Annotated[
     list[str] | None, typer.Option("--op", metavar="OP", help="Only this operator. May be repeated.")
 ]

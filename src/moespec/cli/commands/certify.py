@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 def command(
     backend: options.BackendOption = "cpu",
+    python: options.PythonOption = None,
     op: options.OpOption = None,
     tier: options.TierOption = options.Tier.full,
     seed: options.SeedOption = 0,
@@ -57,6 +58,7 @@ def command(
     from moespec.cli.summary import conclude
     from moespec.conformance.certificate.waivers import read_waivers
     from moespec.conformance.runner.certify import certify, interruptible
+    from moespec.conformance.runner.environment import find_environment
     from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
     from moespec.conformance.runner.sources import collecting
 
@@ -64,11 +66,14 @@ def command(
     selection = model_options.with_model(selection, model, expert_shard, tensor_parallel, dtype, quantization)
     limits = limits_for(selection.tier, timeout, memory)
     granted = read_waivers(waivers) if waivers else []
+    environment = find_environment(python)
     with (
         interruptible(),
         collecting() as sources,
-        _meeting(listen, backend) as meeting,
-        IsolatedBackend(backend, limits, max_ranks=max_ranks, meeting=meeting) as isolated,
+        _meeting(listen, backend, python) as meeting,
+        IsolatedBackend(
+            backend, limits, python=environment, max_ranks=max_ranks, meeting=meeting
+        ) as isolated,
         ProgressDisplay() as display,
     ):
         report, fingerprint = certify(
@@ -82,7 +87,7 @@ def command(
 
 
 @contextlib.contextmanager
-def _meeting(address: str | None, backend: str) -> Iterator["Meeting | None"]:
+def _meeting(address: str | None, backend: str, python: str | None) -> Iterator["Meeting | None"]:
     from moespec.conformance.runner.isolated import Meeting
     from moespec.conformance.runner.wire import TOKEN_VARIABLE, parse_address
 
@@ -100,7 +105,8 @@ def _meeting(address: str | None, backend: str) -> Iterator["Meeting | None"]:
         given = os.environ.get(TOKEN_VARIABLE)
         token = given or secrets.token_hex(16)
         address = f"{address.rpartition(':')[0]}:{listener.getsockname()[1]}"
-        worker = shlex.join(["moespec", "worker", "--backend", backend, "--connect", address])
+        chosen = ["--backend", backend, *(["--python", python] if python else [])]
+        worker = shlex.join(["moespec", "worker", *chosen, "--connect", address])
         setting = f"{TOKEN_VARIABLE}=${TOKEN_VARIABLE}" if given else f"{TOKEN_VARIABLE}={token}"
         print(
             plain_text(f"Have your launcher run this on every rank:\n    env {setting} {worker}"),

@@ -17,6 +17,7 @@ def command(
         str | None, typer.Option(metavar="ID", help="A case of the certificate, as it ran.")
     ] = None,
     backend: options.BackendOption = "",
+    python: options.PythonOption = None,
     timeout: options.TimeoutOption = None,
     memory: options.MemoryOption = None,
 ) -> None:
@@ -24,18 +25,18 @@ def command(
     from moespec.cli.progress import one_line
     from moespec.cli.summary import indented, make_console
     from moespec.conformance.certificate.saved_case import load_case
-    from moespec.conformance.discovery import registered
     from moespec.conformance.runner.certify import interruptible
+    from moespec.conformance.runner.environment import find_environment
     from moespec.conformance.runner.failures import describe_call
     from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
     from moespec.spec.opsets import lowest_opset
 
-    saved = load_case(path, case)
-    if not backend and saved.adapter not in registered():
+    saved, environment = load_case(path, case), find_environment(python)
+    if not backend and saved.adapter not in environment.names():
         # The case may be a stranger's, so it does not get to choose code to run.
         raise MoespecError(f"add --backend; the case was saved from {saved.adapter or 'files'!r}")
     limits = limits_for(saved.tier, timeout, memory)
-    with interruptible(), IsolatedBackend(backend or saved.adapter, limits) as isolated:
+    with interruptible(), IsolatedBackend(backend or saved.adapter, limits, python=environment) as isolated:
         problem, opset = saved.problem, isolated.claims.opset
         if (needed := max(lowest_opset(problem.op, each, problem.attrs) for each in problem.inputs)) > opset:
             raise MoespecError(f"the case needs opset {needed}, and the backend claims opset {opset}")

@@ -16,19 +16,28 @@ _WAIT_SECONDS = 120
 def command(
     connect: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where `certify --listen` listens.")],
     backend: options.BackendOption = "cpu",
+    python: options.PythonOption = None,
 ) -> None:
     """Be one rank of a `certify --listen` run. Start it with mpiexec or torchrun, on any hosts.
 
     MOESPEC_TOKEN must hold the secret that certify printed, or was given in the same variable.
     """
+    from moespec.conformance.runner.environment import find_environment
     from moespec.conformance.runner.wire import TOKEN_VARIABLE, parse_address
     from moespec.conformance.runner.worker import serve
 
     address = parse_address(connect)
     if not os.environ.get(TOKEN_VARIABLE):
         raise MoespecError(f"set {TOKEN_VARIABLE} to the secret that `moespec certify --listen` printed")
+    environment = find_environment(python)
+    spec = environment.locate(backend)
     with _connect(address) as runner:
-        raise typer.Exit(serve(backend, runner, among_ranks=True))
+        # The launcher knows this process as its rank, so the other Python takes its place.
+        if environment.typed:
+            runner.set_inheritable(True)
+            words = [*environment.command("joined"), spec, str(runner.fileno())]
+            os.execve(environment.executable, words, environment.variables())
+        raise typer.Exit(serve(spec, runner, among_ranks=True))
 
 
 def _connect(address: tuple[str, int]) -> socket.socket:
