@@ -39,7 +39,7 @@ INTRODUCTION = """# Model families
 export and match torch. `moespec export` refuses the others, with the reason given below.
 
 Each family is built with a tiny configuration that keeps one layer of each kind, random weights, and a
-sliding window of 6 where it has one. It is exported in float32, then run both by stock onnxruntime and
+sliding window of 6 where it has one. It is saved and exported in float32, then run by stock onnxruntime and
 with our kernels. A figure is the largest error of the logits as a share of the largest logit, in the
 worse of the two; a match is {tolerance:g} or less. Prefill is 1 token and 150 tokens. The padded batch
 has 0, 5 and 12 pads on the left. Cached decode is four steps after a padded prompt, with torch using its
@@ -78,9 +78,10 @@ def families() -> dict[str, Any]:
 
 def try_family(family: str, model_class: Any) -> dict[str, Any]:
     model = tiny_model(family, model_class)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as checkpoint, tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(checkpoint, max_shard_size="200KB")
         try:
-            report = moespec.export(model, folder, verbose=False)
+            report = moespec.export(checkpoint, folder, verbose=False)
         except moespec.MoespecError as error:
             return {"refused": str(error)}
         path = Path(folder, "model.onnx")

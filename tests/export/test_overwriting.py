@@ -113,7 +113,7 @@ def test_a_full_disk_leaves_the_earlier_export_whole(checkpoint, copy, tmp_path,
 def test_what_a_killed_export_left_is_removed_but_not_a_running_one(checkpoint, tmp_path):
     (tmp_path / ".unfinished-killed").mkdir()
     with staging.staged(tmp_path, overwrite=False) as stage:
-        with pytest.raises(moespec.MoespecError, match="another export is writing"):
+        with pytest.raises(moespec.MoespecError, match="another run of moespec is writing"):
             moespec.export(checkpoint, tmp_path)
         assert list(tmp_path.iterdir()) == [stage]
         for name in ("model.onnx", "moespec.json"):

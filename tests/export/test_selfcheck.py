@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import moespec
 from moespec import MoespecError
 from moespec.generation import read_manifest
 
@@ -13,10 +14,13 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-from moespec.exporter import selfcheck  # noqa: E402
+from moespec.exporter import selfcheck, stock  # noqa: E402
+from moespec.exporter.likeness import require_likeness  # noqa: E402
+from moespec.exporter.matrices import InMemory  # noqa: E402
 from moespec.exporter.parameters import Weighted  # noqa: E402
 from moespec.exporter.ties import Margins  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
+from moespec.exporter.weights import DataFile  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -84,3 +88,47 @@ def test_a_wrong_graph_for_genai_fails(copy, sample):
     onnx.save(model, copy / "genai.onnx")
     with pytest.raises(MoespecError, match="the graph for onnxruntime-genai disagrees"):
         selfcheck.check(copy, read_manifest(copy), sample)
+
+
+def test_the_settings_for_a_large_model_give_the_same_result(exported, sample, monkeypatch):
+    usual = selfcheck.check(exported, read_manifest(exported), sample).error
+    for limit in ("_FEWEST_MAPPED_BYTES", "_MOST_FOLDED_BYTES"):
+        monkeypatch.setattr(stock, limit, 0)
+    assert selfcheck.check(exported, read_manifest(exported), sample).error == pytest.approx(usual, abs=1e-6)
+
+
+def rounded(values, bits):
+    step = values.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+    return (values / step).round() * step
+
+
+@pytest.mark.parametrize(
+    ("bits", "fault"),
+    [
+        (4, lambda values: values.roll(1, 0)),
+        (4, lambda values: values.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)),
+        (4, lambda values: values * 1.4),
+        (4, lambda values: torch.cat([values[:-1], 0 * values[-1:]])),
+        (8, lambda values: values * 1.03),
+        (8, lambda values: rounded(values, 6)),
+        (8, lambda values: values.where(values != values.max(), torch.nan)),
+    ],
+)
+def test_weights_that_were_written_wrongly_fail(torch_model, bits, fault):
+    twin = Twin(Weighted.of_loaded(torch_model))
+    name = next(name for name, _ in torch_model.named_parameters() if name.endswith("down_proj"))
+    written = rounded(twin.matrix(name).read(), bits)
+    require_likeness(twin, {name: InMemory(written)}, bits, print)
+    with pytest.raises(MoespecError, match="down_proj as written differs from the original"):
+        require_likeness(twin, {name: InMemory(fault(written))}, bits, print)
+
+
+def test_a_fault_in_the_file_fails_although_both_sides_read_it(checkpoint, tmp_path, monkeypatch):
+    write = DataFile.write
+
+    def backwards(self, name, dtype, shape, pieces):
+        return write(self, name, dtype, shape, list(pieces)[:: -1 if name.endswith(".w2") else 1])
+
+    monkeypatch.setattr(DataFile, "write", backwards)
+    with pytest.raises(MoespecError, match="down_proj as written differs"):
+        moespec.export(checkpoint, tmp_path, dtype="float16", genai=False)

@@ -2,12 +2,13 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from tqdm import tqdm
 from transformers.utils.hub import cached_file, has_file
 
@@ -58,12 +59,9 @@ def fetch_tensors(
     homes = _read_index(source, first) if first.endswith(".json") else {}
     names = sorted(set(homes.values())) or [first]
     if not Path(source).is_dir():
-        _download(source, [name for name in names if not find(source, name, True)], before, tell)
+        _download(source, names, before, tell)
     paths = {name: path for name in names if (path := find(source, name, True)) and path.is_file()}
-    if missing := [name for name in names if name not in paths]:
-        raise ExportError(
-            f"{source} lacks {len(missing)} of its {len(names)} files of weights, such as {missing[0]}"
-        )
+    _require_all(source, names, paths)
 
     tensors: dict[str, Matrix] = {}
     for name, path in paths.items():
@@ -97,11 +95,23 @@ def _inside(name: str, named_by: str) -> str:
     return name
 
 
+def _require_all(source: str, names: Sequence[str], present: Collection[str]) -> None:
+    if missing := [name for name in names if name not in present]:
+        raise ExportError(
+            f"{source} lacks {len(missing)} of its {len(names)} files of weights, such as {missing[0]}"
+        )
+
+
 def _download(source: str, names: Sequence[str], before: BeforeDownload, tell: Progress) -> None:
-    if not names:
+    cached = {name for name in names if find(source, name, offline=True)}
+    planned = {}
+    for name in sorted(set(names) - cached):
+        with suppress(RemoteEntryNotFoundError):
+            planned[name] = hf_hub_download(source, name, dry_run=True)
+    _require_all(source, names, cached | planned.keys())
+    if not planned:
         return
-    planned = [hf_hub_download(source, name, dry_run=True) for name in names]
-    total = sum(each.file_size or 0 for each in planned)
+    total = sum(each.file_size or 0 for each in planned.values())
     before(total, Path(constants.HF_HUB_CACHE))
     meter = Meter(tell, "Downloading", total)
 
@@ -117,5 +127,5 @@ def _download(source: str, names: Sequence[str], before: BeforeDownload, tell: P
 
         set_transfer_postfix_str = update_transfer
 
-    for name in names:
+    for name in planned:
         hf_hub_download(source, name, tqdm_class=Bar)

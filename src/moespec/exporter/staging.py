@@ -1,8 +1,6 @@
 """Writing a folder so that it is either finished or not there."""
 
-import fcntl
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,14 +31,9 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """
     if folder.exists() and not folder.is_dir():
         raise ExportError(f"{folder} is a file, not a folder")
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with files.claimed(folder):
             _replaceable(folder, overwrite, [])
-            # An export that was killed leaves its stage, which may hold gigabytes.
-            for left in folder.glob(f"{files.STAGE_PREFIX}*"):
-                shutil.rmtree(left, ignore_errors=True)
             with files.staged(folder, _SEALS) as stage:
                 yield stage
                 for path in _replaceable(folder, overwrite, file_names(stage)):
@@ -49,10 +42,6 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
                     (folder / _TEMPLATES).rmdir()
     except OSError as error:
         raise ExportError(f"cannot write {folder}: {error.strerror or error}") from error
-    finally:
-        for path in created:
-            with suppress(OSError):  # it is not empty: the export succeeded
-                path.rmdir()
 
 
 def file_names(folder: Path) -> list[str]:
@@ -65,21 +54,6 @@ def has_foreign_readme(folder: Path) -> bool:
     if not path.is_file() or not (folder / MANIFEST_FILE).is_file():
         return os.path.lexists(path)
     return read_manifest(folder).digests.get(README_FILE) != digest(path)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ExportError(f"another export is writing to {folder}") from None
-        except OSError:
-            pass  # some network file systems cannot lock a folder
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _replaceable(folder: Path, overwrite: bool, arriving: list[str]) -> list[Path]:
