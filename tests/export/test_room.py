@@ -10,16 +10,19 @@ import pytest
 import moespec
 from moespec.cli import progress
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-from huggingface_hub import constants, set_client_factory
-from huggingface_hub.utils._http import default_client_factory, httpx2
+from huggingface_hub import constants, set_client_factory  # noqa: E402
+from huggingface_hub.utils._http import default_client_factory, httpx2  # noqa: E402
 
-from moespec.exporter import meter, pipeline
-from support.reading import opened
-from support.tiny_models import tiny_model
+from moespec.exporter import meter, pipeline  # noqa: E402
+from moespec.exporter.codes import Encoded  # noqa: E402
+from moespec.exporter.matrices import Coding, InMemory  # noqa: E402
+from moespec.exporter.room import Room  # noqa: E402
+from support.reading import opened  # noqa: E402
+from support.tiny_models import tiny_model  # noqa: E402
 
 MODEL_ID, COMMIT = "nobody/tiny", "1" * 40
 
@@ -87,6 +90,21 @@ def test_a_full_disk_is_refused_before_tracing(checkpoint, tmp_path, monkeypatch
     with pytest.raises(moespec.MoespecError, match=r"the export needs about 0.2 MB, .* has 0.1 MB free"):
         moespec.export(checkpoint, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_lack_of_memory_is_no_traceback(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "trace", lambda *_: torch.empty(2**60))
+    with pytest.raises(moespec.MoespecError, match="the export ran out of memory"):
+        moespec.export(checkpoint, tmp_path / "out")
+
+
+def test_kept_codes_are_planned_at_their_own_size(tmp_path):
+    """Also where the model has them transposed, as gpt-oss does."""
+    coding = Coding({"bits": 4, "weight_type": "e2m1", "block_size": 32}, torch.uint8)
+    codes, scales = (InMemory(torch.zeros(8, 64, width, dtype=torch.uint8)) for width in (64, 4))
+    experts = Encoded((8, 64, 128), coding, codes, scales)
+    assert Room(tmp_path).planned_bytes([experts, experts.mT]) == 2 * 8 * 64 * (64 + 4)
+    assert Room(tmp_path, torch.float16).planned_bytes([experts], [experts[0]]) == 64 * 128 * (8 * 2 + 4)
 
 
 def test_a_stage_tells_its_bytes_and_the_time_left(monkeypatch):

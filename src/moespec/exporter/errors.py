@@ -1,10 +1,24 @@
 """Why an export did not happen."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from moespec.errors import MoespecError
 
 
 class ExportError(MoespecError):
     """The model cannot be exported, or not with these options."""
+
+
+@contextmanager
+def lack_of_memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch's allocator has no error of its own.
+        if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise ExportError(f"the export ran out of memory: {first_line(error)}") from error
 
 
 def first_line(error: BaseException) -> str:

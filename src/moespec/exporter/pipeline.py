@@ -24,7 +24,7 @@ from moespec.spec.weight_formats import weight_format
 from . import fusions, loading, saving, selfcheck
 from . import genai as genai_files
 from .chatter import noted, quiet
-from .errors import ExportError, first_line
+from .errors import ExportError, first_line, lack_of_memory_explained
 from .experts import describe, expert_modules
 from .general import generalise
 from .guards import add_guards
@@ -128,7 +128,7 @@ def export(
     library = genai_files.library_name() if genai else None
     notes: list[str] = []
 
-    with staged(folder, overwrite) as stage, torch.no_grad():
+    with staged(folder, overwrite) as stage, torch.no_grad(), lack_of_memory_explained():
         tell("Loading the model")
         room = Room(folder, stored_as, quantizer.bits if quantizer else None)
         with noted(notes):

@@ -26,8 +26,9 @@ class Room:
 
     def planned_bytes(self, experts: Iterable[Matrix], others: Iterable[Matrix] = ()) -> int:
         """About what these matrices will take."""
-        bits = sum(math.prod(stack.shape) * self._expert_bits(stack) for stack in experts)
-        bits += sum(math.prod(matrix.shape) * self._other_bits(matrix) for matrix in others)
+        bits = sum(self._bits(stack, self.dtype or stack.dtype, _SCALE_BITS) for stack in experts)
+        # Under either quantiser, most of these keep 8 bits.
+        bits += sum(self._bits(matrix, torch.float32, 8 - (self.bits or 0)) for matrix in others)
         return round(bits / 8)
 
     def require(self, planned: int) -> None:
@@ -44,15 +45,17 @@ class Room:
             _require("the download", cache, download)
             self.require(planned)
 
-    def _expert_bits(self, stack: Matrix) -> float:
+    def _bits(self, matrix: Matrix, as_floats: torch.dtype, extra: float) -> float:
+        """`extra` is what a weight takes beyond the quantiser's own bits."""
         if self.bits:
-            return self.bits + _SCALE_BITS
-        if stack.coding and not self.dtype:
-            return _coded_bits(stack)
-        return 8 * min((self.dtype or stack.dtype).itemsize, 4)
-
-    def _other_bits(self, matrix: Matrix) -> float:
-        return 8 if self.bits else _coded_bits(matrix) if matrix.coding else 32
+            return math.prod(matrix.shape) * (self.bits + extra)
+        if matrix.ndim > 2 and not self.dtype:
+            return sum(self._bits(expert, as_floats, extra) for expert in matrix)
+        # An expert may have its codes the other way round, and its gate and up may differ in their format.
+        ways = () if self.dtype else (matrix.parts, matrix.mT.parts)
+        if parts := next((each for each in ways if all(part.coding for part in each)), None):
+            return sum(math.prod(part.shape) * _coded_bits(part) for part in parts)
+        return math.prod(matrix.shape) * 8 * min(as_floats.itemsize, 4)
 
 
 def _require(what: str, place: Path, needed: int) -> None:
