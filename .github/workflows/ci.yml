@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
@@ -16,7 +18,7 @@ jobs:
   checks:
     # The image has make, g++, git and sudo.
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
@@ -37,3 +39,9 @@ jobs:
             "$(grep -om1 'torch==[0-9.]*' .ci/run)"
       - name: Run every check
         run: PATH="$RUNNER_TEMP/micromamba:$PATH" .ci/run
+      - name: Once a week, sanitize every case, and try the newest releases of other projects' kernels
+        if: github.event_name == 'schedule'
+        run: |
+          export PATH="$PWD/.venv/bin:$RUNNER_TEMP/micromamba:$PATH"
+          .ci/check-sanitizers full
+          .ci/check-upstream --newest
