@@ -12,7 +12,6 @@ from .cases import digest
 from .execution import MAX_LOG, Executor, Outcome
 from .problem import Problem
 from .results import Result, storable_ratio
-from .traits import broken_assumptions
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def assess(problem: Problem, attempt: Attempt, options: Sequence[str]) -> Checke
         inputs=problem.digest,
         seconds=attempt.seconds,
         extra_calls=extra or None,
-        untrue=broken_assumptions(next(failing, problem)),
+        untrue=next(failing, problem).untrue,
     )
     return Checked(result, checked.outputs)
 

@@ -16,6 +16,7 @@ from .execution import BackendCall
 from .judge import Expectation, Verdict
 from .sweep.cases import PooledCase
 from .sweep.sample import PooledCall
+from .traits import broken_assumptions
 
 # Room for an output of the wrong shape, so that the judge can name the shape.
 _SLACK_BYTES = 4 << 20
@@ -43,6 +44,11 @@ class Problem:
     @cached_property
     def digest(self) -> str:
         return self.pooled.digest if self.pooled else digest(self.inputs)
+
+    @cached_property
+    def untrue(self) -> list[str] | None:
+        """The usual assumptions that its data breaks, if any."""
+        return None if self.breaks else broken_assumptions(self.op, self.inputs, self.attrs) or None
 
     @cached_property
     def input_bytes(self) -> int:

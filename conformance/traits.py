@@ -5,10 +5,11 @@ A result keeps the assumptions that its call broke, so that failures can be sort
 
 from functools import cache
 
-from moespec.spec.constraints import holds
+from moespec.spec.call import call_with_arrays
+from moespec.spec.constraints import check_expression
 from moespec.spec.registry import operator
+from moespec.spec.tensors import Attrs, Tensors
 from .cases.conditions import can_be_said
-from .problem import Problem
 
 _IDS = ("ids", "index", "expert_id", "expert_idx", "given_ids", "topk_idx", "expert_map")
 _ASSUMPTIONS = (
@@ -27,9 +28,11 @@ def assumptions(op: str, opset: int | None = None) -> tuple[str, ...]:
     return tuple(each for each in _ASSUMPTIONS if can_be_said(version, each))
 
 
-def broken_assumptions(problem: Problem) -> list[str] | None:
-    op, attrs = problem.op, problem.attrs
-    asked = () if problem.breaks else assumptions(op)
+def broken_assumptions(op: str, inputs: list[Tensors], attrs: Attrs) -> list[str]:
+    calls = [call_with_arrays(operator(op), rank, attrs) for rank in inputs] if assumptions(op) else []
+    # One on an absent input has no value, and is not broken.
     return [
-        each for each in asked if not all(holds(each, op, rank, attrs) for rank in problem.inputs)
-    ] or None
+        each
+        for each in assumptions(op)
+        if any(call.evaluate(check_expression(each, op)) == 0 for call in calls)
+    ]

@@ -83,9 +83,12 @@ class Report:
 
     @cached_property
     def failure_groups(self) -> list[Group]:
-        if all(case.status in ("passed", "outside") for case in self.cases):
+        troubled = {case.op for case in self.cases if case.status not in ("passed", "outside")}
+        if not (ops := tuple(op for op in self.backend.supports if op in troubled)):
             return []
-        return failure_groups(self.listed or self.suite_cases(), self.cases, self.backend.opset)
+        # Moving cases inside limits takes seconds, so those of other operators are not listed again.
+        cases = self.listed or replace(self.selection, ops=ops, patterns=(), shard=None).cases(self.backend)
+        return failure_groups(cases, self.cases, self.backend.opset)
 
     @property
     def subject(self) -> str:

@@ -23,7 +23,6 @@ from moespec.conformance.checks import judged
 from moespec.conformance.companions import companion
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import CaseResult, Result, identity
-from moespec.conformance.traits import broken_assumptions
 from moespec.errors import FormatError
 from .archive import JUNIT, PAGE, REPORT, Certificate, open_certificate
 from .evidence import member_names, read_outputs, saved_names, weighed
@@ -172,7 +171,7 @@ def _derived(certificate: Certificate, case: Case, result: CaseResult) -> Result
             raise _Flaw("its inputs are not those that the suite generates")
         if not (called := companion(problem, result.failed_call, claims)):
             raise _Flaw(f"it has no call '{result.failed_call}'")
-        untrue = broken_assumptions(called)
+        untrue = called.untrue
         if result.outputs:
             return replace(_judged_again(certificate, called, result), untrue=untrue)
     exclusion = claims.excludes(case) if result.status == "outside" else None

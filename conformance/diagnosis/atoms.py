@@ -147,7 +147,7 @@ class Atoms:
             yield from _both_ways(name, "!=", text, values != value, values == value, *weights)
 
     def _sizes(self, name: str) -> Iterator[_Entry]:
-        known, values = np.not_equal(np.array(self._column(name), object), None), self._integers(name)
+        known, values = np.array([each is not None for each in self._column(name)]), self._integers(name)
         seen = np.unique(values[known]).tolist()
 
         def ask(
@@ -220,7 +220,10 @@ def _of_data(
         text = each.replace("==", "!=") if each.startswith("sum") else f"not {each}"
         yield 1, [(Atom(each, text, each), broken, 1)]
     keys = {key for case in cases for key, value in case.recipe.items() if isinstance(value, str)}
-    columns = {"kind": [case.kind for case in cases], "group": [case.group for case in cases]}
+    columns: dict[str, list[Any]] = {
+        "kind": [case.kind for case in cases],
+        "group": [case.group for case in cases],
+    }
     for key in sorted(key for key in keys if not key.endswith(_NO_PATTERNS)):
         columns[f"recipe.{key}"] = [str(case.recipe.get(key, "")) or None for case in cases]
     for name, column in columns.items():

@@ -218,9 +218,9 @@ class _Sorter:
             + (f"but so do {strays:,} of the {total}." if strays else f"and none of the {total} has."),
             *self._doubts(terms, members | others),
         ]
-        advice, limits, dtypes = "", [], []
+        advice, limits, dtypes = "", list[str](), list[str]()
         if not all(map(self._denial, terms)):
-            sentences.append("That is how their values were drawn, so the values decide.")
+            sentences.append("This names how their values were drawn, so the values matter.")
         elif symptom.cause in RAISED and not symptom.call and not _DAMAGE.search(symptom.words):
             advice, limits, dtypes = self._advice(terms, met, len(cases))
         finding = " ".join(sentences)
@@ -250,7 +250,9 @@ class _Sorter:
         if not others.any():
             return f"{start}There is no case {who} to compare them with."
         if not self._separator.could_tell(members, others):
-            return f"{start}There are too few cases to tell what sets them apart; a larger run may."
+            return (
+                f"{start}With {others.sum():,} cases {who}, that is too little to tell a cause from chance."
+            )
         return (
             f"{start}No size, type, attribute or input sets them apart from the {others.sum():,} cases {who} "
             "better than chance could. The values may decide, or earlier calls."

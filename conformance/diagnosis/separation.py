@@ -145,7 +145,7 @@ class Separator:
 
     def _choose(self, n: Array | int, k: Array | int) -> Array:
         logs = self._log_factorials
-        return np.asarray(logs[n] - logs[k] - logs[n - k])
+        return np.asarray(logs[n] - logs[k] - logs[np.subtract(n, k)])
 
     def _intersection(self, term: Term) -> Array:
         return np.asarray(np.bitwise_and.reduce(self._words[list(term)]))

@@ -11,8 +11,9 @@ from onnx import helper, numpy_helper
 
 from moespec.conformance import all_dtypes
 from moespec.conformance.cases import suite
-from moespec.conformance.tensorfile import _DTYPES, raw_bytes
+from moespec.conformance.tensorfile import _CODES, raw_bytes
 from moespec.spec.registry import OPSET_VERSION, operator, operators
+from moespec.spec.tensors import dtype_of
 from support.c_programs import ECHO, EXAMPLE, build, run
 from support.runner import moespec, report_of
 
@@ -90,7 +91,7 @@ def test_the_header_knows_every_dtype_and_has_room_for_every_operator(cases):
     text = (cases / "moespec_case.h").read_text()
     assert set(re.findall(r'\{"(\w+)", (\d+), (\d+)\}', text)) == {
         (dtype.name, str(dtype.itemsize), str(helper.np_dtype_to_tensor_dtype(dtype)))
-        for dtype in _DTYPES.values()
+        for dtype in map(dtype_of, _CODES)
     }
     for member in ("inputs", "outputs", "attributes"):
         room = int(re.search(rf"MOESPEC_MAX_{member.upper()} = (\d+)", text)[1])

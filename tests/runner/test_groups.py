@@ -131,7 +131,7 @@ def test_a_fault_that_shows_now_and_then_is_told_where():
 
 def test_values_alone():
     [group] = groups_of((lambda case: case.recipe["tokens"] == "loud", raises()))
-    assert "the values decide" in group.finding
+    assert "the values matter" in group.finding
     assert not group.advice
 
 
