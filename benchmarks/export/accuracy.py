@@ -1,9 +1,10 @@
 """How close exports of one model are to transformers in float32.
 
-    python benchmarks/export/accuracy.py MODEL_ID FLOAT32_EXPORT [OTHER_EXPORT]...
+    python benchmarks/export/accuracy.py MODEL_ID FLOAT_EXPORT [OTHER_EXPORT]...
 
-The float32 export must give transformers' greedy tokens. Each other export is then compared with the
-float32 one on text.txt, which was written for this purpose by a language model.
+The first export must hold the checkpoint's weights as they are, and give transformers' greedy tokens.
+Each other export is then compared with it on a text, by default text.txt, which a language model wrote.
+As llama-perplexity does, it reads whole windows of 512 tokens and scores the second half of each.
 """
 
 import argparse
@@ -49,11 +50,17 @@ def greedy_tokens_match(model_id: str, export: TextModel) -> bool:
     return all(matches)
 
 
-def log_probabilities(export: TextModel, ids: list[int]) -> Array:
-    """At every position, reading the text in windows that do not overlap."""
-    windows = [ids[start : start + WINDOW] for start in range(0, len(ids), WINDOW)]
-    logits = np.concatenate([export.decoder().step([window], keep=0)[0] for window in windows])
+def log_probabilities(export: TextModel, window: list[int]) -> Array:
+    """Of the token after each scored position. The window's last position has no such token."""
+    logits = export.decoder().step([window], keep=WINDOW // 2)[0, :-1]
     return torch.from_numpy(logits).log_softmax(-1).numpy()
+
+
+def scores(exact: Array, ours: Array, window: list[int]) -> tuple[float, float, float]:
+    """The mean KL divergence, top-1 agreement and loss."""
+    divergence = np.mean([np.exp(p) @ (p - q) for p, q in zip(exact, ours, strict=True)])
+    loss = -ours[np.arange(len(ours)), window[-len(ours) :]].mean()
+    return float(divergence), float(np.mean(exact.argmax(1) == ours.argmax(1))), float(loss)
 
 
 def main() -> None:
@@ -63,22 +70,28 @@ def main() -> None:
     parser.add_argument("model_id")
     parser.add_argument("exports", nargs="+", type=Path)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_name("text.txt"))
     arguments = parser.parse_args()
 
     load = partial(TextModel, threads=arguments.threads)
     baseline = load(arguments.exports[0])
-    ids = baseline.vocabulary.encode(Path(__file__).with_name("text.txt").read_text("utf-8"), chat=False)
-    exact = log_probabilities(baseline, ids)
-    print(f"\n{len(ids)} tokens\n\n| Export | Size, MB | KL divergence | Top-1 agreement | Perplexity |")
+    ids = baseline.vocabulary.encode(arguments.text.read_text("utf-8"), chat=False)
+    windows = [ids[end - WINDOW : end] for end in range(WINDOW, len(ids) + 1, WINDOW)]
+    if not windows:
+        parser.error(f"{arguments.text} has {len(ids)} tokens, and a window takes {WINDOW}")
+    exact = [log_probabilities(baseline, window) for window in windows]
+    print(f"\n{len(windows)} windows\n\n| Export | Size, MB | KL divergence | Top-1 agreement | Perplexity |")
     print("|---|---|---|---|---|")
     for folder in arguments.exports:
-        ours = exact if folder == arguments.exports[0] else log_probabilities(load(folder), ids)
-        size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
-        divergence = np.mean([np.exp(p) @ (p - q) for p, q in zip(exact, ours, strict=True)])
-        agreement = np.mean(exact.argmax(1) == ours.argmax(1))
-        perplexity = np.exp(-ours[np.arange(len(ids) - 1), ids[1:]].mean())
+        ours = (
+            exact
+            if folder == arguments.exports[0]
+            else map(partial(log_probabilities, load(folder)), windows)
+        )
+        divergence, agreement, loss = np.mean(list(map(scores, exact, ours, windows)), axis=0)
+        size, perplexity = sum(path.stat().st_size for path in folder.iterdir()) / 1e6, np.exp(loss)
         print(
-            f"| {folder.name} | {size:,.0f} | {divergence:.2g} | {agreement:.1%} | {perplexity:.2f} |",
+            f"| {folder.name} | {size:,.0f} | {divergence:.3g} | {agreement:.1%} | {perplexity:.2f} |",
             flush=True,
         )
     print()

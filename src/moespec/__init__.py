@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from moespec import conformance, distributed, generation
     from moespec.converter import convert
     from moespec.exporter import export
+    from moespec.quantizer import quantize_experts
     from moespec.runtime import library_path, run, session
     from moespec.spec.constraints import validate
     from moespec.spec.inference import infer
@@ -35,6 +36,7 @@ __all__ = [
     "library_path",
     "lower",
     "make_model",
+    "quantize_experts",
     "reference",
     "reference_ops",
     "register",
@@ -53,6 +55,7 @@ _HOMES = {
     "library_path": ".runtime",
     "lower": ".spec.onnx.functions",
     "make_model": ".spec.onnx.model",
+    "quantize_experts": ".quantizer",
     "reference": ".spec.reference",
     "reference_ops": ".spec.onnx.evaluator",
     "register": ".spec.onnx.schemas",

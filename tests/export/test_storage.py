@@ -15,9 +15,7 @@ pytest.importorskip("onnxscript")
 
 from torch.nn.functional import gelu, silu  # noqa: E402
 
-from moespec.exporter import turned  # noqa: E402
 from moespec.exporter.experts import describe  # noqa: E402
-from moespec.exporter.quantize import Quantizer, fitting_block  # noqa: E402
 from moespec.exporter.weights import DataFile  # noqa: E402
 from support.tiny_models import tiny_model  # noqa: E402
 
@@ -66,32 +64,6 @@ def test_a_gate_is_identified(gate, attrs):
 def test_a_gate_outside_the_opset_is_refused_by_name(gate):
     with pytest.raises(moespec.MoespecError, match="gate function of SomeExperts"):
         describe(SomeExperts(gate))
-
-
-@pytest.mark.parametrize(("bits", "block_size", "error"), [(8, 128, 0.008), (8, 0, 0.008), (4, 32, 0.09)])
-def test_codes_mean_what_the_specification_says(bits, block_size, error):
-    weights = torch.randn(16, 256, generator=torch.Generator().manual_seed(0))
-    weights[3] = 0
-    quantizer = Quantizer(bits, block_size)
-    codes, scales = (tensor.numpy() for tensor in quantizer.encode(weights))
-    if bits == 4:
-        codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(16, 256)
-    decoded = (codes.astype(np.float32) - 2 ** (bits - 1)) * scales.repeat(block_size or 256, axis=1)
-    np.testing.assert_array_equal(decoded, quantizer.round(weights))
-    assert np.linalg.norm(decoded - weights.numpy()) < error * weights.norm()
-
-
-def test_turned_rows_survive_an_outlier_and_fit_sixteen_bit_sums():
-    weights = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
-    weights[:, 7], weights[3] = 30, 0
-    codes = turned.encode(weights)[0].int()
-    assert (codes[:, 0::2] + codes[:, 1::2]).abs().max() * 255 < 2**15
-    # Without the turn, the outlier would set the step, and the error would be 0.032.
-    assert (turned.rounded(weights) - weights).norm() < 0.02 * weights.norm()
-
-
-def test_the_block_shrinks_to_fit():
-    assert [fitting_block(128, 256, width) for width in (512, 192, 96, 48)] == [128, 64, 32, 0]
 
 
 def test_values_that_cannot_be_stored_are_refused(tmp_path):

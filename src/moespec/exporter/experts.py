@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ class ExpertLayer:
     attrs: dict[str, Any]
     gamma: torch.Tensor | None = None
     """The gain of a norm after each expert."""
+    sinks: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    """For a few experts, inputs of w1 and of w2 on which rounding errors cost far more than on others."""
 
 
 def expert_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from moespec.runtime.folder import LOGITS_TO_KEEP
-from .builder import MICROSOFT, Builder, fixed_size, operands, static_size
+from .builder import MICROSOFT, Builder, fixed_size, inputs_by_name, operands, static_size
 from .errors import ExportError
 from .router import ancestors
 
@@ -92,6 +92,27 @@ def keep_last_logits(op: Builder) -> ir.Node:
     end = op.integers(np.iinfo(np.int64).max)
     heads[0].replace_input_with(0, op("Slice", hidden, op("Neg", keep), end, op.integers(1)))
     return heads[0]
+
+
+def route_kept_positions_only(op: Builder, experts: ir.Node) -> None:
+    """If the last experts feed the logits alone, give no expert to a position whose logits are not kept."""
+    reached, pending = {experts}, [experts]
+    while pending:
+        later = set(pending.pop().successors()) - reached
+        reached |= later
+        pending += later
+    # Whatever passes a position's result on to later positions also puts it in the cache.
+    if any(output.producer() in reached for output in op.graph.outputs[1:]):
+        return
+    inputs, ids, across = inputs_by_name(op.graph), operands(experts)[1], op.integers(1)
+    by_position = op("Reshape", ids, op("Concat", op("Shape", inputs["input_ids"]), op.integers(-1), axis=0))
+    length = op("Shape", inputs["input_ids"], start=1)
+    kept = op("Slice", by_position, op("Neg", inputs[LOGITS_TO_KEEP]), length, across)
+    pads = op("Concat", op("Sub", length, op("Shape", kept, start=1, end=2)), op.integers(0), axis=0)
+    padded = op("Pad", kept, pads, op.constant(np.array(-1, np.int32)), across)
+    fewer = op("Reshape", padded, op("Shape", ids))
+    fewer.type, fewer.shape = ids.type, ids.shape
+    experts.replace_input_with(1, fewer)
 
 
 def _packed(op: Builder, x: ir.Value) -> ir.Value:

@@ -11,7 +11,6 @@ from .builder import Builder, operands, replace
 from .errors import ExportError
 from .experts import ExpertLayer
 from .kept import Kept
-from .matrices import InMemory, Matrix
 from .policy import Policy
 from .router import ancestors, identify_router
 from .storage import Lowered, Storage
@@ -37,7 +36,7 @@ class Lowering:
         self._build = Builder(model.graph, prefix="moespec")
         self._result = Lowered()
         self._policy = storage.quantizer and Policy(
-            storage.quantizer, storage.int8_activations, self._build, twin, data, self._result.roundings
+            storage.quantizer, storage.int8_activations, self._build, twin, data, self._result.stored
         )
         # A tied matrix, or a layer that runs twice, is stored once.
         self._plain = cache(self._store_plain)
@@ -56,6 +55,8 @@ class Lowering:
             node.replace_input_with(1, ids)
             node.replace_input_with(2, weights)
         head = fusions.keep_last_logits(build)
+        if self._policy:
+            fusions.route_kept_positions_only(build, calls[-1])
         self._quantize_projections(excepted={head, *routers})
 
         rules: dict[str, Callable[[ir.Node], Sequence[ir.Value]]] = {
@@ -143,13 +144,8 @@ class Lowering:
         return [quantised or self._build("Gather", table, ids)]
 
     def _store_plain(self, name: str, transposed: bool) -> ir.Value:
-        values = self._twin.matrix(name)
         # It may be quantised for another use, and the self-check's model has one value for both.
-        rounding = self._result.roundings.get(name)
-        if isinstance(rounding, Matrix):
-            values = rounding
-        elif rounding:
-            values = InMemory(rounding(values.read().float()))
+        values = self._result.stored.get(name, self._twin.matrix(name))
         if self._storage.keep_codes and any(part.coding for part in values.parts):
             self._result.decoded.append(name)
         stored = self._data.add(f"{name}.T", values.mT) if transposed else self._data.add(name, values)

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from moespec.generation.settings import parse_settings
+from moespec.quantizer.integers import BLOCK_SIZES, DEFAULT_BLOCK_SIZES
 from moespec.runtime.folder import (
     DATA_FILE,
     MODEL_FILE,
@@ -32,10 +33,11 @@ from .lowering import Lowering
 from .matrices import Matrix
 from .meter import Meter, MeteredFile, Progress, silent
 from .parameters import Weighted
+from .policy import Quantizer
 from .positions import position_limit, short_contexts
-from .quantize import BLOCK_SIZES, Quantizer
 from .readme import readme
 from .room import Room
+from .sinks import with_sinks
 from .staging import file_names, has_foreign_readme, staged
 from .storage import Lowered, Storage, notes_on
 from .tracing import trace
@@ -45,7 +47,6 @@ from .weights import DataFile
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITS = {"int8": 8, "int4": 4}
 _ACTIVATIONS = ("int8", "float32")
-_DEFAULT_BLOCK_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def export(
         dtype: float32, bfloat16 or float16, for the stored experts. By default they stay as they are, and
             so does a quantised checkpoint.
         quantize: int8 or int4, for the experts. Every other large matrix is then quantised too.
-        block_size: weights of an expert that share a scale. By default 128.
+        block_size: weights of an expert that share a scale. By default 64 in int4, and 128 in int8.
         activations: int8 lets quantised products round their activations, and float32 does not.
         fuse: use onnxruntime's own attention and rotary operators where they compute the same.
         genai: add what onnxruntime-genai needs, with this platform's library of kernels.
@@ -152,7 +153,7 @@ def export(
             if graphs.genai_cache:
                 pad_token = model.generation_config.pad_token_id
                 genai_files.write_files(stage, manifest, graphs.genai_cache, settings, pad_token)
-            sample = selfcheck.draw_sample(Twin(weighted), graphs.lowered.roundings, manifest, tell)
+            sample = selfcheck.draw_sample(Twin(weighted), graphs.lowered.stored, manifest, tell)
         result = selfcheck.check(stage, manifest, sample, tell)
 
         if has_foreign_readme(folder):
@@ -194,7 +195,7 @@ def _parse_storage(
         raise ExportError(
             f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}; got {block_size}"
         )
-    return None, Quantizer(_BITS[quantize], block_size or _DEFAULT_BLOCK_SIZE)
+    return None, Quantizer(_BITS[quantize], block_size or DEFAULT_BLOCK_SIZES[_BITS[quantize]])
 
 
 def _dtype_name(dtype: object) -> str:
@@ -254,6 +255,9 @@ def _write_graph(
     model, twin = weighted.model, Twin(weighted)
     with twin.with_weights():
         layers = {name: describe(module) for name, module in expert_modules(twin.model).items()}
+    if storage.quantizer and storage.quantizer.bits == 4:
+        tell("Looking for the most sensitive experts")
+        layers = with_sinks(twin, layers)
     tell("Tracing the model")
     graph, matrices = trace(twin, fuse)
     planned = room.planned_bytes(_expert_matrices(weighted), map(twin.matrix, matrices.values()))

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from .matrices import Matrix
-from .quantize import Quantizer
-from .twin import Rounding
+from .policy import Quantizer
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ class Storage:
 class Lowered:
     expert_layers: int = 0
     routers: int = 0
-    roundings: dict[str, Rounding | Matrix] = field(default_factory=dict)
-    """What storing did to each matrix that it changed."""
+    stored: dict[str, Matrix] = field(default_factory=dict)
+    """The values of each matrix that storing changed."""
     expert_formats: list[dict[str, Any]] = field(default_factory=list)
     """The attributes of each node's format, if it is quantised."""
     expert_dtypes: set[torch.dtype] = field(default_factory=set)

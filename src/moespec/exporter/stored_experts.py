@@ -69,7 +69,7 @@ class ExpertStore:
             if parameter and dtype not in (stacks[label].dtype, torch.float32):
                 written = self._data.read_back(tensors[label])
                 is_turned = layer.transposed and label.startswith("w")
-                self._log.roundings[parameter] = written.mT if is_turned else written
+                self._log.stored[parameter] = written.mT if is_turned else written
         inputs = {label: self._build.initializer(tensor) for label, tensor in tensors.items()}
         return [self._one_node(layer, inputs, form, dtype, range(len(layer.w1)))]
 

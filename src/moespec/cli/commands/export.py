@@ -37,7 +37,9 @@ def command(
     ] = None,
     block_size: Annotated[
         int | None,
-        typer.Option(help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="128"),
+        typer.Option(
+            help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="64 in int4, 128 in int8"
+        ),
     ] = None,
     activations: Annotated[
         Activations, typer.Option(help="int8 lets quantised products round their activations, for speed.")

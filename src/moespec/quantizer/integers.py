@@ -1,0 +1,173 @@
+"""Symmetric integer codes for a matrix [N, K], in blocks along its rows.
+
+At 4 bits, the nearest code is not the best. The product matters and the weights do not, so the error is
+steered away from the directions in which inputs are expected to be large.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, repeat
+
+import torch
+
+Tensor = torch.Tensor
+
+# With smaller blocks, the scales would take as much as a fifth bit.
+BLOCK_SIZES = (32, 64, 128, 256)
+# By bits. Either way the scales cost a quarter of a bit, and blocks of 32 would slow the kernels by a sixth.
+DEFAULT_BLOCK_SIZES = {4: 64, 8: 128}
+# The levels to which the search tries to send a block's peak. The last level is -8, so most of them clip it.
+_PEAK_LEVELS = (-7.4, -8.0, -8.6, -9.3)
+# A scale that served one column alone would spoil the others, which are to make up for that column.
+_MOST_IMPORTANCE = 16.0
+_ROWS_AT_ONCE = 1024
+# Columns that are rounded together cannot make up for each other, so the most important go nearly alone.
+_FIRST_GROUPS, _GROUP = (1, 1, 1, 1, 2, 2, 4, 4, 16, 32), 64
+
+
+def fitting_block(wanted: int, *widths: int) -> int:
+    """The largest block size up to `wanted` that divides every width, or 0 if none does."""
+    return max((b for b in BLOCK_SIZES if b <= wanted and not any(w % b for w in widths)), default=0)
+
+
+def integer_codes(
+    rows: Tensor, bits: int, block_size: int, is_first: bool = False, inputs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales of an expert's matrix. `inputs` are a few rows that it is known to meet."""
+    if bits == 8:
+        codes, scales = zip(*(nearest_bytes(part, block_size) for part in rows.split(256)), strict=True)
+        return torch.cat(codes), torch.cat(scales)
+    known = [] if inputs is None else [inputs]
+    # The second matrix's own directions say next to nothing of its inputs.
+    known += [own_directions(rows)] if is_first else []
+    return fitted_nibbles(rows, block_size, torch.cat(known) if known else None)
+
+
+def nearest_bytes(rows: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
+    """uint8 codes [N, K] and float32 scales [N, blocks]. A `block_size` of 0 makes a row one block."""
+    blocks = rows.float().contiguous().unflatten(-1, (-1, block_size or rows.shape[-1]))
+    scales = _signed_peaks(blocks, -1) / -128
+    levels = torch.div(blocks, _divisor(scales)).round_().clamp_(-128, 127)
+    return levels.add_(128).to(torch.uint8).flatten(-2), scales.squeeze(-1)
+
+
+def rounded_to_bytes(rows: Tensor, block_size: int) -> Tensor:
+    """The values that the codes of `nearest_bytes` stand for."""
+    codes, scales = nearest_bytes(rows, block_size)
+    return ((codes.unflatten(-1, (scales.shape[-1], -1)) - 128.0) * scales[..., None]).flatten(-2)
+
+
+def fitted_nibbles(rows: Tensor, block_size: int, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """uint8 codes [N, K / 2], low nibble first, and bfloat16 scales [N, blocks].
+
+    The codes keep `|error|^2 + |error @ inputs.T|^2` small, where `inputs` is a few rows [R, K].
+    """
+    width = rows.shape[1]
+    inputs = torch.empty(0, width) if inputs is None else inputs
+    feedback = _Feedback(inputs, block_size or width)
+    codes, scales = zip(*(_fit(part, feedback) for part in rows.split(_ROWS_AT_ONCE)), strict=True)
+    return torch.cat(codes), torch.cat(scales)
+
+
+def own_directions(rows: Tensor, count: int = 32) -> Tensor:
+    """A guess at a matrix's inputs, for `fitted_nibbles`.
+
+    Training stretches a matrix along the inputs that it sees, so these are its strongest singular directions.
+    """
+    count = min(count, min(rows.shape) // 16)
+    rows = rows.float() / rows.abs().max().float().clamp(min=1e-30)
+    basis = rows[torch.linspace(0, len(rows) - 1, count).long()].T
+    for _ in range(2):
+        basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
+    images = rows @ basis
+    mean_energy = (rows.norm().square() / min(rows.shape)).clamp(min=1e-30)
+    directions: Tensor = 0.3 * (images.T @ images / mean_energy) @ basis.T
+    return directions
+
+
+class _Feedback:
+    """Rounds columns group by group. Each group first moves so as to cancel the error so far on `inputs`.
+
+    This is GPTQ's rule for the Hessian `I + inputs.T @ inputs`, whose low rank makes it cheap at any width.
+    """
+
+    def __init__(self, inputs: Tensor, block_size: int) -> None:
+        self.inputs, self.block_size = inputs, block_size
+        self.importance = 1 + inputs.square().sum(0)
+        self._groups = list(self._plan()) if len(inputs) else []
+
+    def _plan(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each group's columns, its part of the inputs, and how far it moves for a unit of error on them."""
+        left = self.importance.argsort(descending=True, stable=True)
+        wide = self.inputs.double()
+        remaining = torch.eye(len(wide), dtype=wide.dtype) + wide @ wide.T
+        sizes = chain(_FIRST_GROUPS, repeat(_GROUP))
+        while len(left):
+            size = next(sizes)
+            columns, left = left[:size], left[size:]
+            own = wide[:, columns]
+            yield columns, own.float(), torch.linalg.solve(remaining, own).T.float()
+            remaining -= own @ own.T
+
+    def levels(self, columns: Tensor, scales: Tensor) -> Tensor:
+        """Of `columns` [K, N], with `scales` [blocks, N]."""
+        divisors = _divisor(scales)
+        if not self._groups:
+            return _nearest(columns.unflatten(0, (len(scales), -1)) / divisors[:, None]).flatten(0, 1)
+        levels, error = torch.empty_like(columns), torch.zeros(len(self.inputs), columns.shape[1])
+        for group, inputs, gains in self._groups:
+            values, blocks = columns.index_select(0, group), group // self.block_size
+            found = _nearest(values.addmm(gains, error, alpha=-1).div_(divisors.index_select(0, blocks)))
+            levels.index_copy_(0, group, found)
+            error.addmm_(inputs, found.mul_(scales.index_select(0, blocks)).sub_(values))
+        return levels
+
+
+def _fit(rows: Tensor, feedback: _Feedback) -> tuple[Tensor, Tensor]:
+    # With the columns along the first axis, every sum runs over whole vectors.
+    columns = rows.T.contiguous().float()
+    blocks = columns.unflatten(0, (-1, feedback.block_size))
+    # In units of each row's peak, no square leaves the range of float32.
+    peaks = _signed_peaks(blocks, 1)
+    unit = peaks.abs().amax(0)
+    columns = columns / _divisor(unit)
+    blocks, peaks = columns.view_as(blocks), peaks / _divisor(unit)
+
+    importance = feedback.importance.clamp(max=_MOST_IMPORTANCE).view(len(blocks), 1, -1)
+    scales = torch.cat([_search(*each) for each in zip(blocks, peaks, importance, strict=True)])
+    levels = feedback.levels(columns, scales)
+
+    # Clipping and least squares both shrink a row. Unlike noise, that adds up over experts and layers.
+    values = (levels.view_as(blocks) * scales[:, None]).view_as(columns)
+    wanted, got = feedback.inputs @ columns, feedback.inputs @ values
+    energy = columns.square().sum(0) + wanted.square().sum(0)
+    kept = values.mul_(columns).sum(0) + (wanted * got).sum(0)
+    scales *= (energy / _divisor(kept)).clamp_(0.97, 1.03) * unit
+
+    codes = torch.add(levels[0::2], levels[1::2], alpha=16).add_(8 + 16 * 8).to(torch.uint8)
+    return codes.T.contiguous(), scales.T.to(torch.bfloat16).contiguous()
+
+
+def _search(block: Tensor, peaks: Tensor, importance: Tensor) -> Tensor:
+    """The scale [1, N] of a block [B, N] that leaves the least weighted error after least squares."""
+    relative, levels, work = block / _divisor(peaks), torch.empty_like(block), torch.empty_like(block)
+    products, energies = torch.empty(2, len(_PEAK_LEVELS), 1, block.shape[1])
+    for level, product, energy in zip(_PEAK_LEVELS, products, energies, strict=True):
+        _nearest(torch.mul(relative, level, out=levels))
+        torch.mm(importance, torch.mul(levels, relative, out=work), out=product)
+        torch.mm(importance, levels.square_(), out=energy)
+    scales = products / energies.clamp_(min=1)
+    return scales.gather(0, (scales * products).max(0, keepdim=True).indices)[0] * peaks
+
+
+def _signed_peaks(blocks: Tensor, axis: int) -> Tensor:
+    """There is one more negative level than positive, so a scale's sign sends the peak there."""
+    low, high = blocks.amin(axis, keepdim=True), blocks.amax(axis, keepdim=True)
+    return low.where(-low > high, high)
+
+
+def _nearest(values: Tensor) -> Tensor:
+    return values.round_().clamp_(-8, 7)
+
+
+def _divisor(scales: Tensor) -> Tensor:
+    return scales.where(scales != 0, 1)

@@ -1,0 +1,81 @@
+"""What `--quantize` does beyond rounding each weight."""
+
+import numpy as np
+import onnx
+import pytest
+
+import moespec
+from moespec.generation import TextModel
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+pytest.importorskip("onnxscript")
+
+from moespec.exporter import turned  # noqa: E402
+from moespec.exporter.experts import describe, expert_modules  # noqa: E402
+from moespec.exporter.parameters import Weighted  # noqa: E402
+from moespec.exporter.sinks import with_sinks  # noqa: E402
+from moespec.exporter.twin import Twin  # noqa: E402
+from support.tiny_models import tiny_model  # noqa: E402
+
+
+def test_turned_rows_survive_an_outlier_and_fit_sixteen_bit_sums():
+    weights = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    weights[:, 7], weights[3] = 30, 0
+    codes = turned.encode(weights)[0].int()
+    assert (codes[:, 0::2] + codes[:, 1::2]).abs().max() * 255 < 2**15
+    # Without the turn, the outlier would set the step, and the error would be 0.032.
+    assert (turned.rounded(weights) - weights).norm() < 0.02 * weights.norm()
+
+
+@torch.no_grad()
+def sinks_of(model):
+    twin = Twin(Weighted.of_loaded(model))
+    with twin.with_weights():
+        layers = {name: describe(module) for name, module in expert_modules(twin.model).items()}
+    return [layer.sinks for layer in with_sinks(twin, layers).values()]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"])
+def test_other_layouts_of_experts_are_searched_for_sinks(family):
+    assert sinks_of(tiny_model(family))
+
+
+@torch.no_grad()
+def test_an_expert_that_makes_a_sink_keeps_its_result(tmp_path):
+    """Every embedding is nearly one vector, which chooses expert 2 and drives some of its channels hard."""
+    model = tiny_model("mixtral", num_hidden_layers=1, hidden_size=256, intermediate_size=256)
+    assert sinks_of(model) == [{}]
+    common, layer = torch.randn(256, generator=torch.Generator().manual_seed(0)), model.model.layers[0]
+    model.model.embed_tokens.weight.mul_(1e-3).add_(10 * common)
+    layer.post_attention_layernorm.weight.fill_(1)
+    layer.mlp.gate.weight[2] = common
+    w1 = layer.mlp.experts.gate_up_proj[2]
+    w1.view(2, 256, 256)[:, :16] += w1.std() * common
+    assert list(sinks_of(model)[0]) == [2]
+
+    moespec.export(model, tmp_path, quantize="int4", activations="float32", genai=False)
+    got, expected = TextModel(tmp_path).decoder().step([[5]]), model(torch.tensor([[5]])).logits.numpy()
+    # Rounding that did not know of the sink would leave 0.09.
+    assert np.linalg.norm(got - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_the_last_experts_skip_only_the_positions_whose_logits_are_dropped(checkpoint, tmp_path):
+    moespec.export(checkpoint, tmp_path, quantize="int4", activations="float32", genai=False)
+    model, ids = TextModel(tmp_path), np.arange(1, 13).reshape(2, 6)
+    everywhere = model.decoder(2).step(ids, keep=0)
+    for keep in (1, 4, 9):
+        np.testing.assert_allclose(model.decoder(2).step(ids, keep=keep), everywhere[:, -keep:], atol=1e-4)
+
+    graph = onnx.load(tmp_path / "model.onnx", load_external_data=False)
+    (routed,) = (node.input[1] for node in graph.graph.node if node.op_type == "QuantizedExperts")
+    graph.graph.output.append(
+        onnx.helper.make_tensor_value_info(routed, onnx.TensorProto.INT32, [None, None])
+    )
+    onnx.save(graph, tmp_path / "seen.onnx")
+    cache = {f"past_key_values.0.{kind}": np.zeros((2, 2, 0, 16), np.float32) for kind in ("key", "value")}
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": ids * 0 + np.arange(6)}
+    (chosen,) = moespec.session(tmp_path / "seen.onnx").run(
+        [routed], cache | feeds | {"logits_to_keep": np.array([2])}
+    )
+    assert (chosen.reshape(2, 6, -1) >= 0).all(2).tolist() == [[False] * 4 + [True] * 2] * 2
