@@ -57,6 +57,8 @@ def calibrate(cases: Iterable[Case], backends: Sequence[Backend] | None = None) 
                 continue
             if attrs.get("activation_scheme") == "none" and _NEED_A_SCHEME & set(backend.options):
                 continue  # It would cost a golden result of its own, and show nothing new.
+            if "float16_scales" in backend.options and not attrs.get("activation_bits"):
+                continue
             options, outputs = tuple(backend.options), backend.run_ranks(case.op, inputs, attrs)
             if options not in expectations:
                 expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)

@@ -10,7 +10,7 @@ from moespec.spec.tensors import Array
 from .accumulator import truncation, truncation_bound
 from .codes import Coded, Codes
 from .estimate import Estimate, quotient, repetition
-from .float_types import FLOAT32, TF32, FloatType, float_type, is_power_of_two
+from .float_types import FLOAT16, FLOAT32, TF32, FloatType, float_type, is_power_of_two
 from .functions import DIVISION_RELATIVE, ROOT_RELATIVE, Activation
 from .matrices import Matrices
 from .ways import Way
@@ -25,16 +25,25 @@ class Arithmetic:
     """Bounds every conforming kernel at once. ``site`` names a rounding that a kernel may take or leave."""
 
     def __init__(
-        self, storage: FloatType, *, tf32: bool = False, fp8_run: float = 0, way: Way = _GOLDEN_WAY
+        self,
+        storage: FloatType,
+        *,
+        tf32: bool = False,
+        fp8_run: float = 0,
+        float16_scales: bool = False,
+        way: Way = _GOLDEN_WAY,
     ) -> None:
         """With the option fp8_accumulator, ``fp8_run`` is the most products that it may add up."""
         self.storage = storage
         self.tf32 = tf32
         self.fp8_run = fp8_run
+        self.float16_scales = float16_scales
         self.way = way
 
     def in_way(self, way: Way) -> "Arithmetic":
-        return Arithmetic(self.storage, tf32=self.tf32, fp8_run=self.fp8_run, way=way)
+        return Arithmetic(
+            self.storage, tf32=self.tf32, fp8_run=self.fp8_run, float16_scales=self.float16_scales, way=way
+        )
 
     def read(self, array: Array) -> Estimate:
         """An input: exact, except that a subnormal may flush, and that an infinity specifies nothing."""
@@ -149,7 +158,13 @@ class Arithmetic:
         variance = np.minimum((block_peaks(np.abs(rows.value), block) / INT8_PEAK) ** 2 / 8, 2 * error**2)
         # The block's scale may round to the storage type, and may flush in float32.
         of_scale = self.storage.unit * (reach + error) + np.minimum(reach, INT8_PEAK * FLOAT32.tiny)
-        return rows.widened(error + of_scale, variance + of_scale**2 / 3)
+        coarse = rows.widened(error + of_scale, variance + of_scale**2 / 3)
+        if not self.float16_scales:
+            return coarse
+        # A subnormal scale is off by half a spacing, but by no more than itself. All its codes share that.
+        normal = FLOAT16.unit * coarse.reach * (self.storage != FLOAT16)
+        subnormal = np.minimum(coarse.reach, INT8_PEAK * FLOAT16.tiny * FLOAT16.unit)
+        return coarse.widened(normal + subnormal, normal**2 / 3 + subnormal**2).within(FLOAT16, widest)
 
     def dot(
         self, rows: Estimate, experts: Array, matrices: Matrices, bias: Estimate | None = None

@@ -9,13 +9,13 @@ from .bounded import LARGE_ELEMENTS, Bounded
 from .comparisons import blocks
 from .estimate import Estimate
 from .evidence import Probe
-from .float_types import float_type
+from .float_types import FLOAT16, float_type
 from .ways import Way
 
 
 @dataclass(frozen=True)
 class Liberties:
-    """What an activation scheme leaves to a kernel."""
+    """What quantised activations leave to a kernel."""
 
     ways: Sequence[Way] = ()
     """The golden one first."""
@@ -45,10 +45,12 @@ class JudgedCall:
         return self.ranks[0]
 
     def arithmetic(self, stored_like: Array, fp8_run: float = 0) -> Arithmetic:
+        storage = float_type(stored_like.dtype)
         return Arithmetic(
-            float_type(stored_like.dtype),
+            storage,
             tf32="tf32" in self.options,
             fp8_run=fp8_run if "fp8_accumulator" in self.options else 0,
+            float16_scales="float16_scales" in self.options or (storage == FLOAT16 and self.suite > 1),
         )
 
     def bounded(

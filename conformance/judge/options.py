@@ -9,6 +9,7 @@ OPTIONS = {
     "tf32": "the operands of a dot product may be rounded or cut to 10 mantissa bits",
     "fp8_accumulator": "products of E4M3 activations may be summed in 14 bits until a scale changes",
     "early_weight": "the routing weight may multiply h before h is quantised",
+    "float16_scales": "the scales of int8 activations may be stored in float16",
     "stepwise_silu": "the sigmoid inside silu, and its argument, may round to the type of the weights",
     "coarse_sigmoid": "a router's sigmoid may be off by 2^-22, however small it is",
     "any_tie": "an exact tie may go to any of the tied experts, groups or tokens",

@@ -14,7 +14,7 @@ from .accumulator import truncation
 from .arithmetic import INT8_PEAK, Arithmetic, block_peaks, norm_allowance
 from .codes import Codes
 from .estimate import Estimate, quotient
-from .float_types import FLOAT32, TF32, FloatType, float_type
+from .float_types import FLOAT16, FLOAT32, TF32, FloatType, float_type
 from .functions import Activation
 from .matrices import Matrices
 
@@ -30,7 +30,13 @@ class Witness(Arithmetic):
     def __init__(
         self, like: Arithmetic, number: int = 0, *, share: float = 1, lean: int = 0, shifted: bool = False
     ) -> None:
-        super().__init__(like.storage, tf32=like.tf32, fp8_run=like.fp8_run, way=like.way)
+        super().__init__(
+            like.storage,
+            tf32=like.tf32,
+            fp8_run=like.fp8_run,
+            float16_scales=like.float16_scales,
+            way=like.way,
+        )
         self.number, self.share, self.lean, self.shifted = number, share, lean, shifted
 
     def output(self, values: Array, number_format: FloatType) -> Array:
@@ -84,7 +90,8 @@ class Witness(Arithmetic):
         if not self._takes(site):
             return rows
         step = block_peaks(np.abs(rows.value), block) / INT8_PEAK * self._stretch(site)
-        return Estimate(np.rint(quotient(rows.value, step)) * step)
+        stored = FLOAT16.nearest(step) if self.float16_scales else step
+        return Estimate(np.rint(quotient(rows.value, step)) * stored)
 
     def accumulate(
         self,

@@ -43,6 +43,7 @@ class Style:
     tf32: bool = False
     fp8_accumulator: bool = False
     early_weight: bool = False
+    float16_scales: bool = False
     stepwise_silu: bool = False
     coarse_sigmoid: bool = False
     any_tie: bool = False
@@ -54,7 +55,7 @@ class Style:
     @property
     def options(self) -> tuple[str, ...]:
         """What a backend of this style has to declare."""
-        of_layers = ("tf32", "fp8_accumulator", "early_weight", "stepwise_silu")
+        of_layers = ("tf32", "fp8_accumulator", "early_weight", "float16_scales", "stepwise_silu")
         of_routers = ("coarse_sigmoid", "any_tie", "any_order", "rounded_weights")
         return tuple(name for name in (*of_layers, *of_routers) if getattr(self, name))
 
@@ -251,6 +252,7 @@ STYLES = (
     ),
     Style("fp8-accumulator", frozenset({"z", "h", "y"}), scales_after=True, fp8_accumulator=True),
     Style("early-weight", frozenset({"z"}), scales_after=True, early_weight=True),
+    Style("float16-scales", frozenset({"y"}), int8_block=32, float16_scales=True),
     Style("tf32", frozenset({"activation", "y"}), tf32=True),
     Style("stepwise-silu", LOW_PRECISION.roundings | {"argument", "sigmoid"}, stepwise_silu=True),
     Style("coarse-sigmoid", coarse_sigmoid=True),

@@ -15,6 +15,7 @@ from support.calls import make_call
 
 LOOSE = ["any_tie", "any_order"]
 STEPWISE = next(style for style in STYLES if style.stepwise_silu)
+FLOAT16_SCALES = next(style for style in STYLES if style.float16_scales)
 GROUPED = {"score": "sigmoid", "normalize": 1, "num_groups": 8, "top_groups": 4, "group_score": "top2_sum"}
 
 
@@ -184,3 +185,35 @@ def test_a_stepwise_silu_still_shows_a_scale_error_of_one_percent(factor):
     assert judge("Experts", *call, [outputs], options=["stepwise_silu"]).passed
     scaled = (np.float32(outputs["out"]) * factor).astype("bfloat16")
     assert not judge("Experts", *call, [{"out": scaled}], options=["stepwise_silu"]).passed
+
+
+def with_int8_activations(dtype, factor=1.0):
+    inputs, attrs = make_call("QuantizedExperts", dtype, activation_bits=8, gating="none", activation="relu")
+    inputs[0]["x"] = (np.float32(inputs[0]["x"]) * factor).astype(dtype)
+    call = "QuantizedExperts", inputs, attrs
+    return *call, CorrectBackend(FLOAT16_SCALES).run_ranks(*call)
+
+
+@pytest.mark.parametrize("factor", [1e-7, 1e-6, 1e8], ids=["vanishes", "is subnormal", "overflows"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_scale_in_float16_conforms_only_when_declared(dtype, factor):
+    assert cures(*with_int8_activations(dtype, factor)) == [("float16_scales",)]
+
+
+def test_float16_scales_are_as_good_as_any_for_ordinary_rows():
+    *call, outputs = with_int8_activations("float32")
+    assert judge(*call, outputs).passed
+    assert not judge(*call, [{"out": outputs[0]["out"] * 1.02}], options=["float16_scales"]).passed
+
+
+def test_a_float16_operator_may_have_subnormal_scales_undeclared():
+    """A row of one value has no error but its scale's."""
+    inputs = {
+        "rows": np.float16([[7e-5] * 32]),
+        "weights": np.full((1, 1, 32), 255, np.uint8),
+        "scales": np.ones((1, 1, 1), np.float16),
+        "counts": np.int64([1]),
+    }
+    attrs = operator("QuantizedRaggedMatMul").with_defaults({"bits": 8, "activation_bits": 8})
+    call = "QuantizedRaggedMatMul", [inputs], attrs
+    assert judge(*call, CorrectBackend(FLOAT16_SCALES).run_ranks(*call)).failures == ()

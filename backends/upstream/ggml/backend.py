@@ -47,6 +47,7 @@ class GgmlBackend(Backend):
         "QuantizedExperts": (*_LAYER_LIMITS, *_format_limits("s1", "z1", "H % 64 == 0 and I % 64 == 0")),
         "QuantizedRaggedMatMul": _format_limits("scales", "zeros", "K % 64 == 0"),
     }
+    options = ["float16_scales"]
 
     def __init__(self) -> None:
         self._cpu = Cpu(load(library_path()))

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 from moespec.conformance.judge.arithmetic import Arithmetic
+from moespec.conformance.judge.bounded import LARGE_ELEMENTS
 from moespec.conformance.judge.call import JudgedCall, Liberties
 from moespec.conformance.judge.codes import Codes, Remainders, scaled
 from moespec.conformance.judge.estimate import Estimate
@@ -72,7 +73,9 @@ def liberties(call: JudgedCall, rows: Array, calibrated: Array | None) -> Libert
     """``rows`` and ``calibrated`` are those of the first product."""
     attrs = call.attrs
     if not (scheme := SCHEMES.get(attrs.get("activation_scheme", "none"))):
-        return Liberties()
+        small = sum(array.size for array in call.inputs.values()) <= LARGE_ELEMENTS
+        may_help = attrs.get("activation_bits") and rows.dtype != np.float16
+        return Liberties(cures=("float16_scales",) if may_help and small else ())
     run = min(scheme.block or math.inf, attrs["block_size"] or math.inf) if scheme.element == _E4M3 else 0
     cures = ["fp8_accumulator"] if run else []
     if rows.dtype == np.uint8:

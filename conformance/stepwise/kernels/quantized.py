@@ -125,6 +125,8 @@ class Quantized(QuantizedWeights):
             return rows
         block = self.activation_block(rows.shape[1])
         codes, steps = self.quantize(_in_blocks(rows, block))
+        if self.style.float16_scales:
+            steps = steps.astype(np.float16).astype(steps.dtype)
         return np.reshape(codes * steps, (len(rows), -1))[:, : rows.shape[1]]
 
     def activation_block(self, width: int) -> int:
@@ -228,7 +230,7 @@ class Quantized(QuantizedWeights):
 
 
 class QuantizedExperts(Quantized, Experts):
-    op, options = "QuantizedExperts", ("tf32", "fp8_accumulator", "early_weight")
+    op, options = "QuantizedExperts", ("tf32", "fp8_accumulator", "early_weight", "float16_scales")
 
     @property
     def narrow(self) -> np.dtype[Any]:
@@ -254,7 +256,7 @@ class QuantizedExperts(Quantized, Experts):
 
 
 class QuantizedRaggedMatMul(Quantized, RaggedMatMul):
-    op, options = "QuantizedRaggedMatMul", ("tf32", "fp8_accumulator")
+    op, options = "QuantizedRaggedMatMul", ("tf32", "fp8_accumulator", "float16_scales")
 
     @property
     def are_codes(self) -> bool:
