@@ -87,6 +87,11 @@ def matrices(random: Random, pattern: str, shape: Shape, dtype: str) -> Array:
             return zero_sum(random.normal(shape, 1 / math.sqrt(K), dtype).astype(np.float32))
         case "one_hot":
             return one_hot(random, shape)
+        case "poisoned":
+            # In the first and the last expert, to which kernels send the slots that have none.
+            weights = random.normal(shape, 1 / math.sqrt(K), dtype)
+            weights[0, 0, -1], weights[-1, -1, 0] = random.shuffled((np.nan, np.inf))
+            return weights
     raise ValueError(f"unknown matrix {pattern!r}")
 
 

@@ -11,6 +11,7 @@ from moespec.conformance.judge.float_types import float_type
 from moespec.conformance.stepwise import CorrectBackend
 from moespec.conformance.stepwise.styles import STYLES, Style
 from moespec.spec.registry import operator
+from moespec.spec.tensors import dtype_of
 from support.calls import make_call
 
 LOOSE = ["any_tie", "any_order"]
@@ -147,7 +148,7 @@ def test_a_router_may_round_its_weights_once_when_it_says_so(dtype, attrs):
             "TopKRouter", inputs, attrs, [outputs | {"weights": np.float32(values)}], options=options
         )
 
-    rounded = weights.astype(dtype)
+    rounded = weights.astype(dtype_of(dtype))
     assert verdict(rounded, ()).failures[0].cure == ("rounded_weights",)
     assert verdict(rounded).passed
     assert_conforms("TopKRouter", inputs, attrs, outputs | {"weights": rounded})
@@ -159,7 +160,7 @@ def test_a_router_may_round_its_weights_once_when_it_says_so(dtype, attrs):
 
 def test_rounded_weights_do_not_excuse_a_choice_on_rounded_scores():
     inputs, attrs, _ = routed([[2.01, 2.011]], k=1, score="sigmoid")
-    scores = (1 / (1 + np.exp(-inputs[0]["logits"]))).astype("bfloat16")
+    scores = (1 / (1 + np.exp(-inputs[0]["logits"]))).astype(dtype_of("bfloat16"))
     assert scores[0, 0] == scores[0, 1]
     with pytest.raises(AssertionError, match="legal choice"):
         assert_conforms(
@@ -183,7 +184,7 @@ def test_a_stepwise_silu_still_shows_a_scale_error_of_one_percent(factor):
     call = make_call("Experts", "bfloat16", T=64, H=128, I=128, alpha=1.702)
     (outputs,) = CorrectBackend(STEPWISE).run_ranks("Experts", *call)
     assert judge("Experts", *call, [outputs], options=["stepwise_silu"]).passed
-    scaled = (np.float32(outputs["out"]) * factor).astype("bfloat16")
+    scaled = (np.float32(outputs["out"]) * factor).astype(dtype_of("bfloat16"))
     assert not judge("Experts", *call, [{"out": scaled}], options=["stepwise_silu"]).passed
 
 

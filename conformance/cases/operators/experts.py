@@ -54,7 +54,7 @@ from moespec.conformance.cases.factors import (
     only,
     tuning_ranges,
 )
-from moespec.conformance.cases.generator import Factor, Factors, Generator, Group
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
 from moespec.conformance.cases.routing import ROUNDING
 
 _MIXED_TYPES: Factor = {
@@ -62,6 +62,9 @@ _MIXED_TYPES: Factor = {
 }
 _NARROW = {"dtype": NARROW_FLOATS}
 _USUAL = {"dtype": FLOATS, **USUAL}
+# Most tokens use neither of the two experts that are not finite, and must keep their results.
+_BAD_EXPERTS: Settings = {"matrix": "poisoned", "L": range(8, 12), "k": 2, "T": range(20, 40)}
+_AVOIDING: Factor = {"dropped": {"routing": "dropped"}, "shard": {"expert_start": 3, "after": 3}}
 
 _ADDITIONS: Factor = {**only(CAPPED, "caps"), **only(MAPS, "map"), **NORM}
 _ALONE: Factors = {**PLAIN_2, "addition": _ADDITIONS}
@@ -188,6 +191,7 @@ GENERATORS = {
                 since=2,
                 keeps=("E", "k"),
             ),
+            Group("edge", "bad_experts", {"slots": _AVOIDING, **_USUAL}, settings=_BAD_EXPERTS, since=2),
             *_OPSET_2,
         ],
         finish=experts_data.finish,

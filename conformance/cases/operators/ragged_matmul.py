@@ -133,6 +133,7 @@ GENERATORS = {
                 since=2,
                 keeps=("E",),
             ),
+            Group("edge", "bad_experts", settings={"matrix": "poisoned", "E": range(5, 9)}, since=2),
             *of_opset_2(
                 Group("dense", "small", settings=SMALL | _PADDED, tier="quick"),
                 Group("exact", "small", cross=("transB",), settings=SMALL | INTEGERS | _PADDED, tier="quick"),
