@@ -23,7 +23,7 @@ def experts(tensors: TorchTensors, attrs: Attrs, implementation: str) -> TorchTe
     x, (count, hidden, inner) = tensors["x"], tensors["w2"].shape
     config = _config(attrs, count, hidden, inner) | {"_experts_implementation": implementation}
     arguments = {"layer_idx": 0} if attrs["limit_after_activation"] else {}
-    module: Any = build(classes_for(tensors, attrs), len(x), config, **arguments)
+    module: Any = build(classes_for(tensors, attrs), count + tensors["ids"].shape[1], config, **arguments)
     module.load_state_dict(_parameters(module, tensors), assign=True)
 
     # As under expert parallelism, a slot with no expert here has the id after the last, and the weight 0.

@@ -43,7 +43,7 @@ class _GivenLogits(TorchFunctionMode):
 def route(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     logits = tensors["logits"]
     tokens, count = logits.shape
-    router = build(classes_for(tensors, attrs), tokens, _config(tensors, attrs))
+    router = build(classes_for(tensors, attrs), count + attrs["k"], _config(tensors, attrs))
 
     # A class holds its bias, or takes it with the call. The hash router looks its ids up by token.
     bias = tensors.get("bias", torch.zeros(count))
