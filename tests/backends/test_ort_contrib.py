@@ -1,16 +1,14 @@
-"""The adapter translates faithfully, and the findings of docs/ort-contrib.md are what the suite sees."""
+"""The adapter translates faithfully. What it finds is in findings/onnxruntime."""
 
 import numpy as np
 import onnxruntime
 import pytest
 
 from moespec.backends.ort_contrib import MoERouterBackend, OrtContribBackend
-from moespec.conformance.cases import suite
 from moespec.conformance.judge import judge
 from moespec.spec.registry import operator
 from support.bodies import quantized_call
 from support.calls import make_call
-from support.in_process import check_backend
 
 pytestmark = pytest.mark.skipif(
     not onnxruntime.__version__.startswith("1.32."), reason="another release of onnxruntime has other faults"
@@ -39,37 +37,10 @@ def test_layouts_repeats_and_absent_slots_are_translated(op, dtype, attrs):
     assert not failures(op, inputs, attrs)
 
 
-def test_the_suite_finds_faults_without_being_told_of_them():
-    results = list(check_backend(OrtContribBackend(), suite("quick", 0, ["TopKRouter", "Experts"], opset=2)))
-    failed = {each.id.split("/")[0] for each in results if each.status == "failed"}
-    passed = {each.id.split("/")[0] for each in results if each.status == "passed"}
-    assert failed == {"TopKRouter"}
-    assert "Experts" in passed
-
-
-def logits(*row):
-    return {"logits": np.array([row], np.float32)}
-
-
-def test_only_qmoe_normalises_unasked():
-    (failure,) = failures("TopKRouter", logits(2, 1), {"k": 1})
-    assert (failure.expected, failure.got) == (pytest.approx(0.731058579), 1)
-    assert not failures("TopKRouter", logits(2, 1), {"k": 1}, MoERouterBackend)
-    assert not failures("TopKRouter", logits(2, 1), {"k": 1, "normalize": 1})
-
-
-def test_qmoe_drops_a_negative_weight():
-    (inputs,), attrs = make_call("QuantizedExperts", "float32", T=1, H=2, I=2, E=1, k=1)
-    assert not failures("QuantizedExperts", inputs, attrs)
-    (failure,) = failures("QuantizedExperts", inputs | {"weights": -inputs["weights"]}, attrs)
-    assert failure.got == 0
-
-
-@pytest.mark.parametrize("backend", [OrtContribBackend, MoERouterBackend])
-@pytest.mark.parametrize(("row", "k", "got"), [((-1, -1), 1, 1), ((np.nan,), 1, -1), ((-2624, 4192), 2, -1)])
-def test_the_routers_conventions(backend, row, k, got):
-    (failure,) = failures("TopKRouter", logits(*row), {"k": k, "normalize": 1}, backend)
-    assert (failure.rule, failure.got) == ("legal choice", got)
+@pytest.mark.parametrize(("backend", "normalize"), [(OrtContribBackend, 1), (MoERouterBackend, 0)])
+def test_the_routing_is_read_from_the_output(backend, normalize):
+    logits = np.array([[2, 1, 3, -1]], np.float32)
+    assert not failures("TopKRouter", {"logits": logits}, {"k": 2, "normalize": normalize}, backend)
 
 
 def test_blocks_of_eight_bits_conform_where_int8_activations_are_allowed():
@@ -98,12 +69,6 @@ def test_zero_points_are_packed(form):
     random = np.random.default_rng(0)
     inputs |= {f"z{n}": random.integers(0, 16, inputs[f"s{n}"].shape, np.uint8) for n in (1, 2)}
     assert not failures("QuantizedExperts", inputs, attrs)
-
-
-def test_qmoe_rounds_the_scales_of_nvfp4_to_bfloat16():
-    inputs, attrs = formatted("nvfp4")
-    assert not failures("QuantizedExperts", inputs, attrs)
-    assert failures("QuantizedExperts", inputs | {"t2": inputs["t2"] * np.float32(1.003)}, attrs)
 
 
 def test_a_zero_point_that_is_subtracted_apart_conforms():
