@@ -53,7 +53,7 @@ def _format(scheme: Scheme) -> Format:
     if not scheme.is_standard:
         return Format(untested=str(scheme))
     if scheme.weight_type == "int" and scheme.block_rows == 1:
-        attrs = {"bits": scheme.bits, "block_size": scheme.block_size}
+        attrs: Attrs = {"bits": scheme.bits, "block_size": scheme.block_size}
     else:
         attrs = FORMAT_ATTRS[weight_format(scheme.attrs).name]
     found = Format(attrs, scales=scheme.scales, zero_points=scheme.zero_points)

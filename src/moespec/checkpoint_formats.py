@@ -158,7 +158,7 @@ _COMPRESSED_ACTIVATIONS = {
     ("float 4 tensor_group 16", "local"): "nvfp4",
     ("int 8 token", True): "int8_token",
 }
-_COMPRESSED_ELEMENTS = {8: "e4m3", 4: "e2m1"}
+_COMPRESSED_ELEMENTS = {("float", 8): "e4m3", ("float", 4): "e2m1"}
 _COMPRESSED_SCALES = {
     "float 8 group 32": "uint8",
     "float 4 group 32": "uint8",
@@ -174,7 +174,7 @@ def _compressed_tensors(settings: Settings) -> list[Scheme]:
 def _compressed_group(group: Settings) -> Scheme:
     weights, inputs = group["weights"], group.get("input_activations")
     bits, size = weights["num_bits"], max(weights.get("group_size") or 0, 0)
-    element = "int" if weights["type"] == "int" else _COMPRESSED_ELEMENTS.get(bits)
+    element = "int" if weights["type"] == "int" else _COMPRESSED_ELEMENTS.get((weights["type"], bits))
     blocks = {"tensor": (0, 0), "channel": (1, 0), "group": (1, size), "tensor_group": (1, size)}
     block = weights["block_structure"] if weights["strategy"] == "block" else blocks.get(weights["strategy"])
     if element is None or block is None:

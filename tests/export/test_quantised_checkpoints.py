@@ -73,7 +73,7 @@ def test_a_checkpoint_of_many_formats_is_kept(tmp_path):
     writers = {name: each[1] for name, each in schemes.items()}
     reference = write_checkpoint(model, tmp_path / "in", settings, writers, extras)
 
-    report = moespec.export(tmp_path / "in", tmp_path / "out", activations="float32", genai=False)
+    report = moespec.export(tmp_path / "in", tmp_path / "out", activations="float32")
     assert max(errors_of(report.folder, reference)) < 1e-5
     manifest = report.manifest
     assert (
@@ -85,7 +85,7 @@ def test_a_checkpoint_of_many_formats_is_kept(tmp_path):
         node.op_type for node in onnx.load(report.folder / "model.onnx", load_external_data=False).graph.node
     ]
     counts = map(nodes.count, ("QuantizedExperts", "Experts", "MatMulNBits", "QuantizedRaggedMatMul"))
-    assert list(counts) == [3, 1, 3, 3 + 7]
+    assert list(counts) == [3, 1, 2, 4 + 7]
     assert "Left out their scales: 5" in str(report)
     assert "as they are: 2, such as" in str(report)
     assert "quantization_config" not in json.loads((report.folder / "config.json").read_text())
@@ -104,14 +104,16 @@ def test_gpt_oss_is_kept_with_int8_activations(tmp_path):
     assert (report.manifest.experts, report.manifest.activations) == ("mxfp4", "int8")
 
 
-def test_act_order_is_refused_early_but_can_be_quantised_again(tmp_path):
+def test_act_order_is_refused_early_but_can_be_quantised_again(tmp_path, command):
     source, model = tmp_path / "in", tiny_model("mixtral", num_hidden_layers=1, num_local_experts=2)
     writers = {"experts|self_attn": writing(write.gptq, scattered=True)}
     reference = write_checkpoint(model, source, GPTQ | {"desc_act": True}, writers)
-    report = moespec.export(source, tmp_path / "out", quantize="int8", activations="float32", genai=False)
-    assert max(errors_of(report.folder, reference)) < 0.05
-    assert "rounds its weights twice" in str(report)
-    assert "rounded a second time" in (report.folder / "README.md").read_text()
+    options = "--quantize", "int8", "--activations", "float32", "--no-genai"
+    status, report, _ = command("export", source, tmp_path / "out", *options)
+    assert (status, "rounds its weights twice" in report) == (0, True)
+    assert max(errors_of(tmp_path / "out", reference)) < 0.05
+    readme = (tmp_path / "out" / "README.md").read_text()
+    assert "rounded a second time.\nAll activations are float32." in readme
 
     (source / "model.safetensors").unlink()
     with pytest.raises(moespec.MoespecError, match=r"\(act-order\).*--dtype float32"):

@@ -23,6 +23,7 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_schem
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "GEMM"}
 GPTQMODEL = {"sym": False, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+MIXED = {"attn.q": {"quant_algo": "FP8"}, "mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}}
 ONE = np.array(0.5, np.float32)
 
 
@@ -92,6 +93,9 @@ LAYOUTS = {
     "modelopt nvfp4": (modelopt("NVFP4"), write.nvfp4, "nvfp4 16"),
     "modelopt rows": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), scaled((1, 0), shape=-1), "fp8_row 0"),
     "modelopt blocks": (modelopt("fp8_pb_wo"), scaled((128, 128), shape=(2, 1, 2, 1)), "fp8_block 128"),
+    "modelopt tensor": (modelopt("FP8"), scaled((0, 0), shape=(), input_scale=ONE), "fp8_tensor 0"),
+    "modelopt mxfp8": (modelopt("MXFP8"), scaled((1, 32), dtype=np.uint8), "mxfp8 32"),
+    "modelopt mixed": (modelopt("MIXED_PRECISION") | {"quantized_layers": MIXED}, write.nvfp4, "nvfp4 16"),
     "gptq": (GPTQ, write.gptq, "int4 32"),
     "gptq 8": (GPTQ | {"bits": 8, "sym": False}, writing(write.gptq, bits=8, symmetric=False), "int8 32"),
     "gptq rows": (GPTQ | {"group_size": -1, "desc_act": True}, writing(write.gptq, group=0), "int4 0"),

@@ -242,5 +242,5 @@ def test_a_missing_extra(tmp_path):
     )
     assert (result.returncode, result.stderr) == (
         2,
-        "moespec: exporting needs torch: pip install 'moespec[export]'\n",
+        "moespec: exporting needs torch: pip install '.[export]' in the checkout\n",
     )

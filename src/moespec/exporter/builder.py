@@ -57,7 +57,7 @@ class Builder:
         return self.constant(np.array(value, np.int64))
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        if tensor.name in self.graph.initializers:
+        if tensor.name and tensor.name in self.graph.initializers:
             return self.graph.initializers[tensor.name]
         value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         self.graph.register_initializer(value)

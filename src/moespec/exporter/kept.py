@@ -84,6 +84,9 @@ class Kept:
         coding = common_coding([(matrix, "none")], _NBITS_BLOCKS)
         if coding is None or weight_type(coding) != "int":
             return None
+        if coding.attrs["bits"] == 8 and not self._may_round(len(matrix)):
+            # It would decode the whole matrix at every step, even beside our library.
+            return None
         op, parts = self._build, present(name, recoded(matrix, "none", coding), coding)
         parts["codes"] = parts["codes"].unflatten(1, (parts["scales"].shape[1], -1))
         if (zeros := parts.get("zeros")) is not None and coding.attrs["bits"] == 4:

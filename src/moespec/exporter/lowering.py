@@ -35,9 +35,11 @@ class Lowering:
         self._storage, self._data = storage, data
         self._build = Builder(model.graph, prefix="moespec")
         self._result = Lowered()
-        self._policy = storage.quantizer and Policy(
-            storage.quantizer, storage.int8_activations, self._build, twin, data, self._result.stored
-        )
+        self._policy: Policy | None = None
+        if wanted := storage.quantizer:
+            self._policy = Policy(
+                wanted, storage.int8_activations, self._build, twin, data, self._result.stored
+            )
         # A tied matrix, or a layer that runs twice, is stored once.
         self._plain = cache(self._store_plain)
         self._kept = Kept(self._build, twin, data, storage.int8_activations)

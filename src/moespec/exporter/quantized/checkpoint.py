@@ -1,6 +1,5 @@
 """Finding the tensors of each quantised weight among those of a checkpoint."""
 
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 
@@ -124,6 +123,6 @@ def _read_as(stored: Stored, scheme: Scheme, quantization: Quantization) -> Matr
 
     role = next(each for each in ("blocks", "qweight", "weight_packed", "weight") if each in stored)
     codes = stored.tensors[role]
-    if codes.ndim == (4 if role == "blocks" else 3) and math.prod(codes.shape):
+    if codes.ndim == (4 if role == "blocks" else 3) and 0 not in codes.shape:
         return Stacked([one(stored.of_expert(expert, len(codes))) for expert in range(len(codes))])
     return one(Stored(stored.tensors, stored.names))

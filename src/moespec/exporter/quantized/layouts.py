@@ -39,7 +39,7 @@ def in_rows(stored: Stored, scheme: Scheme, _: Settings) -> Matrix:
         def unsigned(levels: Tensor) -> Tensor:
             if bits == 4 and not -8 <= levels.min() <= levels.max() <= 7:
                 raise ExportError(f"{stored.names[role]} has values that 4 bits cannot hold")
-            return levels.view(torch.uint8) + 2 ** (bits - 1)
+            return levels.view(torch.uint8) + (1 << bits - 1)
 
         width = shape[1] * bits // 8
         codes: Matrix = ByRows(weight, (shape[0], width), torch.uint8, lambda x: packed(unsigned(x), bits))
@@ -120,7 +120,7 @@ def awq(stored: Stored, scheme: Scheme, _: Settings) -> Matrix:
     """Everything is [in, out] and packed along N, with the even outputs of a word first."""
 
     def in_order(values: Tensor) -> Tensor:
-        return unpacked(as_bytes(values), 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
+        return unpacked(as_bytes(values), 4).reshape(len(values), -1, 8)[..., _AWQ_ORDER].flatten(1)
 
     words = stored.take("qweight", _WORDS)
     rows, columns = 8 * words.shape[1], len(words)
