@@ -13,7 +13,10 @@ pytest.importorskip("onnxscript")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from moespec.exporter import fetching, shards  # noqa: E402
+from moespec.exporter import conversions, fetching, shards  # noqa: E402
+from moespec.exporter.codes import Encoded  # noqa: E402
+from moespec.exporter.matrices import Coding, InMemory  # noqa: E402
+from moespec.exporter.recoding import common_coding  # noqa: E402
 from support.reading import assert_reads_as_transformers, opened  # noqa: E402
 from support.tiny_models import tiny_config, tiny_model  # noqa: E402
 
@@ -129,6 +132,18 @@ def test_no_weight_is_rounded_to_the_type_that_the_config_names(saved, sharded, 
     ours, exact = opened(sharded)[0], transformers.AutoModelForCausalLM.from_pretrained(saved)
     assert torch.equal(ours.model.model.norm.weight, exact.model.norm.weight)
     assert torch.equal(ours.matrices["lm_head.weight"].read(), exact.lm_head.weight)
+
+
+def test_a_split_keeps_the_codes_of_each_part_that_begins_with_a_block():
+    coding = Coding({"bits": 8, "block_rows": 128, "block_size": 128}, torch.float32)
+    codes, scales = torch.arange(384 * 128).reshape(384, 128).byte(), torch.tensor([[1.0], [2.0], [3.0]])
+    whole = Encoded(codes.shape, coding, InMemory(codes), InMemory(scales))
+    parts = conversions._split(whole, [128, 192, 64])
+    assert torch.equal(torch.cat([part.read() for part in parts]), whole.read())
+    assert torch.equal(parts[1].coded().codes, codes[128:320])
+    assert parts[1].coded().scales.tolist() == [[2], [3]]
+    assert parts[2].coding is not None  # so that the report counts it
+    assert [common_coding([(parts[2], "none")], blocks) for blocks in ((), [(1, 32)])] == [None, None]
 
 
 def test_an_export_reads_one_expert_at_a_time(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter
 
-from .matrices import ALL, Coded, InMemory, Joined, Matrix, Stacked
+from .matrices import ALL, Coded, Coding, InMemory, Joined, Matrix, Stacked
 
 Tensor = torch.Tensor
 Sources = Mapping[str, Sequence[Matrix]]
@@ -23,6 +23,8 @@ Sources = Mapping[str, Sequence[Matrix]]
 _REARRANGING = {"MergeModulelist", "Concatenate", "Transpose", "Chunk", "Split"}
 # Unless they act along the experts' axis, these can be given one expert at a time.
 _EXPERT_BY_EXPERT = {"Interleave", "Chunk", "Inkling2LoopDequantizeExperts"}
+# Of a matrix whose codes a conversion loses. No format has it, so it is stored in floats and reported.
+_DECODED = Coding({"bits": 8, "weight_type": "decoded"}, torch.float32)
 
 
 class Conversions:
@@ -63,9 +65,11 @@ class Conversions:
             results = run(lambda matrix: matrix.read(one if matrix.shape[:1] == first.shape[:1] else ALL))
             return {name: values[0] for name, values in results.items()}
 
+        coding = _after_decoding([matrix for matrices in sources.values() for matrix in matrices])
+
         def result(name: str, expert: int | None) -> Matrix:
             outline = outlines[name] if expert is None else outlines[name][expert]
-            return _Computed(outline, lambda: self._latest(compute, expert)[name])
+            return _Computed(outline, coding, lambda: self._latest(compute, expert)[name])
 
         return {
             name: Stacked([result(name, e) for e in range(len(first))]) if by_expert else result(name, None)
@@ -73,9 +77,13 @@ class Conversions:
         }
 
 
+def _after_decoding(matrices: Sequence[Matrix]) -> Coding | None:
+    return _DECODED if any(part.coding for matrix in matrices for part in matrix.parts) else None
+
+
 class _Computed(Matrix):
-    def __init__(self, outline: Tensor, values: Callable[[], Tensor]) -> None:
-        super().__init__(outline.shape, outline.dtype)
+    def __init__(self, outline: Tensor, coding: Coding | None, values: Callable[[], Tensor]) -> None:
+        super().__init__(outline.shape, outline.dtype, coding)
         self._values = values
 
     def read(self, rows: slice = ALL) -> Tensor:
@@ -88,7 +96,8 @@ class _Rows(Matrix):
     def __init__(self, matrix: Matrix, start: int, stop: int) -> None:
         self._block = (matrix.coding.attrs.get("block_rows", 1) if matrix.coding else 1) or len(matrix)
         keeps = len(matrix.parts) == 1 and (start % self._block == 0 or self._block >= len(matrix))
-        super().__init__((stop - start, *matrix.shape[1:]), matrix.dtype, matrix.coding if keeps else None)
+        coding = matrix.coding if keeps else _after_decoding([matrix])
+        super().__init__((stop - start, *matrix.shape[1:]), matrix.dtype, coding)
         self._matrix, self._start, self._stop = matrix, start, stop
 
     def read(self, rows: slice = ALL) -> Tensor:
@@ -96,7 +105,7 @@ class _Rows(Matrix):
         return self._matrix.read(slice(self._start + start, self._start + stop))
 
     def coded(self) -> Coded | None:
-        if self.coding is None or (whole := self._matrix.coded()) is None:
+        if self.coding in (None, _DECODED) or (whole := self._matrix.coded()) is None:
             return None
         blocks = slice(self._start // self._block, -(-self._stop // self._block))
         zeros = None if whole.zeros is None else whole.zeros[blocks]
