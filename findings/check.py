@@ -15,7 +15,9 @@ def changes(project: Project) -> Iterator[str]:
     runs = [_certify(project, backend, ["--tier", "quick"]) for backend in project.backends]
     for backend in project.backends:
         if cases := [case for each in project.findings if each.concerns(backend) for case in each.shown_by]:
-            runs.append(_certify(project, backend, [word for case in cases for word in ("--case", case)]))
+            # Naming the operator spares listing the others' cases.
+            words = [word for case in cases for word in ("--case", case, "--op", case.split("/")[0])]
+            runs.append(_certify(project, backend, words))
     for run in runs:
         yield from describe_unexplained(run)
     for finding in project.findings:
