@@ -80,6 +80,16 @@ def _plot(cases: Sequence[CaseResult], ops: Sequence[str], figure: str) -> dict[
     return {op: dots for op, dots in rows.items() if dots}
 
 
+def _claimed_part(
+    report: Report, ops: list[str], dtypes: list[str]
+) -> tuple[list[str], list[str], list[str]]:
+    """The operators that the report claims, those that it lists and does not, and the dtypes of the first."""
+    listed = [op for op in ops if any(case.op == op for case in report.cases)]
+    claimed = [op for op in listed if report.backend.supports.get(op)]
+    types = {case.dtype for case in report.cases if case.op in claimed}
+    return claimed, [op for op in listed if op not in claimed], [each for each in dtypes if each in types]
+
+
 def _reasons(report: Report, status: str) -> list[tuple[str, int]]:
     """What the adapter declined stands among the groups of failures."""
     own = (case for case in report.cases if case.status == status and case.cause != "unsupported")
@@ -119,6 +129,7 @@ def _environment() -> Environment:
     )
     environment.globals |= {
         "cell": Cell.of,
+        "claimed_part": _claimed_part,
         "tally": tally,
         "plot": _plot,
         "ungrouped": _ungrouped,

@@ -7,7 +7,7 @@ import ast
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -87,6 +87,17 @@ class Atoms:
                 numbers.append(number)
         self.met = np.array(rows, bool).reshape(len(rows), len(cases))
         self.bits, self.subjects = np.array(bits), np.array(numbers, int)
+        self._sized = np.array([each.subject in (*op.sizes, *_PRODUCTS) for each in self.all], bool)
+        self._drawn = np.array([not each.denial for each in self.all], bool)
+
+    def clashing(self, chosen: Sequence[int]) -> Array:
+        """The atoms that may not join these.
+
+        A pattern of values needs room to show, so beside it a size would be true of the cases and no cause.
+        """
+        return np.asarray(
+            (self._sized & self._drawn[[*chosen]].any()) | (self._drawn & self._sized[[*chosen]].any())
+        )
 
     def largest(self, subject: str) -> Array:
         """Each case's value of a size, or -1."""
@@ -203,6 +214,11 @@ def _choices(name: str, column: list[Any], default: object = None, most: int = 4
     """Each value, and each set of up to ``most`` values."""
     rows = {value: np.array([each == value for each in column]) for value in sorted(set(column) - {None})}
     known = np.array([each is not None for each in column])
+    if len(rows) == 2:
+        for value, other in permutations(rows):
+            atom = Atom(name, f"{name} == {value!r}", f"{name} == {other!r}")
+            yield atom, rows[value], 2 if other == default else 1
+        return
     for value, row in rows.items():
         yield from _both_ways(name, "==", repr(value), row, known & ~row, 2, 4 if value == default else 2.1)
     for size in range(2, min(len(rows) // 2, most) + 1):

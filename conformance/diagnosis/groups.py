@@ -147,8 +147,8 @@ class _Sorter:
             found, others = checks.get(symptom) or (self._separator.best(failed, others), others)
             if (others & ~self._passed).any():
                 who = "that got past this error"
-            # One error has one cause, however many terms it has. Wrong results all look alike.
-            alike = symptom.cause in RAISED
+            # One error, or one cure, has one cause however many terms it has. Wrong results all look alike.
+            alike = symptom.cause in RAISED or (symptom.cause == "wrong" and symptom.words)
             parts = [found.terms] if alike and found.terms else [(term,) for term in found.terms]
             left = failed
             for terms in (*parts, *([(found.rest,)] if found.rest else ()), ()):
@@ -213,11 +213,9 @@ class _Sorter:
         condition = " or ".join(f"({each})" if len(terms) > 1 and " and " in each else each for each in texts)
         met = self._separator.meeting(*terms)
         strays, total = int((others & met).sum()), f"{others.sum():,} cases {who}"
-        sentences = [
-            f"Every one has `{condition}`, "
-            + (f"but so do {strays:,} of the {total}." if strays else f"and none of the {total} has."),
-            *self._doubts(terms, members | others),
-        ]
+        others_too = f"but so {'does' if strays == 1 else 'do'} {strays:,} of the {total}"
+        exactness = others_too if strays else f"and none of the {total} has"
+        sentences = [f"Every one has `{condition}`, {exactness}.", *self._doubts(terms, members | others)]
         advice, limits, dtypes = "", list[str](), list[str]()
         if not all(map(self._denial, terms)):
             sentences.append("This names how their values were drawn, so the values matter.")

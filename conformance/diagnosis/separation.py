@@ -115,6 +115,7 @@ class Separator:
                 hit, stray = (_count(self._words & (each & inside)) for each in (bad, good))
                 worth = self._saved(hit, stray, failures, passes) - self._atoms.bits
                 worth -= self.price(term) + _AND_BITS if term else _TERM_BITS
+                worth[self._atoms.clashing(term)] = -np.inf
                 if purity is None:
                     worth[hit < failures] = -np.inf
                 fit = np.where(hit >= (purity or 0) * (hit + stray), worth, -np.inf)
