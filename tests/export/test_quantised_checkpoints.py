@@ -5,6 +5,7 @@ from functools import partial as writing
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import moespec
@@ -15,16 +16,17 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-from moespec.exporter import loading  # noqa: E402
+from moespec.exporter import loading, stock  # noqa: E402
 from moespec.exporter.meter import silent  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
 from support import quantised_checkpoints as write  # noqa: E402
 from support.quantised_checkpoints import arguments, compressed, write_checkpoint  # noqa: E402
-from support.tiny_models import VOCABULARY, tiny_model  # noqa: E402
+from support.tiny_models import VOCABULARY, compare, tiny_model  # noqa: E402
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 24))
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 FP8_ROWS = writing(write.fp8, block=(1, 0), scale="weight_scale")
 
 
@@ -104,6 +106,18 @@ def test_gpt_oss_is_kept_with_int8_activations(tmp_path):
     assert (report.manifest.experts, report.manifest.activations) == ("mxfp4", "int8")
 
 
+def test_integers_are_right_where_constants_are_not_folded(tmp_path, monkeypatch):
+    """The self-check of a large export folds none, and nor does a session without optimisations."""
+    monkeypatch.setattr(stock, "_MOST_FOLDED_BYTES", 0)
+    model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=2)
+    reference = write_checkpoint(model, tmp_path / "in", AWQ, {"experts|self_attn": write.awq})
+    report = moespec.export(tmp_path / "in", tmp_path / "out", genai=False)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(report.folder / "model.onnx", options)
+    assert 1e-4 < compare(reference, session)["cached decode"] < 0.1
+
+
 def test_act_order_is_refused_early_but_can_be_quantised_again(tmp_path, command):
     source, model = tmp_path / "in", tiny_model("mixtral", num_hidden_layers=1, num_local_experts=2)
     writers = {"experts|self_attn": writing(write.gptq, scattered=True)}
@@ -135,7 +149,7 @@ def test_the_formats_own_packages_agree():
         ("granitemoe", compressed((["Linear"], arguments("float", 8, "channel"))), FP8_ROWS),
         ("glm4_moe", FP8, write.fp8),
         ("qwen3_next", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, write.nvfp4),
-        ("qwen2_moe", {"quant_method": "awq", "bits": 4, "group_size": 32}, write.awq),
+        ("qwen2_moe", AWQ, write.awq),
     ],
 )
 def test_other_families(family, settings, writer, tmp_path):
@@ -149,6 +163,7 @@ def test_other_families(family, settings, writer, tmp_path):
     ("file", "document", "writer"),
     [
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, write.nvfp4),
+        ("hf_quant_config.json", {"quant_algo": "NVFP4", "ignore": ["lm_head"]}, write.nvfp4),
         ("quantize_config.json", {"bits": 4, "group_size": 32}, write.gptq),
         ("quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}, write.awq),
     ],

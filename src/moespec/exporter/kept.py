@@ -94,15 +94,17 @@ class Kept:
             if zeros.amax() > 15:
                 return None
             parts["zeros"] = packed(torch.nn.functional.pad(zeros, (0, zeros.shape[1] % 2)), 4)
+        attrs = {**coding.attrs, "K": matrix.shape[1], "N": len(matrix)}
+        if self._may_round(len(matrix)):
+            # Its int8 kernels pack the scales with the codes, and give nonsense unless they are constant.
+            # The result of a Cast is so only where the session folds constants.
+            attrs["accuracy_level"], parts["scales"] = 4, parts["scales"].float()
         inputs = {
             part: op.initializer(self._data.write(f"{name}.{part}", values.dtype, values.shape, [values]))
             for part, values in parts.items()
         }
-        # onnxruntime widens them once, as it loads the model.
-        inputs["scales"] = op("Cast", inputs["scales"], to=ir.DataType.FLOAT)
-        attrs = {**coding.attrs, "K": matrix.shape[1], "N": len(matrix)}
-        if self._may_round(len(matrix)):
-            attrs["accuracy_level"] = 4
+        if parts["scales"].dtype != torch.float32:
+            inputs["scales"] = op("Cast", inputs["scales"], to=ir.DataType.FLOAT)
         return lambda x: op("MatMulNBits", x, *inputs.values(), domain=MICROSOFT, **attrs)
 
     def _may_round(self, rows: int) -> bool:
