@@ -39,8 +39,8 @@ def expert_format(settings: Settings) -> Format:
         schemes = schemes_of(settings)
     except UnknownFormatError as error:
         return Format(untested=str(error))
-    named = [scheme for scheme in schemes if any(map(_ROUTED_EXPERTS.search, scheme.targets))]
-    found = [_format(scheme) for scheme in named or schemes if named or not scheme.targets]
+    named = [each for each in schemes if any(map(_ROUTED_EXPERTS.search, (*each.targets, *each.modules)))]
+    found = [_format(scheme) for scheme in named or schemes if named or scheme.is_default]
     if not found or any(each != found[0] for each in found):
         raise _ambiguous("has no one group for the routed experts")
     for key in (*EXCLUSIONS, "dynamic") if found[0].weights else ():

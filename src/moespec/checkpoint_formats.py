@@ -1,7 +1,6 @@
 """What a checkpoint's ``quantization_config`` says of its matrices, in the terms of spec/quantization.md."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -37,7 +36,14 @@ class Scheme:
     activations: str = ""
     """The name of an activation scheme, or a description if the standard has none for them."""
     targets: tuple[str, ...] = ()
-    """Regular expressions for the start of the layers' names. With none, it is for all other layers."""
+    """Regular expressions for the start of the layers' names."""
+    modules: frozenset[str] = frozenset()
+    """Whole names of layers, or of modules that hold them. A config may list every matrix of every expert."""
+
+    @property
+    def is_default(self) -> bool:
+        """It names no layer, so it is for all that no other scheme names."""
+        return not (self.targets or self.modules)
 
     @property
     def attrs(self) -> Attrs:
@@ -62,7 +68,10 @@ class Scheme:
 # Older checkpoints state their format only in a file of its own.
 _FILES: dict[str, Callable[[Settings], Settings]] = {
     "quantize_config.json": lambda document: {"quant_method": "gptq", **document},
-    "hf_quant_config.json": lambda document: {"quant_method": "modelopt", **document["quantization"]},
+    "hf_quant_config.json": lambda document: {
+        "quant_method": "modelopt",
+        **document.get("quantization", document),
+    },
     "quant_config.json": lambda document: {"quant_method": "awq", **document},
 }
 CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -142,8 +151,8 @@ def _modelopt(settings: Settings) -> list[Scheme]:
     if settings["quant_algo"] == "MIXED_PRECISION" and (layers := settings.get("quantized_layers")):
         names: dict[Scheme, list[str]] = {}
         for name, layer in layers.items():
-            names.setdefault(scheme(layer["quant_algo"]), []).append(re.escape(name) + r"(\.|$)")
-        return [replace(each, targets=tuple(targets)) for each, targets in names.items()]
+            names.setdefault(scheme(layer["quant_algo"]), []).append(name)
+        return [replace(each, modules=frozenset(modules)) for each, modules in names.items()]
     # With none, only the cache is quantised.
     return [] if settings["quant_algo"] is None else [scheme(settings["quant_algo"])]
 
@@ -184,6 +193,7 @@ def _compressed_group(group: Settings) -> Scheme:
         kind = _kind(inputs) if inputs.get("symmetric", True) else f"asymmetric {_kind(inputs)}"
         activations = _COMPRESSED_ACTIVATIONS.get((kind, inputs.get("dynamic", False)), kind)
     rows, columns = block
+    targets = () if "Linear" in group["targets"] else group["targets"]
     return Scheme(
         element,
         bits,
@@ -193,12 +203,14 @@ def _compressed_group(group: Settings) -> Scheme:
         zero_points=not weights.get("symmetric", True),
         scattered=bool(size) and weights.get("actorder") in ("group", "dynamic", True),
         activations=activations,
-        targets=() if "Linear" in group["targets"] else tuple(map(compressed_pattern, group["targets"])),
+        targets=patterns_among(targets),
+        modules=frozenset(name for name in targets if not name.startswith("re:")),
     )
 
 
-def compressed_pattern(target: str) -> str:
-    return target.removeprefix("re:") if target.startswith("re:") else re.escape(target) + "$"
+def patterns_among(names: Iterable[str]) -> tuple[str, ...]:
+    """compressed-tensors marks its regular expressions."""
+    return tuple(name.removeprefix("re:") for name in names if name.startswith("re:"))
 
 
 def _kind(arguments: Settings) -> str:

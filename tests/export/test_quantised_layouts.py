@@ -179,6 +179,17 @@ def test_gate_and_up_in_one_stack(name, layout, inner, gating, kept_as):
     np.testing.assert_allclose(weights, values[2], rtol=3e-7)
 
 
+def test_a_config_may_name_each_matrix_or_what_holds_it():
+    """Some releases list tens of thousands, so they are looked up and not matched one by one."""
+    layers = {f"mlp.experts.{n}.up": {"quant_algo": "NVFP4"} for n in range(1, 20_000)}
+    layers |= {"mlp.experts.0": {"quant_algo": "FP8"}}
+    config = {"quantization_config": modelopt("MIXED_PRECISION") | {"quantized_layers": layers}}
+    found = read_quantization("it", config, lambda _: None)
+    assert not any(scheme.targets for scheme in found.schemes)
+    for layer, bits in {"0.up": [8], "1.up": [4], "1.upper": [4, 8], "01.up": [4, 8]}.items():
+        assert [scheme.bits for scheme in found.schemes_for(f"mlp.experts.{layer}")] == bits
+
+
 def test_a_stack_that_is_stored_transposed_keeps_its_codes():
     tensors, values = written(write.fp8, (2, 160, 256), "experts.gate_up_proj")
     form, weights = as_the_standard_reads(read(FP8, tensors)["experts.gate_up_proj"].mT[1], "concat")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 from moespec.checkpoint_formats import (
@@ -11,8 +12,8 @@ from moespec.checkpoint_formats import (
     Scheme,
     Settings,
     UnknownFormatError,
-    compressed_pattern,
     method_of,
+    patterns_among,
     quantization_settings,
     schemes_of,
 )
@@ -44,8 +45,13 @@ class Quantization:
 
         A config may use the loaded model's names, so a layer that it does not name may have any.
         """
-        named = [scheme for scheme, patterns in self._targets if any(each.match(layer) for each in patterns)]
-        return named or sorted(self.schemes, key=lambda scheme: bool(scheme.targets))
+        holders = set(accumulate(layer.split("."), "{}.{}".format))
+        named = [
+            scheme
+            for scheme, patterns in self._targets
+            if holders & scheme.modules or any(each.match(layer) for each in patterns)
+        ]
+        return named or sorted(self.schemes, key=lambda scheme: not scheme.is_default)
 
     def excludes(self, layer: str) -> bool:
         """Only where that is certain. Most methods also list parts of names, each by rules of its own."""
@@ -67,7 +73,7 @@ class Quantization:
     @cached_property
     def _exclusions(self) -> tuple[set[str], list[re.Pattern[str]]]:
         names = {name for key in EXCLUSIONS for name in self.settings.get(key) or ()}
-        return names, [re.compile(compressed_pattern(name)) for name in names if name.startswith("re:")]
+        return names, list(map(re.compile, patterns_among(names)))
 
 
 def read_quantization(
