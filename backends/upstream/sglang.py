@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import SimpleNamespace
@@ -53,7 +54,7 @@ class SglangBackend(FusedMoeBackend):
     stand_ins = (
         "torch for the CUDA helpers moe_align_block_size, moe_sum_reduce, silu_and_mul, silu_and_mul_clamp, "
         "gelu_and_mul and gelu_tanh_and_mul; eager float32 for torch.compile; SGLang's own code for other "
-        "devices in place of its CUDA quantisers; the tiles are the default ones"
+        "devices in place of its CUDA quantisers; the tiles and the server's settings are the default ones"
     )
 
     def load(self) -> None:
@@ -112,7 +113,13 @@ def _activation(attrs: Attrs) -> dict[str, Any]:
 def _load_without_gpu() -> None:
     from .vllm_family import stand_ins
 
-    fused_moe = import_module(f"{_PACKAGE}.fused_moe")
+    # Without a GPU it imports vLLM, if that is there, for helpers that CUDA's path never calls.
+    vllm = sys.modules.setdefault("vllm", None)  # type: ignore[arg-type]
+    try:
+        fused_moe = import_module(f"{_PACKAGE}.fused_moe")
+    finally:
+        if vllm is None:
+            del sys.modules["vllm"]
 
     def align(ids: Any, _buckets: int, block: int, *rest: Any) -> None:
         stand_ins.align(ids, -1, block, *rest[:3])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -115,8 +116,10 @@ def _load_without_gpu() -> None:
 
     from .vllm_family import stand_ins
 
+    # It warns for each shape that has no tuned tiles.
+    logging.getLogger("vllm").setLevel(logging.ERROR)
     # vLLM turns Triton off if it finds no GPU, unless the GPUs are hidden on purpose.
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", VLLM_LOGGING_LEVEL="ERROR"):
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         platforms: Any = import_module("vllm.platforms")
         platform = platforms.interface.UnspecifiedPlatform
         platform.import_kernels = staticmethod(lambda: None)

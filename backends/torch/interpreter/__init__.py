@@ -70,7 +70,8 @@ def _silence_numpy() -> None:
     launch = interpreter.GridExecutor.__call__
 
     def silent_launch(self: Any, *args: Any, **kwargs: Any) -> None:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning), np.errstate(all="ignore"):
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore", RuntimeWarning)
             launch(self, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = silent_launch
