@@ -15,6 +15,7 @@ _IDS = ("ids", "index", "expert_id", "expert_idx", "given_ids", "topk_idx", "exp
 _ASSUMPTIONS = (
     *(f"all({name} >= 0)" for name in _IDS),
     "all(ids < 0 or expert_start <= ids < expert_start + L)",
+    "all(expert_start <= ids < expert_start + L)",
     "all(counts > 0)",
     "sum(counts) == R",
     "all(weights != 0)",

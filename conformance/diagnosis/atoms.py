@@ -244,4 +244,6 @@ def _of_data(
         columns[f"recipe.{key}"] = [str(case.recipe.get(key, "")) or None for case in cases]
     for name, column in columns.items():
         entries = _choices(name, column, most=2 if len(set(column)) < 12 else 1)
-        yield 0.25, [(Atom(name, atom.text, ""), row, weight) for atom, row, weight in entries]
+        # Failing all but exact cases means something. "All patterns but one" only excuses stray passes.
+        told = (each for each in entries if name == "kind" or each[0].text.split()[1] in ("==", "in"))
+        yield 0.25, [(Atom(name, atom.text, ""), row, weight) for atom, row, weight in told]

@@ -38,8 +38,9 @@ def symptom_of(op: str, result: Result) -> Symptom:
         words = _LISTS.sub("#", _FIGURES.sub("#", _listed_values(op).sub("#", own_words(result))))
     elif result.cause == "wrong" and (cure := _CURE.search(result.message)):
         words = cure[1]
-    # Fewer tokens make a call like any other, and it is often the first of its case.
-    return Symptom(result.cause or "", "" if result.failed_call == "fewer" else result.failed_call, words)
+    # Fewer tokens make a call like any other, and so do other values for a kernel that refuses them.
+    ordinary = result.failed_call == "fewer" or (result.failed_call == "rotated" and result.cause in RAISED)
+    return Symptom(result.cause or "", "" if ordinary else result.failed_call, words)
 
 
 def own_words(result: Result) -> str:

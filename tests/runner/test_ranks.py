@@ -82,7 +82,7 @@ def test_without_mpi_the_cases_are_outside_the_claim(tmp_path, monkeypatch):
         "    run = staticmethod(moespec.reference)\n"
     )
     monkeypatch.setattr(launch, "_mpiexec", lambda _: None)
-    words = ("--op", "DispatchFFNCombine", "--case", "*/dense/*", "--out", tmp_path)
+    words = ("--op", "DispatchFFNCombine", "--tier", "quick", "--out", tmp_path)
     ran = moespec("certify", "--backend", f"{adapter_file}:OneRank", *words)
     assert (ran.status, "pip install '.[mpi]'" in ran.out) == (0, True)
     assert {case["ranks"] for case in with_status(report_of(tmp_path), "passed")} == {1}

@@ -44,7 +44,7 @@ def test_a_file_of_a_package_may_import_its_neighbours():
 
 
 def test_its_own_tests_run_the_suite(site):
-    ran = run_pytest(site.parent / "source", "-k", "dense and bfloat16", path=site)
+    ran = run_pytest(site.parent / "source", "--moespec-tier", "quick", "-k", "dense and bfloat16", path=site)
     assert ran.returncode == 0, ran.stdout
     assert " passed" in ran.stdout
 

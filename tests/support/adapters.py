@@ -129,7 +129,7 @@ class LosesLastColumn(Right):
 class Picky(Right):
     """Two limits that it does not claim, and a fault."""
 
-    supports = {"Combine": ["float32", "float16", "bfloat16"]}
+    supports = {"Combine": ["float32", "float16"]}
 
     def run(self, op, inputs, attrs):
         if inputs["rows"].shape[1] % 4:
