@@ -7,6 +7,7 @@ bits would be at most 2^-m, since the prices of all conditions form a prefix cod
 
 from dataclasses import dataclass
 from functools import reduce
+from itertools import combinations
 from typing import TypeAlias
 
 import numpy as np
@@ -61,7 +62,9 @@ class Separator:
     def exactly(self, failed: Array, others: Array) -> Separation | None:
         """Terms that every failed case meets, and no other."""
         found = self._cover(_packed(failed), _packed(others), 1.0)
-        whole = found.worth >= MIN_WORTH and not (failed & ~self.meeting(*found.terms)).any()
+        whole = found.worth >= MIN_WORTH and np.array_equal(
+            self.meeting(*found.terms) & (failed | others), failed
+        )
         return found if whole else None
 
     def best(self, failed: Array, others: Array) -> Separation:
@@ -95,6 +98,8 @@ class Separator:
             terms[place] = (
                 self._best_term(*given(terms[:place] + terms[place + 1 :]), purity)[0] or terms[place]
             )
+        for place, term in enumerate(terms):
+            terms[place] = self._pruned(term, *given(terms[:place] + terms[place + 1 :]))
         while terms:
             added = [self._worth(term, *given(terms[:at] + terms[at + 1 :])) for at, term in enumerate(terms)]
             if min(added) >= _MIN_TERM_WORTH:
@@ -129,6 +134,15 @@ class Separator:
                         ahead[tuple(sorted((*term, atom)))] = float(worth[atom])
             beam = sorted(ahead, key=ahead.__getitem__, reverse=True)[:_BEAM]
         return tuple(sorted(best[0])), best[1]
+
+    def _pruned(self, term: Term, bad: Array, good: Array) -> Term:
+        """Without the atoms that chance could give, such as one that only excuses a stray pass."""
+        while len(term) > 1:
+            shorter = max(combinations(term, len(term) - 1), key=lambda each: self._worth(each, bad, good))
+            if self._worth(term, bad, good) - self._worth(shorter, bad, good) >= MIN_WORTH:
+                break
+            term = shorter
+        return term
 
     def _worth(self, term: Term, bad: Array, good: Array) -> float:
         inside = self._intersection(term)

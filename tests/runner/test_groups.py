@@ -22,7 +22,7 @@ def raises(message="AssertionError"):
 
 
 @cache
-def cases_of(op, tier="full"):
+def cases_of(op, tier):
     return [case for case in suite(tier, 0, [op], opset=2) if not case.breaks]
 
 
@@ -84,7 +84,7 @@ def test_checks_are_found_one_after_another_though_no_case_passes():
 
 
 def test_an_error_is_one_whatever_figures_call_and_rank_it_names():
-    cases = cases_of("Experts")
+    cases = cases_of("Experts", "full")
     results = []
     for number, case in enumerate(cases):
         shape, activation = (3,) * (1 + number % 3), case.attrs.get("activation", "silu")
@@ -129,6 +129,13 @@ def test_a_fault_that_shows_now_and_then_is_told_where():
     assert (group.condition, group.advice) == ("dtype(x) == 'float16'", "")
 
 
+def test_a_stray_pass_is_counted_and_not_explained_away():
+    unaligned = [case for case in cases_of("Experts", "full") if not case.keeps_to("H % 8 == 0")]
+    stray = unaligned[100]
+    [group] = groups_of((lambda case: case is stray, PASSED), ("H % 8 != 0", raises()))
+    assert (group.limits, "but so does 1 of" in group.finding) == (["H % 8 == 0"], True)
+
+
 def test_values_alone():
     [group] = groups_of((lambda case: case.recipe["tokens"] == "loud", raises()))
     assert "the values matter" in group.finding
@@ -137,7 +144,7 @@ def test_values_alone():
 
 def test_what_the_cases_leave_open_is_said():
     [group] = groups_of(("H > 4096", raises()))
-    sizes = {case.calls()[0].value("H") for case in cases_of("Experts")}
+    sizes = {case.calls()[0].value("H") for case in cases_of("Experts", "full")}
     below, above = max(size for size in sizes if size <= 4096), min(size for size in sizes if size > 4096)
     assert f"No case tries H between {below} and {above}." in group.finding
 
@@ -150,7 +157,7 @@ def test_chance_is_no_finding(op, tier):
 
 
 def test_messages_that_all_differ_make_one_group():
-    cases = cases_of("Combine")
+    cases = cases_of("Combine", "full")
     results = [CaseResult.of(case, raises(f"KeyError: {case.id}")) for case in cases]
     assert len(failure_groups(cases, results, 2)) == 1
 
