@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -50,14 +51,14 @@ def bind(model: PreTrainedModel, tensors: Mapping[str, Matrix], source: str, not
     for name, outline in wanted.items():
         if name in found and _is_matrix(outline):
             lazy[id(outline)] = found[name]
-            outline._is_hf_initialized = True
+            _mark_loaded(outline)
         elif name in found:
             values = found[name].read()
             wide = values.is_floating_point() and outline.is_floating_point()
             dtype = torch.promote_types(values.dtype, outline.dtype) if wide else outline.dtype
-            _put(model, name, values.to(dtype, copy=True))._is_hf_initialized = True
+            _mark_loaded(_put(model, name, values.to(dtype, copy=True)))
         elif ties.get(name, name) in supplied:
-            outline._is_hf_initialized = True
+            _mark_loaded(outline)
         else:
             _put(model, name, torch.empty_like(outline, device="cpu"))
     # What no checkpoint holds, such as rotary frequencies, the model computes now.
@@ -136,6 +137,11 @@ def _equal(one: Matrix, other: Matrix) -> bool:
         return one is other
     pairs = zip(one.runs(), other.runs(), strict=True) if one.shape else [(one.read(), other.read())]
     return all(torch.equal(ours.double(), theirs.double()) for ours, theirs in pairs)
+
+
+def _mark_loaded(tensor: Any) -> None:
+    """`initialize_weights` passes over such a tensor."""
+    tensor._is_hf_initialized = True
 
 
 def _put(model: PreTrainedModel, name: str, values: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ from .matrices import Matrix
 from .meter import Meter, Progress, silent
 from .stock import stock_session
 from .ties import Margins
-from .twin import Rounding, Twin
+from .twin import Twin
 
 # The steps of a run: a prompt, one token, several tokens, one token. None has the length that was traced.
 _STEPS = (11, 1, 3, 1)
@@ -76,7 +76,7 @@ class Check:
 
 
 def draw_sample(
-    twin: Twin, stored: Mapping[str, Rounding | Matrix], manifest: Manifest, tell: Progress = silent
+    twin: Twin, stored: Mapping[str, Matrix], manifest: Manifest, tell: Progress = silent
 ) -> Sample:
     ids = np.random.default_rng(0).integers(manifest.vocab_size, size=(len(_PADDING), sum(_STEPS)))
     mask = (np.arange(sum(_STEPS)) >= np.array(_PADDING)[:, None]).astype(np.int64)
@@ -86,14 +86,14 @@ def draw_sample(
         # The angles then depend on how long each row is at each step.
         passes = [(slice(row, row + 1), span) for row in range(len(ids)) for span in _SPANS]
 
-    if written := {name: each for name, each in stored.items() if isinstance(each, Matrix)}:
-        require_likeness(twin, written, 4 if manifest.quantize == "int4" else 8, tell)
+    if stored:
+        require_likeness(twin, stored, 4 if manifest.quantize == "int4" else 8, tell)
     layers = expert_modules(twin.model).values()
     meter = Meter(tell, "Running the torch model", len(layers) * len(passes) * (2 if stored else 1), False)
     for layer in layers:
         layer.register_forward_hook(lambda *_: meter.advance())
 
-    def run(rounded: Mapping[str, Rounding | Matrix]) -> tuple[Array, Array]:
+    def run(rounded: Mapping[str, Matrix]) -> tuple[Array, Array]:
         results: tuple[list[Array], list[Array]] = [], []
         for rows, span in passes:
             tensors = {name: torch.tensor(array[rows, : span.stop]) for name, array in inputs.items()}

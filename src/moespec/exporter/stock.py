@@ -10,6 +10,7 @@ import onnxruntime
 import torch
 
 from moespec.runtime.folder import DATA_FILE
+from .builder import operands
 
 # onnxruntime's own mapping of a tensor is writable, and so counts towards a limit on a process's data.
 _FEWEST_MAPPED_BYTES = 1 << 20
@@ -48,7 +49,7 @@ def _packed_bytes(graph: ir.Graph) -> int:
     products = [node for node in graph if node.op_type in (*_QUANTISED_PRODUCTS, "MatMul", "Gemm")]
     if not any(node.op_type in _QUANTISED_PRODUCTS for node in products):
         return 0
-    weights = [node.inputs[1] and node.inputs[1].const_value for node in products]
+    weights = [operands(node)[1].const_value for node in products]
     return sum(each.nbytes for each in weights if each is not None)
 
 

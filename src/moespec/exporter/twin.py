@@ -15,10 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .matrices import ALL, InMemory, Matrix
+from .matrices import InMemory, Matrix
 from .parameters import Weighted
 
-Rounding = Callable[[torch.Tensor], torch.Tensor]
 Lookup = Callable[[Any], Matrix | None]
 
 _aten = torch.ops.aten
@@ -57,27 +56,15 @@ class Twin:
         return InMemory(tensor) if name is None else self.matrix(name)
 
     @contextmanager
-    def with_weights(self, stored: Mapping[str, Rounding | Matrix] | None = None) -> Iterator[None]:
+    def with_weights(self, stored: Mapping[str, Matrix] | None = None) -> Iterator[None]:
         """A context in which the twin computes, with other values for the matrices in `stored`."""
 
         def lookup(tensor: Any) -> Matrix | None:
             name = self.name_of(tensor) if isinstance(tensor, torch.Tensor) else None
-            if name is None:
-                return None
-            other = (stored or {}).get(name, self.matrix(name))
-            return other if isinstance(other, Matrix) else _Rounded(self.matrix(name), other)
+            return None if name is None else (stored or {}).get(name, self.matrix(name))
 
         with _LinearInRuns(lookup), _RealWeights(lookup):
             yield
-
-
-class _Rounded(Matrix):
-    def __init__(self, matrix: Matrix, rounding: Rounding) -> None:
-        super().__init__(matrix.shape, torch.float32)
-        self._matrix, self._rounding = matrix, rounding
-
-    def read(self, rows: slice = ALL) -> torch.Tensor:
-        return self._rounding(self._matrix.read(rows).float())
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
