@@ -14,13 +14,14 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-from moespec.exporter import selfcheck, stock  # noqa: E402
-from moespec.exporter.likeness import require_likeness  # noqa: E402
-from moespec.exporter.matrices import InMemory  # noqa: E402
+from moespec.exporter import likeness, selfcheck, stock  # noqa: E402
+from moespec.exporter.codes import Encoded  # noqa: E402
+from moespec.exporter.matrices import Coding, InMemory  # noqa: E402
 from moespec.exporter.parameters import Weighted  # noqa: E402
 from moespec.exporter.ties import Margins  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
 from moespec.exporter.weights import DataFile  # noqa: E402
+from moespec.quantizer.integers import integer_codes  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -118,9 +119,19 @@ def test_weights_that_were_written_wrongly_fail(torch_model, bits, fault):
     twin = Twin(Weighted.of_loaded(torch_model))
     name = next(name for name, _ in torch_model.named_parameters() if name.endswith("down_proj"))
     written = rounded(twin.matrix(name).read(), bits)
-    require_likeness(twin, {name: InMemory(written)}, bits, print)
+    likeness.require_likeness(twin, {name: InMemory(written)}, bits, print)
     with pytest.raises(MoespecError, match="down_proj as written differs from the original"):
-        require_likeness(twin, {name: InMemory(fault(written))}, bits, print)
+        likeness.require_likeness(twin, {name: InMemory(fault(written))}, bits, print)
+
+
+def test_four_bits_of_rows_with_outliers_pass():
+    values = torch.randn(256, 1000, generator=torch.Generator().manual_seed(0))
+    values[:, ::64] *= 8
+    attrs = {"bits": 4, "block_size": 0}
+    codes, scales = integer_codes(values, **attrs, is_first=True, inputs=None)
+    written = Encoded(values.shape, Coding(attrs, scales.dtype), InMemory(codes), InMemory(scales)).read()
+    assert (written - values).norm() > values.norm() / 4
+    assert likeness._is_rounding_of(written, values, 4)
 
 
 def test_a_fault_in_the_file_fails_although_both_sides_read_it(checkpoint, tmp_path, monkeypatch):

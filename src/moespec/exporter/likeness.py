@@ -33,16 +33,18 @@ def require_likeness(twin: Twin, stored: Mapping[str, Matrix], bits: int, tell: 
 def _is_rounding_of(written: torch.Tensor, original: torch.Tensor, bits: int) -> bool:
     """Either of two bounds will do.
 
-    Rounding to the nearest of 2^bits levels errs by at most one step, which is 2 / 2^bits of the largest
-    magnitude. A quantiser errs by more only where it clips to lower the mean error. For normal values that
-    is about 1.7 / 2^bits of their size, and 4 / 2^bits is allowed.
+    Normal values err by about 1.7 / 2^bits of their size, and 4 / 2^bits is allowed. Outliers raise that, but
+    the nearest of 2^bits levels is within one step, which is 2 / 2^bits of the largest magnitude. The 4-bit
+    search may put that magnitude at level 9 where the levels end at 7, and then scales a row by up to 3%,
+    so there two steps are allowed.
     """
     errors = written - original
     if _energy(errors) <= (4 / 2**bits) ** 2 * _energy(original) < math.inf:
         return True
     same = (written == original) | (written.isnan() & original.isnan())
-    step = 2 / 2**bits * float(original.nan_to_num(0, 0, 0).abs().max())
-    return bool((same | (errors.abs() <= max(step, _NEGLIGIBLE))).all())
+    steps = 2 if bits == 4 else 1
+    allowed = steps * 2 / 2**bits * float(original.nan_to_num(0, 0, 0).abs().max())
+    return bool((same | (errors.abs() <= max(allowed, _NEGLIGIBLE))).all())
 
 
 def _energy(values: torch.Tensor) -> float:
