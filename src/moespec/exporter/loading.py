@@ -47,6 +47,9 @@ _TOKENIZER_FILES = (
 _WITHOUT_TOKENIZER = "--no-tokenizer (tokenizer=False) exports without it"
 # A model is built before its weights are looked at, and each layer takes time and memory.
 _MAX_LAYERS = 1024
+# Their tokenizers need their own code, but their models' code has no common experts interface. So each is
+# always built as this type of transformers'.
+_BUILT_IN = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25", "kimi_linear": "kimi_linear"}
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?layers?|depth")
 
 
@@ -216,8 +219,14 @@ def _read_config(source: str, trust_remote_code: bool) -> PreTrainedConfig:
     if path.is_dir():
         _refuse_unreadable_json(source, ["config.json"], offline=True)
     try:
-        _refuse_too_deep(PreTrainedConfig.get_config_dict(source)[0], source)
-        config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        settings = PreTrainedConfig.get_config_dict(source)[0]
+        _refuse_too_deep(settings, source)
+        config: PreTrainedConfig
+        if built_in := _BUILT_IN.get(str(settings.get("model_type"))):
+            settings.pop("auto_map", None)
+            config = transformers.CONFIG_MAPPING[built_in].from_dict(settings | {"model_type": built_in})
+        else:
+            config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except OSError as error:
         if path.is_dir():
             raise
@@ -245,6 +254,8 @@ def _model_class(config: PreTrainedConfig) -> Any:
     for name in config.architectures or ():
         if name.endswith(("ForCausalLM", "ForConditionalGeneration")) and hasattr(transformers, name):
             return getattr(transformers, name)
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     raise ExportError(f"a model of type {config.model_type!r} is not a causal language model")
 
 

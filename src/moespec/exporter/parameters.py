@@ -1,7 +1,7 @@
 """Giving a model on the meta device its checkpoint's weights: vectors at once, and matrices lazily."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -18,6 +20,7 @@ from transformers.core_model_loading import (
 from . import accounting
 from .conversions import Conversions
 from .errors import ExportError, first_line
+from .experts import expert_modules
 from .matrices import InMemory, Matrix
 from .quantized import ZeroBias
 
@@ -89,7 +92,8 @@ def _arrange(
     mapping = get_model_conversion_mapping(model)
     renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
     converters = [each for each in mapping if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    converters += _expert_by_expert(model)
+    by_pattern = {pattern: each for each in reversed(converters) for pattern in each.source_patterns}
 
     arrivals: list[tuple[str, Matrix]] = []
     groups: dict[str, dict[str, list[Matrix]]] = defaultdict(lambda: defaultdict(list))
@@ -116,6 +120,18 @@ def _arrange(
         if name in wanted and not _equal(found.setdefault(name, matrix), matrix):
             raise ExportError(f"the checkpoint {source} has two different weights for {name}")
     return found, {name for name, each in arrivals if name not in wanted and not isinstance(each, ZeroBias)}
+
+
+def _expert_by_expert(model: PreTrainedModel) -> list[WeightConverter]:
+    """Quantisers save each expert as linear layers, even where transformers knows only stacks of them."""
+    layers: Iterable[Any] = expert_modules(model).values()
+    if not all(each.has_gate and each.is_concatenated and not each.is_transposed for each in layers):
+        return []
+    gate, up, down = (f".experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter([down], ".experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
 
 
 def _untie_what_differs(model: PreTrainedModel, found: dict[str, Matrix], notes: list[str]) -> None:
