@@ -1,6 +1,7 @@
 """python -m findings check [PROJECT...]     run the quick tiers and the programs against the known findings
 python -m findings page CERTIFICATE...    write docs/results.md
 python -m findings explain CERTIFICATE    count a run's failures under each finding
+python -m findings install                print the commands that install every project
 """
 
 import argparse
@@ -14,7 +15,7 @@ from .project import describe_unexplained, projects, read_report
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("command", choices=["check", "page", "explain"])
+    parser.add_argument("command", choices=["check", "page", "explain", "install"])
     parser.add_argument("names", nargs="*")
     arguments, known = parser.parse_args(), projects()
     problems: list[str] = []
@@ -24,6 +25,8 @@ def main() -> None:
         problems = [line for name in arguments.names or known for line in changes(known[name])]
     elif arguments.command == "page":
         PAGE.write_text(render([read_report(Path(name)) for name in arguments.names]), "utf-8")
+    elif arguments.command == "install":
+        print("\n".join(project.install.strip() for project in known.values()))
     else:
         for report in (read_report(Path(name)) for name in arguments.names):
             project = next((each for each in known.values() if report.adapter in each.backends), None)
