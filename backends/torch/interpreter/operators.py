@@ -23,7 +23,11 @@ _ON_NUMBERS: dict[str, _Function] = {
     "ge": np.greater_equal,
 }
 # Triton's quotient rounds toward zero.
-_ON_INDICES = _ON_NUMBERS | {"mod": np.fmod, "floordiv": lambda a, b: (a - np.fmod(a, b)) // b}
+_ON_INDICES: dict[str, _Function] = {
+    **_ON_NUMBERS,
+    "mod": np.fmod,
+    "floordiv": lambda a, b: (a - np.fmod(a, b)) // b,
+}
 # NumPy promotes these as Triton does. It does not do so for narrow or unsigned types.
 _INDICES = ("int32", "int64", "literal")
 
