@@ -1,8 +1,8 @@
 """Conditions in the constraint language, asked of a call of which only a part is known."""
 
 import ast
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
@@ -16,6 +16,8 @@ from moespec.spec.tensors import Array
 
 # A call without its data. The keys are the `variables`, as the language writes them: "H", "present(b1)".
 Point: TypeAlias = dict[str, Any]
+
+_MOST_VERDICTS = 1 << 14
 
 
 @cache
@@ -112,10 +114,12 @@ class Clause:
     tree: ast.expr
     reads: tuple[str, ...]
     numbers: tuple[float, ...]
+    verdicts: dict[tuple[Any, ...], bool] = field(default_factory=dict, repr=False)
+    """By the values of ``reads``."""
 
     def may_hold(self, point: Point) -> bool:
         """False only if it fails whatever the missing variables are."""
-        return _may_hold(self, tuple(map(point.get, self.reads)))
+        return first_broken((self,), point) is None
 
     def where_it_may_hold(self, point: Point, name: str, values: Array) -> Array:
         return np.broadcast_to(
@@ -131,8 +135,23 @@ def clauses(op: Operator, condition: str) -> tuple[Clause, ...]:
     )
 
 
+def first_broken(among: Iterable[Clause], point: Point) -> Clause | None:
+    """The first that fails whatever the missing variables are. Listing moved cases spends its time here."""
+    value_of = point.get
+    for clause in among:
+        values = (*map(value_of, clause.reads),)
+        if (verdict := clause.verdicts.get(values)) is None:
+            if len(clause.verdicts) >= _MOST_VERDICTS:
+                clause.verdicts.clear()
+            known = _Known(clause.op, dict(zip(clause.reads, values, strict=True)))
+            verdict = clause.verdicts[values] = bool(_may_be(True, clause.tree, known))
+        if not verdict:
+            return clause
+    return None
+
+
 def may_hold(op: Operator, condition: str, point: Point) -> bool:
-    return all(clause.may_hold(point) for clause in clauses(op, condition))
+    return first_broken(clauses(op, condition), point) is None
 
 
 def numbers_in(tree: ast.expr) -> tuple[float, ...]:
@@ -182,11 +201,6 @@ class _Known:
 
     def _applies(self, layout: Layout) -> bool:
         return layout.when is None or bool(evaluate(layout.when.tree, self))
-
-
-@lru_cache(maxsize=1 << 16)
-def _may_hold(clause: Clause, values: tuple[Any, ...]) -> bool:
-    return bool(_may_be(True, clause.tree, _Known(clause.op, dict(zip(clause.reads, values, strict=True)))))
 
 
 def _may_be(truth: bool, node: ast.expr, known: _Known) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Array
-from .conditions import Clause, Point, clauses, implied, optional_sizes, variables
+from .conditions import Clause, Point, clauses, first_broken, implied, optional_sizes, variables
 from .random import Random
 
 _STEPS = (60, 120, 240, 1000)
@@ -41,6 +41,7 @@ class Space:
         self.sizes = np.unique(np.concatenate([*map(np.ravel, _SIZES), [max(each, 1) for each in near]]))
         self.reading = {name: [each for each in self.clauses if name in each.reads] for name in variables(op)}
         self._masks: dict[tuple[Any, ...], Array] = {}
+        self._admitted: dict[tuple[str, ...], bool] = {}
 
     def nearest(self, target: Point, also: Sequence[str], random: Random, *, spread: bool) -> Point | None:
         """With ``spread``, a size that has to double goes to any of the first three admitted."""
@@ -50,10 +51,11 @@ class Space:
 
     def admits(self, *also: str) -> bool:
         """Whether some call with no size of 0 keeps to these conditions too. In doubt, it says yes."""
-        try:
-            return self.example(*also) is not None
-        except _Undecided:
-            return True
+        if also not in self._admitted:
+            self._admitted[also] = True
+            with suppress(_Undecided):
+                self._admitted[also] = self.example(*also) is not None
+        return self._admitted[also]
 
     def example(self, *also: str) -> Point | None:
         defaults = self.op.with_defaults({})
@@ -77,6 +79,8 @@ class _Search:
         self.point: Point = {}
         self.steps_left = 0
         self.dead_ends: Counter[str] = Counter()
+        self.tests: dict[str, list[Clause]] = {}
+        """Each variable's clauses. Within a round, the same variables always come before it."""
 
     def run(self) -> Point | None:
         if not all(clause.may_hold({}) for clause in (*self.space.clauses, *self.also) if not clause.reads):
@@ -89,7 +93,7 @@ class _Search:
         last = list(optional_sizes(self.op))
         sizes = sorted((name for name in sizes if name not in last), key=self._turn)
         for steps in _STEPS:
-            self.point, self.steps_left, self.dead_ends = {}, steps, Counter()
+            self.point, self.steps_left, self.dead_ends, self.tests = {}, steps, Counter(), {}
             with suppress(_Undecided):
                 return self.point if self._assign([dtype, *choices, *sizes, *last]) is None else None
             # The size that was hardest to fit chooses first in the next round.
@@ -115,13 +119,15 @@ class _Search:
             return None
         name, blamed = names[0], set[str]()
         # The clause that rules a value out should blame as few others as can be.
-        own = sorted(self._reading(name), key=lambda each: len(self.point.keys() & each.reads))
+        if (own := self.tests.get(name)) is None:
+            own = sorted(self._reading(name), key=lambda each: len(self.point.keys() & each.reads))
+            self.tests[name] = own
         for value in self._sizes(name, own, blamed) if self._is_size(name) else self._choices(name, own):
             self.steps_left -= 1
             if self.steps_left < 0:
                 raise _Undecided
             self.point[name] = value
-            broken = next((clause for clause in own if not clause.may_hold(self.point)), None)
+            broken = first_broken(own, self.point)
             culprits = set(broken.reads) if broken else self._assign(names[1:])
             if culprits is None:
                 return None
