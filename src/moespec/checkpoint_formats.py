@@ -106,7 +106,7 @@ def schemes_of(settings: Settings) -> list[Scheme]:
     schemes = _METHODS[method_of(settings)](settings)
     for scheme in schemes:
         sizes = scheme.bits, scheme.block_rows, scheme.block_size
-        if not all(type(size) is int and size >= 0 for size in sizes):
+        if not all(type(size) is int and 0 <= size < 2**31 for size in sizes):
             raise TypeError(f"bits and block sizes of {sizes}")
     return schemes
 

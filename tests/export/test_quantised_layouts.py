@@ -302,6 +302,7 @@ ROTATED = {"config_groups": {"R4": {"apply": [{"location": "weight_input"}, {"lo
         ({"quant_method": "gptq"}, "lacks 'bits'"),
         ("fp8", "wrong kind"),
         (GPTQ | {"bits": "4"}, "wrong kind"),
+        (FP8 | {"weight_block_size": [2**70, 128]}, "wrong kind"),
         (GPTQ | {"dynamic": {"+:(": {}}}, "wrong kind"),
         (GPTQ | {"bits": 3}, "gptq with 3 bits"),
         (GPTQ | {"checkpoint_format": "marlin"}, "format 'marlin'"),

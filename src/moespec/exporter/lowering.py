@@ -46,7 +46,7 @@ class Lowering:
         store = ExpertStore(self._build, twin, data, storage, self._policy, self._kept, self._result)
         self._expert_groups = cache(lambda name: store.store(name, layers[name]))
 
-    def run(self, progress: Callable[[int, int], None]) -> Lowered:
+    def run(self) -> Lowered:
         graph, build = self._model.graph, self._build
         calls = [node for node in graph if node.domain == markers.DOMAIN and node.op_type == "Experts"]
         if not calls:
@@ -72,8 +72,6 @@ class Lowering:
         for node in list(graph):
             if node.domain == markers.DOMAIN:
                 replace(graph, node, rules[node.op_type](node))
-                if node in routing:
-                    progress(self._result.expert_layers, len(calls))
             elif self._is_embedding(node):
                 replace(graph, node, self._embedding(node))
         for value, name in self._matrices.items():

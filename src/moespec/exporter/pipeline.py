@@ -264,7 +264,7 @@ def _write_graph(
     room.require(planned)
     with MeteredFile(stage / DATA_FILE, Meter(tell, "Writing weights", planned)) as file:
         data = DataFile(file)
-        lowered = Lowering(graph, matrices, twin, layers, storage, data).run(lambda *_: None)
+        lowered = Lowering(graph, matrices, twin, layers, storage, data).run()
         saving.tidy(graph, data)
     tell("Saving the graph")
     in_place_states, genai_cache = fusions.in_place_states(graph.graph), None
