@@ -74,7 +74,7 @@ class TransformersBackend(_TransformersBackend):
     name = "transformers"
     supports = all_dtypes(["TopKRouter", "Experts"], opset=2)
     limits = {"TopKRouter": _ROUTERS, "Experts": (*_EXPERTS, _ALIGNED)}
-    options = ("stepwise_silu", "any_tie", "any_order", "rounded_weights")
+    options: Sequence[str] = ("stepwise_silu", "any_tie", "any_order", "rounded_weights")
 
     def describe(self) -> Mapping[str, str]:
         return {**super().describe(), "routers": "the given logits stand in for the projection"}

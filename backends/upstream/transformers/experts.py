@@ -15,8 +15,8 @@ _ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}
 
 def resolved(implementation: str | None) -> str:
     """The implementation that a model gets when its user asks for this one."""
-    model = MixtralPreTrainedModel(MixtralConfig(experts_implementation=implementation))
-    return str(model.config._experts_implementation)
+    asked: dict[str, Any] = {"experts_implementation": implementation}
+    return str(MixtralPreTrainedModel(MixtralConfig(**asked)).config._experts_implementation)
 
 
 def experts(tensors: TorchTensors, attrs: Attrs, implementation: str) -> TorchTensors:
