@@ -58,7 +58,8 @@ def read_claims(path: Path | None) -> Claims:
 def write_cases(selection: Selection, claims: Claims, out: Path, track: Track = iter) -> int:
     """Write each claimed case with its golden outputs, and an index. Returns how many there are."""
     _check_tier(selection)
-    claimed = [case for case in selection.cases(claims) if not claims.excludes(case)]
+    listed = selection.cases(claims, lambda _, groups: track(groups))
+    claimed = [case for case in listed if not claims.excludes(case)]
     if not claimed:
         raise MoespecError("none of the selected cases is inside the claims")
     make_folder(out)

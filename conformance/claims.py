@@ -10,7 +10,7 @@ from moespec.spec.constraints import check_expression, holds
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.registry import OPSET_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
-from .cases import Case, suite
+from .cases import Case, Progress, suite
 from .cases.conditions import as_in
 from .cases.search import Space
 from .judge import checked_options
@@ -82,7 +82,9 @@ class Claims:
         ranks = [f"{' * '.join(op.groups.values())} <= {self.max_ranks}"] * bool(op.groups and self.max_ranks)
         return Space(op, [*self._conditions(name), *ranks, *(as_in(own, op) if own is not op else ())])
 
-    def suite(self, tier: str, seed: int, ops: Sequence[str] | None, version: int) -> list[Case]:
+    def suite(
+        self, tier: str, seed: int, ops: Sequence[str] | None, version: int, progress: Progress | None = None
+    ) -> list[Case]:
         """The suite's cases, and after each group those of it that were moved inside the claims."""
         narrower = [
             op
@@ -90,7 +92,7 @@ class Claims:
             if dtypes and (self.limits.get(op) or set(dtypes) != set(operator(op, self.opset).dtypes))
         ]
         within = {op: self._conditions(op) for op in narrower}
-        return suite(tier, seed, ops, version=version, opset=self.opset, within=within)
+        return suite(tier, seed, ops, version=version, opset=self.opset, within=within, progress=progress)
 
     def _conditions(self, op: str) -> list[str]:
         """The claim on a supported operator in the constraint language, with the dtypes first."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from moespec.errors import MoespecError
 from moespec.spec.registry import operator
-from .cases import SUITE_VERSION, TIERS, Case, matches
+from .cases import SUITE_VERSION, TIERS, Case, Progress, matches
 from .claims import Claims
 from .sweep.cases import sweep
 from .sweep.layer import Layer
@@ -61,12 +61,12 @@ class Selection:
     def layer(self) -> Layer | None:
         return None if self.model is None else Layer.from_json(self.model)
 
-    def cases(self, claims: Claims) -> list[Case]:
+    def cases(self, claims: Claims, progress: Progress | None = None) -> list[Case]:
         if self.layer:
             cases = sweep(self.layer, self.tier, self.seed, self.ops)
             require_admitted(self.layer, claims, cases, self.ops)
         else:
-            cases = claims.suite(self.tier, self.seed, self.ops or None, self.suite_version)
+            cases = claims.suite(self.tier, self.seed, self.ops or None, self.suite_version, progress)
         for pattern in self.patterns:
             if not any(matches(case.id, (pattern,)) for case in cases):
                 raise MoespecError(f"no selected case of the {self.tier} tier matches {pattern!r}")

@@ -1,9 +1,10 @@
 """The conformance cases, generated from a seed. docs/cases.md describes them."""
 
 import pkgutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
+from typing import Any, TypeAlias
 
 from moespec.errors import MoespecError
 from moespec.spec import registry
@@ -17,6 +18,9 @@ from .patterns import matches
 
 __all__ = ["KINDS", "SUITE_VERSION", "TIERS", "Case", "Track", "digest", "matches", "suite"]
 
+# Hands on the steps of a named task, and shows how far it is.
+Progress: TypeAlias = Callable[[str, Sequence[Any]], Iterable[Any]]
+
 
 def suite(
     tier: str = "full",
@@ -26,6 +30,7 @@ def suite(
     version: int = SUITE_VERSION,
     opset: int = 1,
     within: Mapping[str, Sequence[str]] | None = None,
+    progress: Progress | None = None,
 ) -> list[Case]:
     """The cases of a tier, which holds those of the tiers before it. No tensor is drawn yet.
 
@@ -44,7 +49,9 @@ def suite(
         if wanted is None or op.name in wanted:
             generator, limits = _generators()[op.name], (within or {}).get(op.name)
             mover = Mover(generator, op, limits, seed) if limits and version >= 2 else None
-            for group in generator.groups:
+            # Moving the cases inside intricate claims can take minutes.
+            shown = progress(f"listing {op.name}", generator.groups) if mover and progress else None
+            for group in shown or generator.groups:
                 is_known = group.since <= version and group.opset <= opset
                 if is_known and TIERS.index(group.tier) <= TIERS.index(tier):
                     recipes = list(generator.recipes(op, group, seed))

@@ -55,7 +55,7 @@ def verify(path: Path, track: Track = iter) -> Verification:
     with open_certificate(path) as certificate:
         stated = certificate.report
         writer, reader = _release(stated), Version(version("moespec"))
-        cases = stated.suite_cases()
+        cases = stated.selection.cases(stated.backend, lambda _, groups: track(groups))
         # What needs no tensor comes first, so that most forgeries show at once.
         flaws = list(islice(_case_list_flaws(stated, cases), MAX_FLAWS)) or list(
             islice(chain(_standing_flaws(stated, cases), _document_flaws(certificate)), MAX_FLAWS)

@@ -53,7 +53,7 @@ def certify(
     that was killed.
     """
     observer, started = observer or Observer(), time.monotonic()
-    cases = selection.cases(backend.claims)
+    cases = selection.cases(backend.claims, observer.tracked)
     report = Report(
         selection=selection,
         backend=backend.claims.only(selection.ops),

@@ -3,18 +3,16 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Self, TypeVar
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from moespec.conformance.results import Result
-from moespec.conformance.runner.observer import Observer
+from moespec.conformance.runner.observer import Item, Observer
 from moespec.text import plain_text, shorten
 
 _LOG_EVERY_SECONDS = 10
-
-Item = TypeVar("Item")
 
 
 class ProgressDisplay(Observer):
@@ -81,7 +79,4 @@ def one_line(text: str) -> str:
 
 def tracked(task: str, items: Sequence[Item]) -> Iterator[Item]:
     with ProgressDisplay() as display:
-        display.begin(task, len(items))
-        for item in items:
-            yield item
-            display.advance()
+        yield from display.tracked(task, items)
