@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 
 import moespec.torch  # noqa: E402
-from moespec.quantizer.integers import fitted_nibbles, fitting_block, integer_codes  # noqa: E402
+from moespec.quantizer.integers import expert_codes, fitted_nibbles, fitting_block  # noqa: E402
 
 
 def noise(*shape, seed=0):
@@ -107,7 +107,7 @@ def test_integer_codes_are_close_at_any_size(bits, block_size, allowed, size):
     weights = noise(1100, 256) * size
     weights[3] = 0
     before = weights.clone()
-    values = decoded(*integer_codes(weights, bits, block_size, is_first=True), bits)
+    values = decoded(*next(expert_codes(lambda _: weights, 1, bits, block_size, "concat")), bits)
     assert error(values, weights) < allowed
     assert not values[3].any()
     assert weights.equal(before)

@@ -38,7 +38,7 @@ class Lowering:
         self._policy: Policy | None = None
         if wanted := storage.quantizer:
             self._policy = Policy(
-                wanted, storage.int8_activations, self._build, twin, data, self._result.stored
+                wanted, storage.int8_activations, list(layers), self._build, twin, data, self._result.stored
             )
         # A tied matrix, or a layer that runs twice, is stored once.
         self._plain = cache(self._store_plain)

@@ -108,7 +108,7 @@ def export(
         dtype: float32, bfloat16 or float16, for the stored experts. By default they stay as they are, and
             so does a quantised checkpoint.
         quantize: int8 or int4, for the experts. Every other large matrix is then quantised too.
-        block_size: weights of an expert that share a scale. By default 64 in int4, and 128 in int8.
+        block_size: weights of an expert that share a scale. By default 128 in int8, and 64 or 32 in int4.
         activations: int8 lets quantised products round their activations, and float32 does not.
         fuse: use onnxruntime's own attention and rotary operators where they compute the same.
         genai: add what onnxruntime-genai needs, with this platform's library of kernels.
@@ -195,7 +195,8 @@ def _parse_storage(
         raise ExportError(
             f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}; got {block_size}"
         )
-    return None, Quantizer(_BITS[quantize], block_size or DEFAULT_BLOCK_SIZES[_BITS[quantize]])
+    bits = _BITS[quantize]
+    return None, Quantizer(bits, block_size or DEFAULT_BLOCK_SIZES[bits], bits == 4 and block_size is None)
 
 
 def _dtype_name(dtype: object) -> str:

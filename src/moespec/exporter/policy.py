@@ -1,7 +1,7 @@
 """What `--quantize` makes of each matrix, and the nodes that compute with the result."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -9,7 +9,13 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from moespec.quantizer.integers import fitting_block, integer_codes, nearest_bytes, rounded_to_bytes
+from moespec.quantizer.integers import (
+    BLOCK_SIZES,
+    expert_codes,
+    fitting_block,
+    nearest_bytes,
+    rounded_to_bytes,
+)
 from . import turned
 from .builder import MICROSOFT, Builder, operands
 from .codes import Encoded
@@ -22,8 +28,9 @@ from .weights import DataFile, reshaped
 
 # Narrower products are gates and the like: there is little to save, and they are sensitive.
 _FEWEST_QUANTISED_OUTPUTS = 32
-# MatMulNBits quantises its activations in the weights' blocks, and one outlier coarsens a whole block.
-_DENSE_BLOCK_SIZE = 32
+# By the experts' bits. MatMulNBits quantises its activations in the weights' blocks, and one outlier
+# coarsens a whole block.
+_DENSE_BLOCK_SIZES = {8: 32, 4: 64}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Quantizer:
 
     bits: int
     block_size: int
+    finer_ends: bool = False
+    """Whether the first eighth of the layers and the last quarter, which cost most, get blocks of 32."""
 
 
 class Policy:
@@ -41,6 +50,7 @@ class Policy:
         self,
         wanted: Quantizer,
         int8_activations: bool,
+        layers: Sequence[str],
         build: Builder,
         twin: Twin,
         data: DataFile,
@@ -48,6 +58,8 @@ class Policy:
     ) -> None:
         self._wanted, self._int8_activations = wanted, int8_activations
         self._build, self._twin, self._data, self._stored = build, twin, data, stored
+        count = len(layers) if wanted.finer_ends else 0
+        self._finer_layers = {*layers[: count // 8], *layers[count - count // 4 : count]}
         # A tied matrix, or a layer that runs twice, is stored once.
         self._blocks = cache(self._store_blocks)
         self._turned = cache(self._store_turned)
@@ -57,13 +69,17 @@ class Policy:
         bits, widths = self._wanted.bits, layer.w2.shape[1:]
         if bits == 4 and any(width % 2 for width in widths):
             raise ExportError(f"int4 needs even widths, and the experts of {name} are {tuple(widths)}")
-        attrs = {"bits": bits, "block_size": fitting_block(self._wanted.block_size, *widths)}
+        wanted = BLOCK_SIZES[0] if name in self._finer_layers else self._wanted.block_size
+        attrs = {"bits": bits, "block_size": fitting_block(wanted, *widths)}
 
         def encoded(number: int, stack: Matrix) -> Iterator[dict[str, torch.Tensor]]:
-            for expert, matrix in enumerate(stack):
-                sink = layer.sinks[expert][number - 1] if expert in layer.sinks else None
-                rows = _finite(f"{name}.w{number}", matrix.read())
-                codes, scales = integer_codes(rows, **attrs, is_first=number == 1, inputs=sink)
+            for codes, scales in expert_codes(
+                lambda expert: _finite(f"{name}.w{number}", stack[expert].read()),
+                len(stack),
+                **attrs,
+                gating=layer.attrs["gating"] if number == 1 else None,
+                known={expert: both[number - 1] for expert, both in layer.sinks.items()},
+            ):
                 yield {"codes": codes, "scales": scales}
 
         inputs = {}
@@ -108,16 +124,19 @@ class Policy:
         if not self._is_quantised(name):
             return None
         codes, scales = map(self._build.initializer, self._blocks((name,)))
-        attrs = {"bits": 8, "block_size": _DENSE_BLOCK_SIZE, "gather_axis": 0, "quantize_axis": 1}
+        attrs = {"bits": 8, "block_size": self._block_size(name), "gather_axis": 0, "quantize_axis": 1}
         return self._build.many("GatherBlockQuantized", [codes, ids, scales], 1, domain=MICROSOFT, **attrs)[0]
 
     def _is_quantised(self, name: str) -> bool:
-        shape, unit = self._twin.matrix(name).shape, math.lcm(_DENSE_BLOCK_SIZE, turned.GROUP)
+        shape, unit = self._twin.matrix(name).shape, math.lcm(BLOCK_SIZES[0], turned.GROUP)
         return len(shape) == 2 and shape[0] >= _FEWEST_QUANTISED_OUTPUTS and shape[1] % unit == 0
+
+    def _block_size(self, name: str) -> int:
+        return fitting_block(_DENSE_BLOCK_SIZES[self._wanted.bits], self._twin.matrix(name).shape[1])
 
     def _block_product(self, x: ir.Value, names: tuple[str, ...]) -> ir.Value:
         codes, scales = self._blocks(names)
-        (rows, blocks), size = scales.shape.numpy(), _DENSE_BLOCK_SIZE
+        (rows, blocks), size = scales.shape.numpy(), self._block_size(names[0])
         blocked = reshaped(codes, f"{codes.name}.blocks", (rows, blocks, size))
         inputs = [x, self._build.initializer(blocked), self._build.initializer(scales)]
         attrs = {"K": blocks * size, "N": rows, "bits": 8, "block_size": size}
@@ -128,11 +147,12 @@ class Policy:
 
     def _store_blocks(self, names: tuple[str, ...]) -> tuple[ir.ExternalTensor, ir.ExternalTensor]:
         """Codes [N, K] and scales [N, blocks]."""
-        name, matrix = self._joined(names, partial(rounded_to_bytes, block_size=_DENSE_BLOCK_SIZE))
+        size = self._block_size(names[0])
+        name, matrix = self._joined(names, partial(rounded_to_bytes, block_size=size))
         scales: list[torch.Tensor] = []
 
         def encoded(rows: torch.Tensor) -> torch.Tensor:
-            codes, own_scales = nearest_bytes(_finite(name, rows), _DENSE_BLOCK_SIZE)
+            codes, own_scales = nearest_bytes(_finite(name, rows), size)
             scales.append(own_scales)
             return codes
 

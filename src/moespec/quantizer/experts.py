@@ -1,6 +1,6 @@
 """`quantize_experts`: float experts in any weight format of the standard."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from moespec.errors import MoespecError
 from moespec.spec import elements
 from moespec.spec.weight_formats import FORMAT_ATTRS, WeightFormat, parts_of_rows, weight_format
-from .integers import BLOCK_SIZES, DEFAULT_BLOCK_SIZES, fitting_block, integer_codes
+from .integers import BLOCK_SIZES, DEFAULT_BLOCK_SIZES, expert_codes, fitting_block
 
 Tensor = torch.Tensor
 
@@ -34,14 +34,13 @@ def quantize_experts(
     attrs = _attributes(format, block_size, w2.shape[1:])
     tensors = {}
     for number, stack in ((1, w1), (2, w2)):
-        encode: Callable[[Tensor], tuple[Tensor, ...]]
+        read, joined = partial(_finite, f"w{number}", stack.detach()), gating if number == 1 else None
+        each: Iterable[tuple[Tensor, ...]]
         if format in ("int4", "int8"):
-            encode = partial(
-                integer_codes, bits=attrs["bits"], block_size=attrs["block_size"], is_first=number == 1
-            )
+            each = expert_codes(read, len(stack), attrs["bits"], attrs["block_size"], joined)
         else:
-            encode = partial(_nearest_codes, weight_format(attrs), gating if number == 1 else "none")
-        each = [encode(_finite(f"w{number}", matrix)) for matrix in stack.detach()]
+            form = weight_format(attrs)
+            each = (_nearest_codes(form, joined or "none", read(expert)) for expert in range(len(stack)))
         for letter, parts in zip("wst", zip(*each, strict=True), strict=False):
             tensors[f"{letter}{number}"] = torch.stack(parts).to(w1.device)
     if "t2" in tensors:
@@ -83,8 +82,8 @@ def _attributes(format: str, block_size: int | None, widths: torch.Size) -> dict
     return attrs
 
 
-def _finite(name: str, matrix: Tensor) -> Tensor:
-    matrix = matrix.to("cpu", torch.float32)
+def _finite(name: str, stack: Tensor, expert: int) -> Tensor:
+    matrix = stack[expert].to("cpu", torch.float32)
     if not matrix.isfinite().all():
         raise MoespecError(f"{name} has values that are not finite, so it cannot be quantised")
     return matrix

@@ -4,10 +4,12 @@ At 4 bits, the nearest code is not the best. The product matters and the weights
 steered away from the directions in which inputs are expected to be large.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, repeat
 
 import torch
+
+from .directions import mean_directions, own_directions
 
 Tensor = torch.Tensor
 
@@ -16,7 +18,7 @@ BLOCK_SIZES = (32, 64, 128, 256)
 # By bits. Either way the scales cost a quarter of a bit, and blocks of 32 would slow the kernels by a sixth.
 DEFAULT_BLOCK_SIZES = {4: 64, 8: 128}
 # The levels to which the search tries to send a block's peak. The last level is -8, so most of them clip it.
-_PEAK_LEVELS = (-7.4, -8.0, -8.6, -9.3)
+_PEAK_LEVELS = (-7.3, -7.85, -8.4, -9.0)
 # A scale that served one column alone would spoil the others, which are to make up for that column.
 _MOST_IMPORTANCE = 16.0
 _ROWS_AT_ONCE = 1024
@@ -29,17 +31,27 @@ def fitting_block(wanted: int, *widths: int) -> int:
     return max((b for b in BLOCK_SIZES if b <= wanted and not any(w % b for w in widths)), default=0)
 
 
-def integer_codes(
-    rows: Tensor, bits: int, block_size: int, is_first: bool = False, inputs: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The codes and scales of an expert's matrix. `inputs` are a few rows that it is known to meet."""
-    if bits == 8:
-        codes, scales = zip(*(nearest_bytes(part, block_size) for part in rows.split(256)), strict=True)
-        return torch.cat(codes), torch.cat(scales)
-    known = [] if inputs is None else [inputs]
-    # The second matrix's own directions say next to nothing of its inputs.
-    known += [own_directions(rows)] if is_first else []
-    return fitted_nibbles(rows, block_size, torch.cat(known) if known else None)
+def expert_codes(
+    read: Callable[[int], Tensor],
+    experts: int,
+    bits: int,
+    block_size: int,
+    gating: str | None = None,
+    known: Mapping[int, Tensor] | None = None,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The codes and scales of each matrix of a stack, which is read one at a time.
+
+    First matrices have a `gating`. `known` has, for some experts, a few inputs that they are sure to meet.
+    """
+    mean = mean_directions(map(read, range(experts)), gating) if gating and bits == 4 else None
+    for expert, rows in enumerate(map(read, range(experts))):
+        if bits == 8:
+            yield _joined(nearest_bytes(part, block_size) for part in rows.split(_ROWS_AT_ONCE // 4))
+            continue
+        inputs = [known[expert]] if known and expert in known else []
+        # The second matrix's own directions say next to nothing of its inputs.
+        inputs += [] if mean is None else [mean, own_directions(rows)]
+        yield fitted_nibbles(rows, block_size, torch.cat(inputs) if inputs else None)
 
 
 def nearest_bytes(rows: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
@@ -64,24 +76,12 @@ def fitted_nibbles(rows: Tensor, block_size: int, inputs: Tensor | None = None) 
     width = rows.shape[1]
     inputs = torch.empty(0, width) if inputs is None else inputs
     feedback = _Feedback(inputs, block_size or width)
-    codes, scales = zip(*(_fit(part, feedback) for part in rows.split(_ROWS_AT_ONCE)), strict=True)
+    return _joined(_fit(part, feedback) for part in rows.split(_ROWS_AT_ONCE))
+
+
+def _joined(parts: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    codes, scales = zip(*parts, strict=True)
     return torch.cat(codes), torch.cat(scales)
-
-
-def own_directions(rows: Tensor, count: int = 32) -> Tensor:
-    """A guess at a matrix's inputs, for `fitted_nibbles`.
-
-    Training stretches a matrix along the inputs that it sees, so these are its strongest singular directions.
-    """
-    count = min(count, min(rows.shape) // 16)
-    rows = rows.float() / rows.abs().max().float().clamp(min=1e-30)
-    basis = rows[torch.linspace(0, len(rows) - 1, count).long()].T
-    for _ in range(2):
-        basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
-    images = rows @ basis
-    mean_energy = (rows.norm().square() / min(rows.shape)).clamp(min=1e-30)
-    directions: Tensor = 0.3 * (images.T @ images / mean_energy) @ basis.T
-    return directions
 
 
 class _Feedback:
@@ -124,26 +124,26 @@ class _Feedback:
 
 def _fit(rows: Tensor, feedback: _Feedback) -> tuple[Tensor, Tensor]:
     # With the columns along the first axis, every sum runs over whole vectors.
-    columns = rows.T.contiguous().float()
+    columns = rows.T.contiguous().to(torch.float32, copy=True)
     blocks = columns.unflatten(0, (-1, feedback.block_size))
     # In units of each row's peak, no square leaves the range of float32.
     peaks = _signed_peaks(blocks, 1)
     unit = peaks.abs().amax(0)
-    columns = columns / _divisor(unit)
-    blocks, peaks = columns.view_as(blocks), peaks / _divisor(unit)
+    columns /= _divisor(unit)
+    peaks /= _divisor(unit)
 
     importance = feedback.importance.clamp(max=_MOST_IMPORTANCE).view(len(blocks), 1, -1)
     scales = torch.cat([_search(*each) for each in zip(blocks, peaks, importance, strict=True)])
     levels = feedback.levels(columns, scales)
 
-    # Clipping and least squares both shrink a row. Unlike noise, that adds up over experts and layers.
-    values = (levels.view_as(blocks) * scales[:, None]).view_as(columns)
-    wanted, got = feedback.inputs @ columns, feedback.inputs @ values
-    energy = columns.square().sum(0) + wanted.square().sum(0)
-    kept = values.mul_(columns).sum(0) + (wanted * got).sum(0)
-    scales *= (energy / _divisor(kept)).clamp_(0.97, 1.03) * unit
+    codes = levels[0::2].add(levels[1::2], alpha=16).add_(8 + 16 * 8).to(torch.int16).to(torch.uint8)
 
-    codes = torch.add(levels[0::2], levels[1::2], alpha=16).add_(8 + 16 * 8).to(torch.uint8)
+    # Clipping and least squares both shrink a row. Unlike noise, that adds up over experts and layers.
+    values = levels.view_as(blocks).mul_(scales[:, None]).view_as(columns)
+    wanted, got = feedback.inputs @ columns, feedback.inputs @ values
+    kept = values.mul_(columns).sum(0) + (wanted * got).sum(0)
+    energy = columns.square_().sum(0) + wanted.square().sum(0)
+    scales *= (energy / _divisor(kept)).clamp_(0.97, 1.03) * unit
     return codes.T.contiguous(), scales.T.to(torch.bfloat16).contiguous()
 
 
@@ -156,7 +156,9 @@ def _search(block: Tensor, peaks: Tensor, importance: Tensor) -> Tensor:
         torch.mm(importance, torch.mul(levels, relative, out=work), out=product)
         torch.mm(importance, levels.square_(), out=energy)
     scales = products / energies.clamp_(min=1)
-    return scales.gather(0, (scales * products).max(0, keepdim=True).indices)[0] * peaks
+    gains = scales * products
+    best = scales.where(gains == gains.amax(0), torch.inf).amin(0)
+    return best * peaks
 
 
 def _signed_peaks(blocks: Tensor, axis: int) -> Tensor:

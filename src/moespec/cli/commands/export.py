@@ -38,7 +38,8 @@ def command(
     block_size: Annotated[
         int | None,
         typer.Option(
-            help="Expert weights to a scale: 32, 64, 128 or 256.", show_default="64 in int4, 128 in int8"
+            help="Expert weights to a scale: 32, 64, 128 or 256.",
+            show_default="128 in int8, 64 or 32 in int4",
         ),
     ] = None,
     activations: Annotated[
