@@ -124,6 +124,18 @@ def table(runs: dict[str, list[Run]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def ratios(runs: dict[str, list[Run]]) -> str:
+    """Each runtime over the first, round by round, which cancels a machine's slow spells."""
+    (first, baseline), *others = runs.items()
+    lines = []
+    for label, own in others:
+        for phase, title in PHASES.items():
+            each = [run[phase] / base[phase] for run, base in zip(own, baseline, strict=True)]
+            spread = f"{statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})"
+            lines.append(f"{title}: {label} over {first} is {spread}")
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("contenders", nargs="+", metavar="RUNTIME=MODEL")
@@ -150,7 +162,7 @@ def main() -> None:
             if arguments.json:
                 document = {"threads": arguments.threads, "runs": runs}
                 arguments.json.write_text(json.dumps(document, indent=1) + "\n")
-    print(table(runs))
+    print(table(runs), ratios(runs), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,10 @@ pytest.importorskip("onnxscript")
 from moespec.exporter import turned  # noqa: E402
 from moespec.exporter.experts import describe, expert_modules  # noqa: E402
 from moespec.exporter.parameters import Weighted  # noqa: E402
+from moespec.exporter.policy import Policy, Quantizer  # noqa: E402
 from moespec.exporter.sinks import with_sinks  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
+from moespec.exporter.weights import DataFile  # noqa: E402
 from support.tiny_models import tiny_model  # noqa: E402
 
 
@@ -37,8 +39,14 @@ def sinks_of(model):
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"])
-def test_other_layouts_of_experts_are_searched_for_sinks(family):
-    assert sinks_of(tiny_model(family))
+def test_other_layouts_of_experts_give_inputs_of_both_matrices(family, monkeypatch):
+    """One is transposed and interleaved, with biases. The other has no gate."""
+    monkeypatch.setattr("moespec.exporter.sinks._LEAST_LOUDNESS", 0)
+    model = tiny_model(family)
+    for sinks, module in zip(sinks_of(model), expert_modules(model).values(), strict=True):
+        widths = module.down_proj.shape[1:]
+        shapes = {(x.shape[1], h.shape[1]) for x, h in sinks.values()}
+        assert shapes == {widths[::-1] if module.is_transposed else widths}
 
 
 @torch.no_grad()
@@ -56,8 +64,17 @@ def test_an_expert_that_makes_a_sink_keeps_its_result(tmp_path):
 
     moespec.export(model, tmp_path, quantize="int4", activations="float32", genai=False)
     got, expected = TextModel(tmp_path).decoder().step([[5]]), model(torch.tensor([[5]])).logits.numpy()
-    # Rounding that did not know of the sink would leave 0.09.
     assert np.linalg.norm(got - expected) < 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("finer_ends", "blocks"), [(True, [32] + [64] * 5 + [32] * 2), (False, [64] * 8)])
+def test_the_layers_at_the_ends_get_finer_blocks(finer_ends, blocks, tmp_path):
+    twin = Twin(Weighted.of_loaded(tiny_model("mixtral", num_hidden_layers=1, intermediate_size=64)))
+    with twin.with_weights():
+        (layer,) = map(describe, expert_modules(twin.model).values())
+    with (tmp_path / "data").open("wb") as file:
+        policy = Policy(Quantizer(4, 64, finer_ends), True, "abcdefgh", None, twin, DataFile(file), {})
+        assert [policy.experts(name, layer)[1]["block_size"] for name in "abcdefgh"] == blocks
 
 
 def test_the_last_experts_skip_only_the_positions_whose_logits_are_dropped(checkpoint, tmp_path):

@@ -1,5 +1,9 @@
 """`moespec.quantize_experts`, and the search for 4-bit codes behind it."""
 
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -56,21 +60,12 @@ def test_zeros_stay_zeros(name):
     assert not torch.ops.moespec.quantized_experts(*routed, **tensors, **attrs).any()
 
 
-def test_a_quantised_module_exports(tmp_path):
-    class Layer(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.router = torch.nn.Linear(64, 4)
-            tensors, self.attrs = moespec.quantize_experts(noise(4, 128, 64) / 8, noise(4, 64, 64) / 8)
-            self.experts = torch.nn.ParameterDict(
-                {name: torch.nn.Parameter(each, requires_grad=False) for name, each in tensors.items()}
-            )
-
-        def forward(self, x):
-            ids, weights = torch.ops.moespec.top_k_router(self.router(x), k=2)
-            return torch.ops.moespec.quantized_experts(x, ids, weights, **self.experts, **self.attrs)
-
-    layer, x = Layer().eval(), noise(7, 64)
+def test_the_module_of_the_docs_exports(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/torch.md").read_text("utf-8")
+    names = {"torch": torch, "moespec": moespec}
+    exec(re.search(r"class QuantizedLayer.*?(?=```)", page, re.DOTALL)[0], names)
+    floats = SimpleNamespace(router=torch.nn.Linear(64, 4), w1=noise(4, 128, 64) / 8, w2=noise(4, 64, 64) / 8)
+    layer, x = names["QuantizedLayer"](floats).eval(), noise(7, 64)
     torch.onnx.export(layer, (x,), tmp_path / "layer.onnx", dynamo=True, verbose=False)
     (got,) = moespec.session(tmp_path / "layer.onnx").run(None, {"x": x.numpy()})
     np.testing.assert_allclose(got, layer(x).detach(), atol=1e-5)
@@ -113,11 +108,27 @@ def test_integer_codes_are_close_at_any_size(bits, block_size, allowed, size):
     assert weights.equal(before)
 
 
+def test_feedback_does_not_run_away_on_columns_that_cannot_move():
+    weights, inputs = noise(256, 256), 10 * noise(9, 256, seed=1)
+    weights[:, ::64], inputs[0] = 8, 0
+    inputs[0, ::64] = 20
+    assert error(decoded(*fitted_nibbles(weights, 64, inputs)), weights) < 0.21
+
+
 def test_four_bits_do_not_shrink_a_matrix():
     """Least squares alone would lose 0.8%."""
     weights = noise(256, 256).double()
     values = decoded(*fitted_nibbles(weights.float(), 64))
     assert float((values * weights).sum() / weights.square().sum()) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("gating", ["concat", "interleaved"])
+def test_the_error_avoids_the_input_that_the_gates_lean_against(gating):
+    """The lean is too slight to be among any one expert's singular directions."""
+    mean, gate, up = noise(512, seed=1), noise(8, 128, 512), noise(8, 128, 512, seed=2)
+    w1 = torch.stack([gate - 0.06 * mean, up], 1 if gating == "concat" else 2).flatten(1, 2)
+    plain, steered = (decoded(*next(expert_codes(w1.__getitem__, 8, 4, 64, each))) for each in (None, gating))
+    assert ((steered - w1[0]) @ mean).norm() < 0.75 * ((plain - w1[0]) @ mean).norm()
 
 
 def test_the_error_avoids_a_known_input():

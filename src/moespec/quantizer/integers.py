@@ -21,6 +21,8 @@ DEFAULT_BLOCK_SIZES = {4: 64, 8: 128}
 _PEAK_LEVELS = (-7.3, -7.85, -8.4, -9.0)
 # A scale that served one column alone would spoil the others, which are to make up for that column.
 _MOST_IMPORTANCE = 16.0
+# Of a row with feedback, over its size. Normal values come to about 0.1.
+_MOST_ERROR = 0.22
 _ROWS_AT_ONCE = 1024
 # Columns that are rounded together cannot make up for each other, so the most important go nearly alone.
 _FIRST_GROUPS, _GROUP = (1, 1, 1, 1, 2, 2, 4, 4, 16, 32), 64
@@ -141,10 +143,15 @@ def _fit(rows: Tensor, feedback: _Feedback) -> tuple[Tensor, Tensor]:
     # Clipping and least squares both shrink a row. Unlike noise, that adds up over experts and layers.
     values = levels.view_as(blocks).mul_(scales[:, None]).view_as(columns)
     wanted, got = feedback.inputs @ columns, feedback.inputs @ values
-    kept = values.mul_(columns).sum(0) + (wanted * got).sum(0)
-    energy = columns.square_().sum(0) + wanted.square().sum(0)
-    scales *= (energy / _divisor(kept)).clamp_(0.97, 1.03) * unit
-    return codes.T.contiguous(), scales.T.to(torch.bfloat16).contiguous()
+    rounded, kept, energy = values.square().sum(0), values.mul_(columns).sum(0), columns.square_().sum(0)
+    growth = (energy + wanted.square().sum(0)) / _divisor(kept + (wanted * got).sum(0))
+    scales *= growth.clamp_(0.97, 1.03) * unit
+    codes, scales = codes.T.contiguous(), scales.T.to(torch.bfloat16).contiguous()
+
+    # Feedback runs away where it counts on a column that is already at the last level.
+    if len(feedback.inputs) and (astray := rounded - 2 * kept + energy > _MOST_ERROR**2 * energy).any():
+        codes[astray], scales[astray] = fitted_nibbles(rows[astray], feedback.block_size)
+    return codes, scales
 
 
 def _search(block: Tensor, peaks: Tensor, importance: Tensor) -> Tensor:
