@@ -83,7 +83,13 @@ class Claims:
         return Space(op, [*self._conditions(name), *ranks, *(as_in(own, op) if own is not op else ())])
 
     def suite(
-        self, tier: str, seed: int, ops: Sequence[str] | None, version: int, progress: Progress | None = None
+        self,
+        tier: str,
+        seed: int,
+        ops: Sequence[str] | None,
+        version: int,
+        progress: Progress | None = None,
+        wanted_ids: Sequence[str] = (),
     ) -> list[Case]:
         """The suite's cases, and after each group those of it that were moved inside the claims."""
         narrower = [
@@ -92,7 +98,16 @@ class Claims:
             if dtypes and (self.limits.get(op) or set(dtypes) != set(operator(op, self.opset).dtypes))
         ]
         within = {op: self._conditions(op) for op in narrower}
-        return suite(tier, seed, ops, version=version, opset=self.opset, within=within, progress=progress)
+        return suite(
+            tier,
+            seed,
+            ops,
+            version=version,
+            opset=self.opset,
+            within=within,
+            wanted_ids=wanted_ids,
+            progress=progress,
+        )
 
     def _conditions(self, op: str) -> list[str]:
         """The claim on a supported operator in the constraint language, with the dtypes first."""

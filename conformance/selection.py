@@ -66,7 +66,9 @@ class Selection:
             cases = sweep(self.layer, self.tier, self.seed, self.ops)
             require_admitted(self.layer, claims, cases, self.ops)
         else:
-            cases = claims.suite(self.tier, self.seed, self.ops or None, self.suite_version, progress)
+            whole_ids = all(re.fullmatch(r"(\w+/){3}[\w.-]+", pattern) for pattern in self.patterns)
+            ids = self.patterns if whole_ids else ()
+            cases = claims.suite(self.tier, self.seed, self.ops or None, self.suite_version, progress, ids)
         for pattern in self.patterns:
             if not any(matches(case.id, (pattern,)) for case in cases):
                 raise MoespecError(f"no selected case of the {self.tier} tier matches {pattern!r}")

@@ -30,6 +30,7 @@ def suite(
     version: int = SUITE_VERSION,
     opset: int = 1,
     within: Mapping[str, Sequence[str]] | None = None,
+    wanted_ids: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> list[Case]:
     """The cases of a tier, which holds those of the tiers before it. No tensor is drawn yet.
@@ -37,6 +38,7 @@ def suite(
     No case uses anything of a later opset than ``opset``. A valid case depends on its id and the seed
     alone, not on the tier, operators, opset or suite version asked for. From suite 2 on, the cases outside
     an operator's conditions ``within``, of which the first is on the dtype, are also moved inside them.
+    Moving a whole tier can take minutes, so with ``wanted_ids`` other groups' moved cases may be left out.
     """
     if tier not in TIERS:
         raise MoespecError(f"no tier is called {tier!r}; there are {', '.join(TIERS)}")
@@ -56,7 +58,12 @@ def suite(
                 if is_known and TIERS.index(group.tier) <= TIERS.index(tier):
                     recipes = list(generator.recipes(op, group, seed))
                     cases += [recipe.case for recipe in recipes]
-                    cases += mover.cases(group, recipes) if mover else []
+                    if mover and (not wanted_ids or any(group.name in each for each in wanted_ids)):
+                        cases += mover.cases(group, recipes)
+            if mover and wanted_ids and mover.met_huge_cases:
+                return suite(
+                    tier, seed, wanted, version=version, opset=opset, within=within, progress=progress
+                )
             cases += negative_cases(op, tier, seed, generator.range_limits, SUITE_OPSETS[version])
     return cases
 

@@ -82,6 +82,11 @@ class Mover:
                     if case := self._move(group, recipe, pair):
                         yield from self._with_data(group, recipe, case, shown)
 
+    @property
+    def met_huge_cases(self) -> bool:
+        """Only then does what a group gets depend on earlier groups of other names."""
+        return bool(self._huge)
+
     def _first_opset(self, fact: str) -> int:
         earlier = (each for each in self._versions if each.since_version < self.op.since_version)
         known = (each for each in earlier if can_be_said(each, fact) and Space(each, ()).admits(fact))

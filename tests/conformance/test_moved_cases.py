@@ -205,3 +205,15 @@ def test_a_condition_is_kept_as_written(limit):
 def test_a_float_in_a_limit_means_the_float32_that_the_attribute_holds():
     cases = inside("Experts", "alpha == 1.702", tier="quick")
     assert {case.attrs["alpha"] for case in cases} == {float(np.float32(1.702))}
+
+
+def test_a_wanted_moved_case_is_the_one_that_the_whole_tier_has():
+    within = {"Combine": ["dtype(rows) in ['float32', 'float16']", "H % 64 == 0"]}
+    whole = suite("full", ops=["Combine"], within=within)
+    one_of_each_group = {case.group: case for case in whole if "moved" in case.id}
+    assert len(one_of_each_group) > 3
+    for case in one_of_each_group.values():
+        assert case in suite("full", ops=["Combine"], within=within, wanted_ids=[case.id])
+    assert len(
+        suite("full", ops=["Combine"], within=within, wanted_ids=["Combine/dense/float32/small"])
+    ) < len(whole)
