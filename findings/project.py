@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -71,12 +71,17 @@ class Project:
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def explain(self, backend: str, report: Report) -> Run:
-        run, cases = Run(backend, report), {case.id: case for case in report.suite_cases()}
-        known = [finding for finding in self.findings if finding.concerns(backend)]
-        for result in report.cases:
-            if result.status not in ("passed", "outside"):
-                found = next((each for each in known if each.explains(cases[result.id], result)), None)
-                (run.explained.setdefault(found, []) if found else run.unexplained).append(result)
+        run, known = Run(backend, report), [each for each in self.findings if each.concerns(backend)]
+        failed = [result for result in report.cases if result.status not in ("passed", "outside")]
+        # Listing the cases is slow, so only the operators with failures are listed.
+        ops = tuple({result.op for result in failed})
+        listed = (
+            replace(report.selection, ops=ops, patterns=(), shard=None).cases(report.backend) if ops else []
+        )
+        cases = {case.id: case for case in listed}
+        for result in failed:
+            found = next((each for each in known if each.explains(cases[result.id], result)), None)
+            (run.explained.setdefault(found, []) if found else run.unexplained).append(result)
         return run
 
 
