@@ -12,8 +12,8 @@ from .errors import ExportError
 from .matrices import Matrix
 from .meter import amount
 
-# A float32 scale for 128 weights.
-_SCALE_BITS = 0.25
+# A 16-bit scale for 64 weights, or in some layers for 32.
+_SCALE_BITS = 0.35
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def nearest_bytes(rows: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
 def rounded_to_bytes(rows: Tensor, block_size: int) -> Tensor:
     """The values that the codes of `nearest_bytes` stand for."""
     codes, scales = nearest_bytes(rows, block_size)
-    return ((codes.unflatten(-1, (scales.shape[-1], -1)) - 128.0) * scales[..., None]).flatten(-2)
+    levels = torch.unflatten(codes.float(), -1, (scales.shape[-1], -1)).sub_(128)
+    return levels.mul_(scales[..., None]).flatten(-2)
 
 
 def fitted_nibbles(rows: Tensor, block_size: int, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -164,7 +165,7 @@ def _search(block: Tensor, peaks: Tensor, importance: Tensor) -> Tensor:
         torch.mm(importance, levels.square_(), out=energy)
     scales = products / energies.clamp_(min=1)
     gains = scales * products
-    best = scales.where(gains == gains.amax(0), torch.inf).amin(0)
+    best: Tensor = scales.where(gains == gains.amax(0), torch.inf).amin(0)
     return best * peaks
 
 
