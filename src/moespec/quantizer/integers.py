@@ -149,9 +149,10 @@ def _fit(rows: Tensor, feedback: _Feedback) -> tuple[Tensor, Tensor]:
     scales *= growth.clamp_(0.97, 1.03) * unit
     codes, scales = codes.T.contiguous(), scales.T.to(torch.bfloat16).contiguous()
 
-    # Feedback runs away where it counts on a column that is already at the last level.
+    # Feedback may move a row far, above all where it counts on a column that is already at the last level.
     if len(feedback.inputs) and (astray := rounded - 2 * kept + energy > _MOST_ERROR**2 * energy).any():
-        codes[astray], scales[astray] = fitted_nibbles(rows[astray], feedback.block_size)
+        weaker = feedback.inputs / 2 if feedback.importance.max() > 2 else None
+        codes[astray], scales[astray] = fitted_nibbles(rows[astray], feedback.block_size, weaker)
     return codes, scales
 
 
