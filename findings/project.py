@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -73,11 +73,8 @@ class Project:
     def explain(self, backend: str, report: Report) -> Run:
         run, known = Run(backend, report), [each for each in self.findings if each.concerns(backend)]
         failed = [result for result in report.cases if result.status not in ("passed", "outside")]
-        # Listing the cases is slow, so only the operators with failures are listed.
-        ops = tuple({result.op for result in failed})
-        listed = (
-            replace(report.selection, ops=ops, patterns=(), shard=None).cases(report.backend) if ops else []
-        )
+        ids, ops, chosen = [each.id for each in failed], {each.op for each in failed}, report.selection
+        listed = report.backend.suite(chosen.tier, chosen.seed, [*ops], chosen.suite_version, wanted_ids=ids)
         cases = {case.id: case for case in listed}
         for result in failed:
             found = next((each for each in known if each.explains(cases[result.id], result)), None)
