@@ -1,6 +1,6 @@
 """The memory that exporting takes, for random weights with Qwen3-30B-A3B's shapes in FP8 blocks.
 
-    python benchmarks/export/memory.py [--folder SCRATCH] LAYERS...
+    python benchmarks/export/memory.py [--folder SCRATCH] [--experts N] LAYERS...
 
 For each number of layers, it writes a checkpoint as that model is published, with a tensor for each expert.
 `moespec export --quantize int4` converts it, while its anonymous memory is sampled, and the result then
@@ -35,7 +35,6 @@ CONFIG = {
     "dtype": "bfloat16",
     "hidden_size": HIDDEN,
     "moe_intermediate_size": INNER,
-    "num_experts": EXPERTS,
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
     "head_dim": HEAD,
@@ -58,7 +57,7 @@ NEW_TOKENS = 8
 Tensors = dict[str, torch.Tensor]
 
 
-def shards(layers: int) -> Iterator[Tensors]:
+def shards(layers: int, experts: int) -> Iterator[Tensors]:
     """Drawing 30 billion numbers takes long, so each matrix is cut from one pool, at a place of its own."""
     torch.manual_seed(0)
     pool = torch.randn(1 << 24)
@@ -86,24 +85,26 @@ def shards(layers: int) -> Iterator[Tensors]:
             "post_attention_layernorm.weight": ones(HIDDEN),
             "self_attn.q_norm.weight": ones(HEAD),
             "self_attn.k_norm.weight": ones(HEAD),
-            "mlp.gate.weight": cut(floats, EXPERTS, HIDDEN) * WEIGHT_DEVIATION,
+            "mlp.gate.weight": cut(floats, experts, HIDDEN) * WEIGHT_DEVIATION,
             **fp8("self_attn.q_proj", HEADS * HEAD, HIDDEN),
             **fp8("self_attn.k_proj", KEY_HEADS * HEAD, HIDDEN),
             **fp8("self_attn.v_proj", KEY_HEADS * HEAD, HIDDEN),
             **fp8("self_attn.o_proj", HIDDEN, HEADS * HEAD),
         }
-        for expert in range(EXPERTS):
+        for expert in range(experts):
             tensors |= fp8(f"mlp.experts.{expert}.gate_proj", INNER, HIDDEN)
             tensors |= fp8(f"mlp.experts.{expert}.up_proj", INNER, HIDDEN)
             tensors |= fp8(f"mlp.experts.{expert}.down_proj", HIDDEN, INNER)
         yield {f"model.layers.{layer}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def write_checkpoint(folder: Path, layers: int) -> None:
+def write_checkpoint(folder: Path, layers: int, experts: int) -> None:
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
-    homes = {}
-    for number, tensors in enumerate(shards(layers), 1):
+    (folder / "config.json").write_text(
+        json.dumps(CONFIG | {"num_hidden_layers": layers, "num_experts": experts})
+    )
+    homes: dict[str, str] = {}
+    for number, tensors in enumerate(shards(layers, experts), 1):
         save_file(tensors, folder / (name := f"model-{number:05}-of-{layers + 2:05}.safetensors"))
         homes |= dict.fromkeys(tensors, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
@@ -163,11 +164,12 @@ def main() -> None:
     )
     parser.add_argument("layers", nargs="+", type=int, metavar="LAYERS")
     parser.add_argument("--folder", type=Path, help="on a disk, not in memory; by default the temporary one")
+    parser.add_argument("--experts", type=int, default=EXPERTS, help="8 or more; fewer make a run shorter")
     arguments = parser.parse_args()
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
             checkpoint, out = Path(scratch, "checkpoint"), Path(scratch, "export")
-            write_checkpoint(checkpoint, layers)
+            write_checkpoint(checkpoint, layers, arguments.experts)
             stages, before = watch_export(checkpoint, out), 0.0
             print(f"\n{layers} layers: {gigabytes(checkpoint):.1f} GB became {gigabytes(out):.1f} GB\n")
             print("| Stage | Peak anonymous memory, GB | CPU seconds |\n|---|---|---|")

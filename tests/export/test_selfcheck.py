@@ -14,14 +14,17 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-from moespec.exporter import likeness, selfcheck, stock  # noqa: E402
+import onnx_ir as ir  # noqa: E402
+
+from moespec.exporter import likeness, selfcheck, stock, turned  # noqa: E402
+from moespec.exporter.builder import Builder  # noqa: E402
 from moespec.exporter.codes import Encoded  # noqa: E402
 from moespec.exporter.matrices import Coding, InMemory  # noqa: E402
 from moespec.exporter.parameters import Weighted  # noqa: E402
 from moespec.exporter.ties import Margins  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
 from moespec.exporter.weights import DataFile  # noqa: E402
-from moespec.quantizer.integers import integer_codes  # noqa: E402
+from moespec.quantizer.integers import fitted_nibbles  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +101,22 @@ def test_the_settings_for_a_large_model_give_the_same_result(exported, sample, m
     assert selfcheck.check(exported, read_manifest(exported), sample).error == pytest.approx(usual, abs=1e-6)
 
 
+def test_no_layers_weights_are_widened_before_its_input_is_ready():
+    """Otherwise the memory of the check grows with the number of layers."""
+    x = ir.val("x", ir.DataType.FLOAT, ir.Shape([2, 32]))
+    graph = ir.Graph([x], [], nodes=[], opset_imports={"": 21})
+    op = Builder(graph, prefix="test")
+    codes, scales = (op.constant(each) for each in (np.ones((32, 4), np.int8), np.ones(4, np.float32)))
+    graph.outputs.append(op("Identity", turned.product(op, x, codes, scales)))
+    selfcheck._leave_activations_unrounded(ir.Model(graph, ir_version=10))
+    [widening] = [node for node in graph if node.op_type == "DequantizeLinear"]
+
+    def reads_x(node):
+        return x in node.inputs or any(map(reads_x, node.predecessors()))
+
+    assert reads_x(widening)
+
+
 def rounded(values, bits):
     step = values.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
     return (values / step).round() * step
@@ -128,7 +147,7 @@ def test_four_bits_of_rows_with_outliers_pass():
     values = torch.randn(256, 1000, generator=torch.Generator().manual_seed(0))
     values[:, ::64] *= 8
     attrs = {"bits": 4, "block_size": 0}
-    codes, scales = integer_codes(values, **attrs, is_first=True, inputs=None)
+    codes, scales = fitted_nibbles(values, 0)
     written = Encoded(values.shape, Coding(attrs, scales.dtype), InMemory(codes), InMemory(scales)).read()
     assert (written - values).norm() > values.norm() / 4
     assert likeness._is_rounding_of(written, values, 4)

@@ -171,7 +171,10 @@ def _leave_activations_unrounded(model: ir.Model) -> None:
         elif node.op_type == "MatMulIntegerToFloat":
             (rounding,), (rescaling,) = node.predecessors(), node.successors()
             (scaling,), (_, codes, _, scales, _) = rounding.predecessors(), node.inputs
-            product = op("MatMul", scaling.inputs[0], op("DequantizeLinear", codes, scales, axis=1))
+            x = scaling.inputs[0]
+            # The scales wait for x, or onnxruntime would widen every layer's weights before it uses any.
+            flat = op("Concat", op("Shape", x, end=0), op.integers(-1), axis=0)
+            product = op("MatMul", x, op("DequantizeLinear", codes, op("Reshape", scales, flat), axis=1))
             rescaling.outputs[0].replace_all_uses_with(product)
     model.graph.sort()
     RemoveUnusedNodesPass()(model)

@@ -29,8 +29,8 @@ def stock_session(path: Path, optimise: bool) -> Iterator[onnxruntime.InferenceS
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     is_large = data.stat().st_size > _MOST_FOLDED_BYTES
-    if is_large or not optimise:
-        # The file's order. In the default one, every layer's weights may be widened before any is used.
+    if is_large:
+        # What is not folded, such as widened scales, is then computed layer by layer.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # Packing is what makes MatMulNBits round its activations. A float product gains nothing but speed.
     if not 0 < _packed_bytes(graph) <= _MOST_PACKED_BYTES:

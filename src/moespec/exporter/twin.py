@@ -90,7 +90,10 @@ class _LinearInRuns(TorchFunctionMode):
             x, weight, bias = args
             with _disable_current_modes():
                 if (matrix := self._lookup(weight)) is not None:
-                    product = torch.cat([func(x, rows.float()) for rows in matrix.runs()], dim=-1)
+                    # Small results kept among the runs would stop malloc from using their memory again.
+                    product, done = x.new_empty(*x.shape[:-1], len(matrix)), 0
+                    for rows in matrix.runs():
+                        product[..., done : (done := done + len(rows))] = func(x, rows.float())
                     return product if bias is None else product + bias
         return func(*args, **(kwargs or {}))
 
