@@ -17,8 +17,8 @@ from typing import Any
 import onnx_ir as ir
 
 from moespec.generation.settings import Settings
-from moespec.runtime import library_path
 from moespec.runtime.folder import LOGITS_TO_KEEP, PAST_PREFIX, Manifest, present_name
+from moespec.runtime.library import library_name, library_path
 from .builder import Builder, fixed_size, inputs_by_name, rerouted
 from .cache import grows
 from .guards import refuse
@@ -154,10 +154,6 @@ def _offer(graph: ir.Graph, name: str, present: ir.Value, sizes: list[int | None
     graph.inputs.append(past)
     graph.outputs.append(present)
     return past
-
-
-def library_name() -> str:
-    return f"libmoespec{Path(library_path()).suffix}"
 
 
 def write_files(

@@ -21,6 +21,7 @@ from moespec.runtime.folder import (
     write_manifest,
 )
 from moespec.runtime.integrity import digest
+from moespec.runtime.library import library_name
 from moespec.spec.weight_formats import weight_format
 from . import fusions, loading, saving, selfcheck
 from . import genai as genai_files
@@ -126,7 +127,7 @@ def export(
     if source and folder.is_dir() and Path(source).is_dir() and folder.samefile(source):
         raise ExportError(f"{folder} is the checkpoint itself; export to another folder")
 
-    library = genai_files.library_name() if genai else None
+    library = library_name() if genai else None
     notes: list[str] = []
 
     with staged(folder, overwrite) as stage, torch.no_grad(), lack_of_memory_explained():
