@@ -153,8 +153,9 @@ def test_help_waits_for_no_heavy_package():
     assert not modules & {"jinja2", "jsonschema", "ml_dtypes", "numpy", "onnx", "onnxruntime", "torch"}
 
 
-def test_only_export_imports_torch():
-    modules = imported_by("import moespec; [getattr(moespec, n) for n in moespec.__all__ if n != 'export']")
+def test_only_export_and_the_quantiser_import_torch():
+    names = "set(moespec.__all__) - {'export', 'quantize_experts'}"
+    modules = imported_by(f"import moespec; [getattr(moespec, name) for name in {names}]")
     assert "onnxruntime" in modules
     assert "torch" not in modules
 
@@ -162,11 +163,13 @@ def test_only_export_imports_torch():
 def test_without_its_extra_export_refuses_only_when_called():
     program = """
 import sys, pydoc, pytest
-sys.modules["onnxscript"] = None
+sys.modules["torch"] = None
 from moespec import *
 assert "make_model" in pydoc.plain(pydoc.render_doc("moespec"))
 with pytest.raises(MoespecError, match="exporting needs"):
     export("model", "out")
+with pytest.raises(MoespecError, match="needs torch"):
+    quantize_experts()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 
