@@ -5,7 +5,7 @@
 For each number of layers, it writes a checkpoint as that model is published, with a tensor for each expert.
 `moespec export --quantize int4` converts it, while its anonymous memory is sampled, and the result then
 generates. The real model has 48 layers, which take 48 GB of disk here. It needs Linux, and
-moespec[export,generate].
+the extras export and generate.
 """
 
 import argparse
