@@ -32,6 +32,7 @@ class TritonBackend(TorchDeviceBackend):
             repair_triton_interpreter()
             self.simulated = True
             return
+        require("torch", "cuda")
         try:
             super().__init__(extra="cuda")
         except Unavailable as error:
