@@ -13,10 +13,9 @@ from moespec.errors import MoespecError
 from moespec.spec.call import UNKNOWN, TensorInfo
 from moespec.spec.onnx.files import data_extent
 from moespec.spec.onnx.model import dtype_name, node_attrs
-from moespec.spec.tensors import Array
+from moespec.spec.tensors import FLOAT_TYPES, Array
 
 DOMAIN = "com.microsoft"
-FLOATS = ("float32", "float16", "bfloat16")
 
 # The inputs in their order, under our operators' names where they have one.
 _INPUTS = {
@@ -24,7 +23,7 @@ _INPUTS = {
     "QMoE": "x logits w1 s1 b1 w2 s2 b2 w3 s3 b3 z1 z2 z3 router_weights t1 t2",
 }
 _PER_CALL = ("x", "logits", "router_weights")
-_STORED = (*FLOATS, "uint8", "float8_e4m3fn", "float8_e8m0fnu")
+_STORED = (*FLOAT_TYPES, "uint8", "float8_e4m3fn", "float8_e8m0fnu")
 # Every attribute that we know, with its default.
 _DEFAULTS: dict[str, int | float | str] = {
     "k": 1,
@@ -112,7 +111,7 @@ class Contrib:
     def dtype(self) -> str:
         """Of x. FP4 weights without biases do not tell it, and serve any."""
         typed = (self.info(name).dtype for name in ("w1", "b1", "b2", "s1") if name in self.weights)
-        return next((each for each in (self.x.dtype, *typed) if each and each in FLOATS), "float32")
+        return next((each for each in (self.x.dtype, *typed) if each and each in FLOAT_TYPES), "float32")
 
     def info(self, formal: str) -> TensorInfo:
         return TensorInfo(dtype_name(self.weights[formal].data_type), self.shape(formal))

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from moespec.checkpoint_formats import INTEGER_BLOCKS
 from moespec.spec.call import TensorInfo
 from moespec.spec.onnx.bodies.builder import Builder, Value
 from .contrib import Contrib, Unconvertible
 
-_BLOCK_SIZES = (256, 128, 64, 32)
 _INT8_ACCURACY_LEVEL = 4
 _PACKED_FOR_CUDA = "its weights are packed for CUDA; build the model for the CPU"
 
@@ -79,7 +79,7 @@ def _integers(g: Builder, old: Contrib, new: Weights, gated: bool) -> None:
     counts = {n: _blocks_in_a_row(old, n, width) for n, width in widths.items()}
     block = _common_block(stated, list(widths.values())) if max(counts.values()) > 1 else 0
     new.attrs["block_size"] = block
-    in_whole_blocks = stated in _BLOCK_SIZES and all(
+    in_whole_blocks = stated in INTEGER_BLOCKS and all(
         len(old.shape(f"s{n}")) == 3 and width % stated == 0 for n, width in widths.items()
     )
     if in_whole_blocks and may_use_int8(old):
@@ -109,7 +109,7 @@ def _blocks_in_a_row(old: Contrib, n: str, width: int) -> int:
 
 def _common_block(stated: int, widths: list[int]) -> int:
     """QMoE's last block may be short, and ours is not. Smaller blocks can repeat its scales."""
-    for block in _BLOCK_SIZES:
+    for block in reversed(INTEGER_BLOCKS):
         if all(size % block == 0 for size in (stated, *widths)):
             return block
     raise Unconvertible(
