@@ -13,6 +13,7 @@ from moespec.errors import ConstraintError
 from .call import Call, Dim, call_with_arrays
 from .evaluation import evaluate
 from .expressions import Expression, function_name, parse
+from .placement import holders
 from .registry import OPSET_VERSION, operator
 from .schema import Constraint, Operator
 from .tensors import Attrs
@@ -87,11 +88,14 @@ def _violations(op: Operator, inputs: Inputs, attrs: Attrs | None) -> Iterator[C
                 else ConstraintError(error.constraint, f"{error.detail} (rank {rank})")
             )
     if valid and not isinstance(inputs, Mapping):
-        group = next((each for each in op.constraints if each.check == "ranks"), None)
-        if group and (offence := _disagreement(calls, group, world_size(op.name, attrs))):
-            yield ConstraintError(group.id, f"{group.text}; {offence}")
-        elif not group and len(calls) != 1:
+        groups = [each for each in op.constraints if each.check == "ranks"]
+        if not groups and len(calls) != 1:
             yield ConstraintError(names.id, f"{op.name} runs on one rank; got the inputs of {len(calls)}")
+        for group in groups:
+            check = _misplacement if group.of else _disagreement
+            if offence := check(calls, group, world_size(op.name, attrs)):
+                yield ConstraintError(group.id, f"{group.text}; {offence}")
+                return
 
 
 def _offence(call: Call, constraint: Constraint) -> str | None:
@@ -199,4 +203,18 @@ def _disagreement(calls: list[Call], group: Constraint, count: int) -> str | Non
         for name, fact in facts(call).items():
             if fact != first[name]:
                 return f"{name} is {first[name]} on rank 0 and {fact} on rank {rank}"
+    return None
+
+
+def _misplacement(calls: list[Call], group: Constraint, count: int) -> str | None:
+    holder = holders(int(calls[0].value("E") or 0), count, calls[0].data(group.of))
+    shares = np.bincount(holder, minlength=count)
+    for rank, call in enumerate(calls):
+        own = call.data(group.of)
+        if own is not None and (own != holder).any():
+            at = np.argmax(own != holder)
+            return f"{group.of}[{at}] is {holder[at]} on rank 0 and {own[at]} on rank {rank}"
+    for rank, call in enumerate(calls):
+        if call.value("L") != shares[rank]:
+            return f"rank {rank} is given {shares[rank]} experts, and has L = {call.value('L')}"
     return None

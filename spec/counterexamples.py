@@ -60,7 +60,7 @@ def counterexamples(op: str, dtype: str | None = None, opset: int = OPSET_VERSIO
     found: list[Counterexample] = []
     for constraint in schema.constraints:
         if constraint.check == "ranks":
-            found += _disagreeing_ranks(schema, constraint, dtype)
+            found += (_misplaced_experts if constraint.of else _disagreeing_ranks)(schema, constraint, dtype)
             continue
         for label, inputs, attrs in _candidates(schema, constraint, dtype):
             if [error.constraint for error in violations(op, inputs, attrs, opset)] == [constraint.id]:
@@ -138,3 +138,15 @@ def _disagreeing_ranks(op: Operator, constraint: Constraint, dtype: str | None) 
     inputs, attrs = example(op.name, dtype, op.since_version, attrs=group)
     odd, _ = example(op.name, dtype, op.since_version, **constraint.counterexample)
     yield Counterexample(constraint.id, "sizes", [inputs] * (world_size(op.name, attrs) - 1) + [odd], attrs)
+
+
+def _misplaced_experts(op: Operator, constraint: Constraint, dtype: str | None) -> Iterator[Counterexample]:
+    attrs = {**constraint.counterexample["attrs"], "num_experts": 3}
+    one, two = (example(op.name, dtype, op.since_version, attrs=attrs, sizes={"L": L})[0] for L in (1, 2))
+
+    def placed(inputs: Tensors, *ranks: int) -> Tensors:
+        return inputs | {constraint.of: np.array(ranks, np.int32)}
+
+    yield Counterexample(constraint.id, "range", [one, two], attrs)
+    yield Counterexample(constraint.id, "share", [placed(two, 1, 0, 1), placed(one, 1, 0, 1)], attrs)
+    yield Counterexample(constraint.id, "differs", [placed(two, 0, 1, 0), placed(one, 0, 0, 1)], attrs)

@@ -93,10 +93,10 @@ class Attribute:
 class Constraint:
     """A numbered rule. ``id`` is its full label, such as ``Experts.C4``.
 
-    ``of`` names the attribute, type or input that a structural check is about. ``expression`` is the
-    condition of a static or data check, and the number of ranks for a check of ranks.
-    ``counterexample`` changes the operator's example so that it breaks the rule. For a structural check it
-    only brings in the input that the rule is about.
+    ``of`` names the attribute, type or input that a structural check is about, or the input by which ranks
+    divide the experts. ``expression`` is the condition of a static or data check, and the number of ranks for
+    a check that they agree. ``counterexample`` changes the operator's example so that it breaks the rule. For
+    a structural check it only brings in the input that the rule is about.
     """
 
     id: str

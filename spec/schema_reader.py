@@ -79,7 +79,8 @@ def _wording(entry: Mapping[str, Any], inputs: Mapping[str, Tensor], attrs: Mapp
             cases = [f"{layout} if {layout.when}, else " for layout in conditional]
             return f"{entry['of']} has shape {''.join(cases)}{last_layout}"
         case "ranks":
-            free = f", apart from {' and '.join(entry['may_differ'])}" if entry["may_differ"] else ""
+            listed = " and ".join(", ".join(entry["may_differ"]).rsplit(", ", 1))
+            free = f", apart from {listed}" if listed else ""
             return f"{entry['count']} ranks call together, with the same attributes, dtypes and shapes{free}"
         case _:
             return "every required input is given, and every input and attribute is one of the operator's"

@@ -11,13 +11,20 @@ from .unspecified import TokenSums, overflows
 
 
 def experts(**call: Any) -> Tensors:
+    sums = TokenSums(*call["x"].shape, dtype=call["x"].dtype)
+    add_float_experts(sums, **call)
+    return {"out": sums.result()}
+
+
+def add_float_experts(sums: TokenSums, **call: Any) -> None:
     def matrix(layer: int, expert: int) -> Array:
         return np.asarray(call[f"w{layer}"][expert], np.float64)
 
-    return {"out": expert_layer(matrix, lambda layer, expert, rows: rows, call["w1"].dtype, **call)}
+    add_experts(sums, matrix, lambda layer, expert, rows: rows, call["w1"].dtype, **call)
 
 
-def expert_layer(
+def add_experts(
+    sums: TokenSums,
     matrix: Callable[[int, int], Array],
     operand: Callable[[int, int, Array], Array],
     stored_type: np.dtype[Any],
@@ -34,13 +41,12 @@ def expert_layer(
     expert_start: int,
     norm_epsilon: float,
     **attrs: Any,
-) -> Array:
-    """The layer, for any way of storing weights and of quantising activations.
+) -> None:
+    """Add the local slots' terms, for any way of storing weights and of quantising activations.
 
     For the first or second product of a local expert, ``matrix`` gives the weights, and ``operand`` what
     the rows have become when they meet them.
     """
-    sums = TokenSums(len(x), x.shape[1], x.dtype)
     local_ids = np.where(ids < 0, -1, ids - expert_start if expert_map is None else expert_map[ids])
     for expert in np.unique(local_ids[(local_ids >= 0) & (local_ids < len(w1))]):
         token, slot = np.nonzero(local_ids == expert)
@@ -61,13 +67,12 @@ def expert_layer(
         term = normed if weight_on_input else weight * normed
 
         unspecified = overflows(stored_type, row, given, product1, z, activated, h, product2, y, normed, term)
-        unspecified |= overflows(x.dtype, weight)
+        unspecified |= overflows(sums.dtype, weight)
         if gamma is not None:
             unspecified |= overflows("float32", np.sum(y * y, 1, keepdims=True))
         # A token may name this expert in several slots.
         for each in np.unique(slot):
             sums.add(token[slot == each], term[slot == each], unspecified[slot == each])
-    return sums.result()
 
 
 def apply_gate(

@@ -5,10 +5,17 @@ from typing import Any
 from moespec.spec.activation_schemes import SCHEMES, calibrated_scale
 from moespec.spec.tensors import Array, Tensors
 from moespec.spec.weight_formats import QuantizedMatrices
-from .experts import expert_layer
+from .experts import add_experts
+from .unspecified import TokenSums
 
 
 def quantized_experts(**call: Any) -> Tensors:
+    sums = TokenSums(*call["x"].shape, dtype=call["x"].dtype)
+    add_quantized_experts(sums, **call)
+    return {"out": sums.result()}
+
+
+def add_quantized_experts(sums: TokenSums, **call: Any) -> None:
     """`activation_bits` is a permission, which the golden does not use."""
     scheme = SCHEMES.get(call["activation_scheme"])
 
@@ -18,4 +25,4 @@ def quantized_experts(**call: Any) -> Tensors:
     def operand(layer: int, expert: int, rows: Array) -> Array:
         return scheme.coarsened(rows, calibrated_scale(call.get(f"a{layer}"), expert)) if scheme else rows
 
-    return {"out": expert_layer(matrix, operand, call["x"].dtype, **call)}
+    add_experts(sums, matrix, operand, np.dtype(sums.dtype), **call)

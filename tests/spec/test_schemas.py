@@ -62,7 +62,10 @@ def test_every_part_of_the_signature_has_one_constraint(op):
     assert subjects("dtype") == sorted({tensor.type for tensor in op.inputs.values()})
     assert len(subjects("ranks")) == op.is_distributed == bool(op.groups)
     counts = {
-        name for each in op.constraints if each.check == "ranks" for name in str(each.expression).split(" * ")
+        name
+        for each in op.constraints
+        if each.check == "ranks" and not each.of
+        for name in str(each.expression).split(" * ")
     }
     assert counts == set(op.groups.values())
     assert sorted(each.id for each in op.constraints) == sorted(
