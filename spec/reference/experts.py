@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from moespec.spec.tensors import Array, Tensors
 from .functions import activate, sigmoid, soft_cap
@@ -27,7 +28,7 @@ def add_experts(
     sums: TokenSums,
     matrix: Callable[[int, int], Array],
     operand: Callable[[int, int, Array], Array],
-    stored_type: np.dtype[Any],
+    stored_type: npt.DTypeLike,
     *,
     x: Array,
     ids: Array,

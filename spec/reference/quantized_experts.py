@@ -25,4 +25,4 @@ def add_quantized_experts(sums: TokenSums, **call: Any) -> None:
     def operand(layer: int, expert: int, rows: Array) -> Array:
         return scheme.coarsened(rows, calibrated_scale(call.get(f"a{layer}"), expert)) if scheme else rows
 
-    add_experts(sums, matrix, operand, np.dtype(sums.dtype), **call)
+    add_experts(sums, matrix, operand, sums.dtype, **call)

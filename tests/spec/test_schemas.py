@@ -60,7 +60,7 @@ def test_every_part_of_the_signature_has_one_constraint(op):
     assert subjects("attribute") == sorted(op.attributes)
     assert subjects("shape") == sorted(op.inputs)
     assert subjects("dtype") == sorted({tensor.type for tensor in op.inputs.values()})
-    assert len(subjects("ranks")) == op.is_distributed == bool(op.groups)
+    assert subjects("ranks").count("") == op.is_distributed == bool(op.groups)
     counts = {
         name
         for each in op.constraints
