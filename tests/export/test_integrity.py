@@ -27,8 +27,8 @@ def test_the_manifest_has_the_digest_of_every_file(exported, command):
 
 
 def test_the_weights_are_spot_checked_once(exported, monkeypatch):
-    checked, spot_sha256 = [], integrity._spot_sha256
-    monkeypatch.setattr(integrity, "_spot_sha256", lambda path: checked.append(path) or spot_sha256(path))
+    checked, spot_sha256 = [], integrity.spot_sha256
+    monkeypatch.setattr(integrity, "spot_sha256", lambda path: checked.append(path) or spot_sha256(path))
     TextModel(exported).decoder()
     assert checked == [exported / "model.onnx.data"]
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import onnxruntime
+from onnx import ModelProto
 
 from moespec.errors import MoespecError
 from moespec.runtime.folder import MODEL_FILE, read_manifest
 from moespec.runtime.sessions import session_of_checked
-from moespec.runtime.sources import checked_source
+from moespec.runtime.sources import checked_source, rewritten_source
+from moespec.spec.onnx.files import load_model
 from .decoder import Decoder
 from .prompting import Vocabulary
 from .sampling import Sampler
@@ -53,7 +55,7 @@ class TextModel:
         self._folder = Path(folder)
         self._threads, self._kernels = threads, kernels
         self.manifest = read_manifest(self._folder)
-        self._source = checked_source(self._folder / MODEL_FILE)
+        checked_source(self._folder / MODEL_FILE)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -65,13 +67,16 @@ class TextModel:
 
     @cached_property
     def session(self) -> onnxruntime.InferenceSession:
+        return self._new_session()
+
+    def _new_session(self) -> onnxruntime.InferenceSession:
         path = self._folder / MODEL_FILE
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # every error is also raised
         options.intra_op_num_threads = self._threads or 0
         try:
             if self._kernels:
-                return session_of_checked(self._source, options)
+                return session_of_checked(rewritten_source(self._graph(), path, options), options)
             return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except MoespecError:
             raise
@@ -80,6 +85,10 @@ class TextModel:
             if (tried := self.manifest.versions.get("onnxruntime")) != onnxruntime.__version__:
                 message += f" (this is onnxruntime {onnxruntime.__version__}, and the export ran on {tried})"
             raise MoespecError(message) from None
+
+    def _graph(self) -> ModelProto:
+        """What our kernels run, without its external data."""
+        return load_model(self._folder / MODEL_FILE)
 
     def decoder(self, batch: int = 1) -> Decoder:
         """A fresh cache for `batch` sequences."""

@@ -20,7 +20,7 @@ def digest(path: Path, advance: Advance = lambda _: None) -> Digest:
         while block := file.read(_READ_BYTES):
             whole.update(block)
             advance(len(block))
-    return Digest(path.stat().st_size, whole.hexdigest(), _spot_sha256(path))
+    return Digest(path.stat().st_size, whole.hexdigest(), spot_sha256(path))
 
 
 def differences(folder: Path, manifest: Manifest, advance: Advance) -> Iterator[str]:
@@ -50,11 +50,11 @@ def _fault(path: Path, expected: Digest | None, advance: Advance | None) -> str 
         return None
     if (size := path.stat().st_size) != expected.size:
         return f"has {size:,} bytes, and was exported with {expected.size:,}"
-    same = digest(path, advance) == expected if advance else _spot_sha256(path) == expected.spot_sha256
+    same = digest(path, advance) == expected if advance else spot_sha256(path) == expected.spot_sha256
     return None if same else "is damaged or was edited: its digest differs from the manifest's"
 
 
-def _spot_sha256(path: Path) -> str:
+def spot_sha256(path: Path) -> str:
     last, spots = max(path.stat().st_size - _SPOT_BYTES, 0), hashlib.sha256()
     with path.open("rb", buffering=0) as file:
         for index in range(_SPOTS):

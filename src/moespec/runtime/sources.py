@@ -7,8 +7,10 @@ from typing import TypeAlias
 
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto
+from onnxruntime import SessionOptions
 
 from moespec.errors import ConstraintError, MoespecError
+from moespec.spec.onnx.files import data_extent, external_tensors, relocate
 from moespec.spec.onnx.graphs import Scope, nodes
 from moespec.spec.onnx.model import declared_types, imported_opsets, node_attrs, node_inputs
 from moespec.spec.opsets import lowest_opset
@@ -17,6 +19,7 @@ from .integrity import spot_check
 
 Source: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
 
+_DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 _MAX_MODEL_BYTES = 2**31 - 1
 _TOO_LARGE = "an ONNX model holds less than 2 GiB, with any further weights as external data beside its file"
 
@@ -42,6 +45,18 @@ def checked_source(source: Source) -> str | bytes:
         raise MoespecError(f"{path} is too large: {_TOO_LARGE}")
     _check_serialized(path.read_bytes())
     return str(path)
+
+
+def rewritten_source(model: ModelProto, path: Path, options: SessionOptions) -> bytes:
+    """For a graph that was read from `path` and changed. `options` learns where its weights lie."""
+    extents = [(tensor, *data_extent(path, tensor)) for tensor in external_tensors(model)]
+    if extents:
+        # Given bytes, onnxruntime follows no link out of the folder, and a download cache is all links.
+        folder = os.path.commonpath([file.parent for _, file, _, _ in extents])
+        options.add_session_config_entry(_DATA_FOLDER_ENTRY, folder)
+        for tensor, file, offset, length in extents:
+            relocate(tensor, str(file.relative_to(folder)), offset, length)
+    return model.SerializeToString()
 
 
 def _check_serialized(data: bytes) -> None:
