@@ -13,7 +13,7 @@ import onnxruntime
 import moespec
 from moespec.generation import Decoder, TextModel
 
-# Between them: fused attention with sinks, a Scan, and each quantised operator.
+# Between them: fused attention with sinks, a recurrent layer, and each quantised operator.
 SAMPLES = {"float32": ("gpt_oss", None, 1e-4), "int4": ("granitemoehybrid", "int4", 0.05)}
 IDS = np.arange(1, 25).reshape(2, 12)
 MASK = np.arange(12) >= np.array([[0], [3]])

@@ -55,7 +55,7 @@ Versions: {versions}.
 ## Exported
 
 "Standard" means that a probe found something other than TopKRouter or GroupQueryAttention, so the model's own
-code was kept in standard operators. A Scan is a linear-attention or state-space layer.
+code was kept in standard operators. A "recurrent" layer is a linear-attention or state-space layer.
 
 | Family | Router | Attention | Prefill | Padded batch | Cached decode | genai |
 |---|---|---|---|---|---|---|
@@ -97,9 +97,8 @@ def try_family(family: str, model_class: Any) -> dict[str, Any]:
         graph = onnx.load(path, load_external_data=False).graph
     is_fused = any(node.op_type == "GroupQueryAttention" for node in nodes(graph))
     # Fused attention has a Scan of its own, over the rows of a batch, inside an If.
-    attention = ["fused" if is_fused else "standard"] + ["Scan"] * any(
-        n.op_type == "Scan" for n in graph.node
-    )
+    is_recurrent = any(node.op_type in ("LinearAttention", "Scan") for node in graph.node)
+    attention = ["fused" if is_fused else "standard"] + ["recurrent"] * is_recurrent
     return {
         "router": {report.expert_layers: "TopKRouter", 0: "standard"}.get(report.routers, "both"),
         "attention": ", ".join(attention),

@@ -39,7 +39,13 @@ GROUPED = {"score": b"sigmoid", "num_groups": 4, "top_groups": 2, "group_score":
         # A router that is not top-k, and rotary frequencies that depend on the length.
         ("phimoe", {"num_hidden_layers": 1, "rope_parameters": LONGROPE}, None, {}, set()),
         # Ungated experts between state-space layers.
-        ("nemotron_h", {}, {"score": b"sigmoid"}, {"gating": b"none", "activation": b"relu2"}, {"Scan"}),
+        (
+            "nemotron_h",
+            {},
+            {"score": b"sigmoid"},
+            {"gating": b"none", "activation": b"relu2"},
+            {"LinearAttention"},
+        ),
         # A norm after each expert, and an epsilon in the router.
         (
             "ergo",

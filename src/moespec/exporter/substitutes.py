@@ -57,8 +57,8 @@ class Substitutes:
                 module.forward = partial(self._rms_norm, module, module.forward)
 
         functions: dict[str, Callable[..., Any]] = {
-            name: partial(self._when_tracing, substitute)
-            for name, substitute in (recurrence.SUBSTITUTES | indexer.SUBSTITUTES).items()
+            name: partial(self._when_tracing, name, substitute)
+            for name, substitute in (recurrence.substitutes(self._fuse) | indexer.SUBSTITUTES).items()
         }
         if self._fuse:
             functions |= {"eager_attention_forward": self._attention, "apply_rotary_pos_emb": self._rotary}
@@ -70,9 +70,9 @@ class Substitutes:
             yield
 
     def _when_tracing(
-        self, substitute: Callable[..., Any], own: Callable[..., Any], *args: Any, **kw: Any
+        self, name: str, substitute: Callable[..., Any], own: Callable[..., Any], /, *args: Any, **kw: Any
     ) -> Any:
-        return (own if self.rehearsing else substitute)(*args, **kw)
+        return recurrence.rehearse(name, own, *args, **kw) if self.rehearsing else substitute(*args, **kw)
 
     def _experts(
         self, name: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
