@@ -29,7 +29,7 @@ def as_ctypes(declared):
         return C_TYPES[declared]
     if declared.startswith("enum "):
         return ctypes.c_int
-    assert re.fullmatch(r".*\*|ggml_backend\w*_t", declared)
+    assert re.fullmatch(r".*\*|ggml_(backend\w*_t|gallocr_t|log_callback)", declared)
     return ctypes.c_void_p
 
 

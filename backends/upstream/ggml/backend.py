@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from moespec.conformance import Attrs, Backend, Tensors, all_dtypes
 from .graph import THREADS, Cpu, Graph
-from .library import INSTRUCTION_SETS, library_path, load
+from .library import library_path, load
 from .operators import experts, ragged_product
 
 _LAYER_LIMITS = (
@@ -60,11 +60,10 @@ class GgmlBackend(Backend):
 
     def describe(self) -> Mapping[str, str]:
         ggml = self._cpu.ggml
-        built_for = [name for name in INSTRUCTION_SETS if getattr(ggml, f"cpu_has_{name}")()]
         return {
             "device": ggml.backend_dev_description(self._cpu.device).decode(errors="replace").strip(),
             "ggml": ggml.version().decode(errors="replace"),
             "commit": ggml.commit().decode(errors="replace"),
-            "instructions": " ".join(built_for) or "none of those that the adapter knows",
+            "instructions": " ".join(self._cpu.instruction_sets()) or "none of those that the adapter knows",
             "threads": str(THREADS),
         }

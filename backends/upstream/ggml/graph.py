@@ -1,6 +1,7 @@
-"""One ggml graph: its tensors, their memory, and its one run on the CPU backend."""
+"""One ggml graph: its tensors, their memory, and its runs on the CPU backend."""
 
 import ctypes
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import count, takewhile
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import numpy as np
 
 from moespec.conformance import Array
 from .blocks import Stored, plain
-from .library import TYPES, InitParams
+from .library import INSTRUCTION_SETS, TYPES, InitParams
 
 Tensor = NewType("Tensor", int)
 # Fixed, so that every machine splits the work alike.
@@ -18,14 +19,18 @@ THREADS = 2
 
 
 class Cpu:
-    def __init__(self, ggml: SimpleNamespace) -> None:
+    def __init__(self, ggml: SimpleNamespace, threads: int = THREADS) -> None:
         self.ggml = ggml
         self.backend = ggml.backend_cpu_init()
-        ggml.backend_cpu_set_n_threads(self.backend, THREADS)
+        ggml.backend_cpu_set_n_threads(self.backend, threads)
         self.device = ggml.backend_get_device(self.backend)
         self.plain_memory = ggml.backend_cpu_buffer_type()
         kinds = {ggml.backend_buft_name(kind): kind for kind in self._extra_memories()}
         self.repacking_memory = kinds.get(b"CPU_REPACK")
+
+    def instruction_sets(self) -> list[str]:
+        """Those for which the library was built."""
+        return [name for name in INSTRUCTION_SETS if getattr(self.ggml, f"cpu_has_{name}")()]
 
     def _extra_memories(self) -> list[int]:
         name = b"ggml_backend_dev_get_extra_bufts"
@@ -51,6 +56,12 @@ class Graph(ExitStack):
     def input(self, array: Array) -> Tensor:
         return self._input(self._context, plain(array))
 
+    def parameter(self, *shape: int) -> Tensor:
+        """A float32 input of `function`."""
+        tensor = self._new_tensor(self._context, "f32", shape)
+        self._ggml.set_input(tensor)
+        return tensor
+
     def matrices(self, stored: Stored) -> Tensor:
         """As llama.cpp does when it loads a model, let the backend repack those that it has kernels for."""
         repacking = self._cpu.repacking_memory
@@ -59,16 +70,43 @@ class Graph(ExitStack):
         self._allocate(context, memory)
         return tensor
 
+    def upload(self) -> None:
+        """Copies the arrays into the tensors that have memory by now. Other graphs may then use them."""
+        while self._inputs:
+            self._copy(self._ggml.backend_tensor_set, *self._inputs.pop())
+
     def compute(self, result: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        ggml, out = self._ggml, np.empty(shape, dtype)
-        graph = ggml.new_graph_custom(self._context, self._size, False)
-        ggml.build_forward_expand(graph, result)
+        graph = self._ending_in(result)
         self._allocate(self._context, self._cpu.plain_memory)
-        for tensor, data in self._inputs:
-            self._copy(ggml.backend_tensor_set, tensor, data)
-        if status := ggml.backend_graph_compute(self._cpu.backend, graph):
+        self.upload()
+        return self._run(graph, result, np.empty(shape, dtype))
+
+    def function(
+        self, parameters: Sequence[Tensor], result: Tensor, shape: tuple[int, ...]
+    ) -> Callable[..., Array]:
+        """For running many times. As in llama.cpp, tensors reuse the memory of those that are done with."""
+        graph = self._ending_in(result)
+        allocator = self._ggml.gallocr_new(self._cpu.plain_memory)
+        self.callback(self._ggml.gallocr_free, allocator)
+        if not self._ggml.gallocr_alloc_graph(allocator, graph):
+            raise MemoryError("ggml cannot allocate the graph")
+
+        def call(*arrays: Array) -> Array:
+            for tensor, array in zip(parameters, arrays, strict=True):
+                self._copy(self._ggml.backend_tensor_set, tensor, np.ascontiguousarray(array))
+            return self._run(graph, result, np.empty(shape, np.float32))
+
+        return call
+
+    def _ending_in(self, result: Tensor) -> int:
+        graph: int = self._ggml.new_graph_custom(self._context, self._size, False)
+        self._ggml.build_forward_expand(graph, result)
+        return graph
+
+    def _run(self, graph: int, result: Tensor, out: Array) -> Array:
+        if status := self._ggml.backend_graph_compute(self._cpu.backend, graph):
             raise RuntimeError(f"ggml_backend_graph_compute returned {status}")
-        self._copy(ggml.backend_tensor_get, result, out)
+        self._copy(self._ggml.backend_tensor_get, result, out)
         return out
 
     def _runs_from(self, memory: int, stored: Stored) -> bool:

@@ -70,12 +70,7 @@ def experts(graph: Graph, inputs: Tensors, attrs: Attrs) -> Array:
         for name in _UNGATED[attrs["activation"]]:
             h = graph.op(name, h)
     elif attrs["gating"] == "concat" and "t1" not in inputs and not attrs["limit_after_activation"]:
-        both, step = product(first), inner * _FLOAT_BYTES
-        gate, up = (
-            graph.op("view_3d", both, inner, slots, tokens, 2 * step, 2 * step * slots, at)
-            for at in (0, step)
-        )
-        h = _gated(graph, gate, up, attrs)
+        h = gated_halves(graph, product(first), inner, slots, tokens, attrs)
     else:
         parts = np.s_[:inner, inner:] if attrs["gating"] == "concat" else np.s_[0::2, 1::2]
         gate, up = (product(first.part(part, number)) for number, part in enumerate(parts))
@@ -84,10 +79,21 @@ def experts(graph: Graph, inputs: Tensors, attrs: Attrs) -> Array:
     y = second.apply(graph, h, ids, tokens, attrs)
     if not attrs["weight_on_input"]:
         y = graph.op("mul", y, weights)
+    return graph.compute(sum_of_slots(graph, y, width, slots, tokens), x.shape, x.dtype)
+
+
+def gated_halves(graph: Graph, both: Tensor, inner: int, slots: int, tokens: int, attrs: Attrs) -> Tensor:
+    step = inner * _FLOAT_BYTES
+    gate, up = (
+        graph.op("view_3d", both, inner, slots, tokens, 2 * step, 2 * step * slots, at) for at in (0, step)
+    )
+    return _gated(graph, gate, up, attrs)
+
+
+def sum_of_slots(graph: Graph, y: Tensor, width: int, slots: int, tokens: int) -> Tensor:
     step = width * _FLOAT_BYTES
     terms = [graph.op("view_2d", y, width, tokens, slots * step, slot * step) for slot in range(slots)]
-    total = reduce(partial(graph.op, "add"), terms) if slots > 1 else graph.op("cont", terms[0])
-    return graph.compute(total, x.shape, x.dtype)
+    return reduce(partial(graph.op, "add"), terms) if slots > 1 else graph.op("cont", terms[0])
 
 
 def _gated(graph: Graph, gate: Tensor, up: Tensor, attrs: Attrs) -> Tensor:
