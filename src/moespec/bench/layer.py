@@ -22,6 +22,7 @@ SHAPES = {
     "tiny": Shape(128, 128, 8, 2),
     "granite": Shape(1024, 512, 32, 8),
     "qwen3-30b": Shape(2048, 768, 128, 8),
+    "gpt-oss-20b": Shape(2880, 2880, 32, 4),
 }
 
 
@@ -53,6 +54,11 @@ class Precision:
         """Checkpoints with zero points have 16-bit scales."""
         return "float16" if self.zeros else weight_format(self.attrs).scales[0]
 
+    def fits(self, shape: Shape) -> bool:
+        """Whether the matrices are whole blocks."""
+        columns = weight_format(self.attrs).block_columns if self.codes else 0
+        return not columns or shape.hidden % columns == shape.inner % columns == 0
+
     @property
     def arithmetic(self) -> str:
         """The fastest that this format's accuracy allows."""
@@ -72,28 +78,29 @@ class Precision:
 FORMATS = {
     "float32": Precision(("ort-moe", "torch-loop", "torch-grouped", "unrolled-export")),
     "bfloat16": Precision(("torch-loop", "torch-grouped"), "bfloat16"),
-    "int8": Precision(("ort-qmoe",), codes="int8", block=128, int8_activations=True),
-    "int4": Precision(("ort-qmoe",), codes="int4", block=128, int8_activations=True),
+    "int8": Precision(("ort-qmoe", "ggml"), codes="int8", block=128, int8_activations=True),
+    "int4": Precision(("ort-qmoe", "ggml"), codes="int4", block=128, int8_activations=True),
     "float16": Precision(("ort-moe",), "float16"),
-    "int8-block32": Precision(("ort-qmoe",), codes="int8", block=32, int8_activations=True),
-    "int4-block32": Precision(("ort-qmoe",), codes="int4", block=32, int8_activations=True),
+    "int8-block32": Precision(("ort-qmoe", "ggml"), codes="int8", block=32, int8_activations=True),
+    "int4-block32": Precision(("ort-qmoe", "ggml"), codes="int4", block=32, int8_activations=True),
     # With blocks, QMoE quantises the activations of 8-bit weights whatever it is asked.
     "int8-float": Precision(("ort-qmoe",), codes="int8"),
     "int4-float": Precision(("ort-qmoe",), codes="int4", block=128),
     "int8-zeros": Precision((), codes="int8", block=128, int8_activations=True, zeros=True),
     "int4-zeros": Precision((), codes="int4", block=128, int8_activations=True, zeros=True),
     "int4-block32-zeros": Precision((), codes="int4", block=32, int8_activations=True, zeros=True),
-    # E4M3 weights meet float activations, whatever the kernels are permitted.
-    "fp8": Precision((), codes="fp8_block"),
-    "mxfp8": Precision((), codes="mxfp8"),
-    "mxfp4": Precision((), codes="mxfp4", int8_activations=True),
+    "fp8": Precision((), codes="fp8_block", int8_activations=True),
+    "mxfp8": Precision((), codes="mxfp8", int8_activations=True),
+    "mxfp4": Precision(("ggml",), codes="mxfp4", int8_activations=True),
     "nvfp4": Precision((), codes="nvfp4", int8_activations=True),
+    "fp8-float": Precision((), codes="fp8_block"),
+    "mxfp8-float": Precision((), codes="mxfp8"),
     "mxfp4-float": Precision((), codes="mxfp4"),
 }
 
 
 class Projection:
-    """One matrix [N, K] an expert. They are windows on one random matrix, which is quick to draw.
+    """One matrix [N, K] an expert. Their rows repeat a small random matrix, which is quick to draw.
 
     Every contender copies them apart, so no two experts share memory when they are timed.
     """
@@ -103,13 +110,12 @@ class Projection:
     ) -> None:
         self._width, self._experts = width, experts
         codec = weight_format(form.attrs) if form.codes else None
-        # Each window starts with a block, and all blocks are whole.
+        # Each expert starts a block of rows later than the last. The periods are prime, so gate is never up.
         self._step = codec.block_rows if codec else 1
-        drawn = random.standard_normal((width + experts * self._step, depth), np.float32) * np.float32(
-            depth**-0.5
-        )
+        period = 251 if self._step == 1 else 7 * self._step
+        drawn = random.standard_normal((period, depth), np.float32) * np.float32(depth**-0.5)
         self.stored: Array = drawn.astype(dtype_of(form.dtype))
-        self.exact: Array = self.stored.astype(np.float64)
+        self._exact: Array = self.stored.astype(np.float64)
         self.scales: Array = np.empty(0, np.float32)
         self.zeros: Array | None = None
         self.tensor_scale: float | None = None
@@ -133,18 +139,24 @@ class Projection:
             )
         zeros = None if self.zeros is None else self.zeros[np.newaxis]
         matrices = QuantizedMatrices(codec, self.stored[np.newaxis], self.scales[np.newaxis], zeros)
-        self.exact = matrices.weights(0) * (self.tensor_scale or 1)
+        self._exact = matrices.weights(0) * (self.tensor_scale or 1)
 
-    def of_expert(self, rows: Array, expert: int) -> Array:
-        """Its part of an array that has a row for each row, or for each block of rows."""
-        in_each = len(self.stored) // len(rows)
-        first = expert * self._step // in_each
-        return rows[first : first + self._width // in_each]
+    def times(self, vector: Array, expert: int) -> Array:
+        """In float64, from the weights as they are stored."""
+        return np.asarray((self._exact @ vector)[self._rows_of(expert, len(self._exact))])
 
     def each(self, rows: Array, *, interleave: bool = False) -> Iterator[Array]:
-        """Each expert's part, with gate and up rows alternating if asked."""
-        order = np.arange(self._width).reshape(2, -1).T.reshape(-1) if interleave else slice(None)
-        return (self.of_expert(rows, expert)[order] for expert in range(self._experts))
+        """Each expert's part of an array that has a row for each row, or for each block of rows."""
+        for expert in range(self._experts):
+            own = self._rows_of(expert, len(rows))
+            yield rows[own.reshape(2, -1).T.reshape(-1) if interleave else own]
+
+    def stacked(self, rows: Array) -> Array:
+        return rows[np.stack([self._rows_of(expert, len(rows)) for expert in range(self._experts)])]
+
+    def _rows_of(self, expert: int, period: int) -> Array:
+        in_each = len(self.stored) // period
+        return (expert * self._step // in_each + np.arange(self._width // in_each)) % period
 
 
 class Layer:
@@ -173,7 +185,7 @@ class Layer:
         for token, experts in enumerate(self.chosen(logits)):
             shares = np.exp(logits[token, experts].astype(np.float64))
             for expert, share in zip(experts, shares / shares.sum(), strict=True):
-                gate, up = np.split(self.first.of_expert(self.first.exact, expert) @ x[token], 2)
+                gate, up = np.split(self.first.times(x[token], expert), 2)
                 h = gate / (1 + np.exp(-gate)) * up
-                result[token] += share * (self.second.of_expert(self.second.exact, expert) @ h)
+                result[token] += share * self.second.times(h, expert)
         return result

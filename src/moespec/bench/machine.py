@@ -34,8 +34,9 @@ class Machine:
                 f"{threads} threads were asked for, and this process may use {available} cores"
             )
         self.threads = threads
-        self.cores = usable_cores()[:threads]
-        # torch's OpenMP reads this when it is imported. It pins the calling thread too.
+        self._usable = usable_cores()
+        self.cores = self._usable[:threads]
+        # OpenMP reads this when torch or ggml loads it. It pins the calling thread too.
         if self.cores:
             os.environ["GOMP_CPU_AFFINITY"] = " ".join(map(str, self.cores))
         self._memory = np.ones(_READ_BYTES // 8, np.int64)
@@ -45,6 +46,11 @@ class Machine:
     def pin(self, thread: int = 0) -> None:
         if self.cores:
             os.sched_setaffinity(0, {self.cores[thread]})
+
+    def unpin(self) -> None:
+        """A library that is loaded by a pinned thread believes that there is one core."""
+        if self.cores:
+            os.sched_setaffinity(0, self._usable)
 
     def flush(self) -> None:
         self._memory[: _FLUSH_BYTES // 8].sum()

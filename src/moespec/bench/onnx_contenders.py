@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
 
 from moespec.runtime import session
 from moespec.spec.onnx.model import make_node, model_of
@@ -21,10 +22,11 @@ Contender = Callable[[Array, Array], Array]
 
 
 class PeerUnavailable(Exception):
-    """The installed version of a peer lacks a format."""
+    """A peer is not installed as it must be, or its version lacks a format."""
 
 
 def moespec(layer: Layer, folder: Path, machine: Machine) -> Contender:
+    """The weights are constant initializers in a mapped file, as in an export."""
     form = layer.format
     router = make_node("TopKRouter", ["logits"], ["ids", "shares"], {"k": layer.shape.slots, "normalize": 1})
     weights = _write_weights(layer, folder, interleave=False)
@@ -34,6 +36,16 @@ def moespec(layer: Layer, folder: Path, machine: Machine) -> Contender:
         op.name, [given.get(name, "") for name in op.inputs], ["y"], form.attrs if form.codes else {}
     )
     return open_model(_save(layer, folder, [router, experts], weights), machine)
+
+
+def other_build(library: Path, layer: Layer, folder: Path, machine: Machine) -> Contender:
+    try:
+        with patch.dict(os.environ, MOESPEC_LIBRARY=str(library)):
+            run = moespec(layer, folder, machine)
+        run(*layer.draw(1, np.random.default_rng(0)))
+    except (Fail, InvalidArgument, InvalidGraph) as error:
+        raise PeerUnavailable(f"it cannot run the layer: {' '.join(str(error).split())}") from error
+    return run
 
 
 def contrib(layer: Layer, folder: Path, machine: Machine) -> Contender:
@@ -72,9 +84,9 @@ def contrib(layer: Layer, folder: Path, machine: Machine) -> Contender:
 
 def open_model(path: Path, machine: Machine) -> Contender:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    # A pool that spins between calls would take a core from whoever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = 4  # Every error is also raised.
+    # Like OpenMP's threads, these stay awake for the next call, and sleep before the next contender runs.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
     if helpers := machine.cores[1:]:
         options.add_session_config_entry(
             "session.intra_op_thread_affinities", ";".join(str(core + 1) for core in helpers)
@@ -108,7 +120,7 @@ def _external(path: Path, experts: Iterable[Array]) -> onnx.TensorProto:
     tensor.external_data.add(key="location", value=path.name)
     with path.open("wb") as file:
         for matrix in experts:
-            file.write(matrix.tobytes())
+            file.write(np.ascontiguousarray(matrix).reshape(-1).view(np.uint8).data)
             tensor.dims[:] = [tensor.dims[0] + 1, *matrix.shape]
             tensor.data_type = helper.np_dtype_to_tensor_dtype(matrix.dtype)
         file.flush()

@@ -26,9 +26,8 @@ class Results:
     def write(self, path: Path) -> None:
         document: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(self)}
         for cell in document["cells"]:
-            cell["seconds"] = {
-                name: [round(each, 6) for each in own] for name, own in cell["seconds"].items()
-            }
+            for part in ("seconds", "beside"):
+                cell[part] = {name: [round(each, 6) for each in own] for name, own in cell[part].items()}
         path.write_text(json.dumps(document) + "\n")
 
     @staticmethod

@@ -5,17 +5,17 @@ import importlib.util
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from moespec.errors import MoespecError
 from .layer import FORMATS, SHAPES, Layer
 from .machine import Machine
-from .onnx_contenders import Contender, PeerUnavailable
+from .onnx_contenders import Contender, PeerUnavailable, other_build
 
 OURS = "moespec"
 
@@ -24,6 +24,7 @@ CONTENDERS = {
     OURS: ("onnx_contenders", "moespec", ()),
     "ort-moe": ("onnx_contenders", "contrib", ()),
     "ort-qmoe": ("onnx_contenders", "contrib", ()),
+    "ggml": ("ggml_contender", "mul_mat_id", ()),
     "torch-loop": ("torch_contenders", "loop", ("torch",)),
     "torch-grouped": ("torch_contenders", "grouped", ("torch",)),
     "unrolled-export": ("torch_contenders", "unrolled_export", ("torch", "transformers", "onnxscript")),
@@ -46,6 +47,8 @@ class Cell:
     seconds: dict[str, list[float]]
     errors: dict[str, float]
     """Each contender's relative L2 distance from the true result."""
+    beside: dict[str, list[float]] = field(default_factory=dict)
+    """The seconds, in the same rounds, of our kernels in other formats and of other builds of them."""
 
     def median(self, name: str = OURS) -> float:
         return statistics.median(self.seconds[name])
@@ -56,6 +59,11 @@ class Cell:
 
     def speed_up(self) -> float:
         return self.median(self.peers()[0]) / self.median()
+
+    def ratio(self, name: str) -> float:
+        """The time of one of `beside` over ours, round by round, which cancels a machine's slow spells."""
+        pairs = zip(self.beside[name], self.seconds[OURS], strict=True)
+        return statistics.median(other / ours for other, ours in pairs)
 
     def share_of_roofline(self, ceilings: dict[str, float]) -> float:
         arithmetic = ceilings[FORMATS[self.format].arithmetic]
@@ -75,20 +83,27 @@ def time_cells(
     *,
     skewed: bool,
     budget: float,
+    other_formats: Sequence[str] = (),
+    other_builds: Sequence[Path] = (),
 ) -> Iterator[Cell]:
     """One cell for each count of tokens, of about `budget` seconds."""
     layer = Layer(SHAPES[shape], FORMATS[form])
     random = np.random.default_rng(1)
     expert_weights = 3 * layer.shape.hidden * layer.shape.inner
+    entries = {name: (layer, partial(_build, name)) for name in (OURS, *peers)}
+    beside = {name: (Layer(layer.shape, FORMATS[name]), partial(_build, OURS)) for name in other_formats}
+    beside |= {str(path): (layer, partial(other_build, path)) for path in other_builds}
     with tempfile.TemporaryDirectory(prefix="moespec-bench-") as folder:
-        contenders = {}
-        for name in (OURS, *peers):
+        contenders, errors = {}, {}
+        for name, (own, build) in (entries | beside).items():
+            machine.unpin()
             try:
-                contenders[name] = _build(name, layer, Path(folder), machine)
+                contenders[name] = build(own, Path(tempfile.mkdtemp(dir=folder)), machine)
             except PeerUnavailable as reason:
                 print(f"Not timed: {name} in {form}, as {reason}.")
+            else:
+                errors[name] = checked_error(name, contenders[name], own)
         machine.pin()
-        errors = checked_errors(contenders, layer, random)
         for run in contenders.values():
             _touch_every_expert(run, layer, random)
         for tokens in token_counts:
@@ -96,30 +111,25 @@ def time_cells(
             seconds, hit = _take_turns(contenders, layer, tokens, skewed, budget, machine, random)
             size = hit * expert_weights * layer.format.bytes_per_weight
             operations = 2 * tokens * layer.shape.slots * expert_weights
-            yield Cell(shape, form, tokens, skewed, machine.threads, size, operations, seconds, errors)
+            others = {name: seconds.pop(name) for name in beside if name in seconds}
+            yield Cell(
+                shape, form, tokens, skewed, machine.threads, size, operations, seconds, errors, others
+            )
 
 
 def _build(name: str, layer: Layer, folder: Path, machine: Machine) -> Contender:
     module, function, _ = CONTENDERS[name]
-    build: Any = getattr(importlib.import_module(f".{module}", __package__), function)
-    (folder / name).mkdir()
-    contender: Contender = build(layer, folder / name, machine)
-    return contender
+    build: Callable[..., Contender] = getattr(importlib.import_module(f".{module}", __package__), function)
+    return build(layer, folder, machine)
 
 
-def checked_errors(
-    contenders: dict[str, Contender], layer: Layer, random: np.random.Generator
-) -> dict[str, float]:
-    inputs = layer.draw(3, random)
+def checked_error(name: str, run: Contender, layer: Layer) -> float:
+    inputs = layer.draw(3, np.random.default_rng(2))
     truth = layer.true_result(*inputs)
-    errors = {}
-    for name, run in contenders.items():
-        errors[name] = float(np.linalg.norm(run(*inputs) - truth) / np.linalg.norm(truth))
-        if not errors[name] < _LARGEST_ERROR:
-            raise MoespecError(
-                f"{name} is wrong by {errors[name]:.2g} of the result, so its time means nothing"
-            )
-    return errors
+    error = float(np.linalg.norm(run(*inputs) - truth) / np.linalg.norm(truth))
+    if not error < _LARGEST_ERROR:
+        raise MoespecError(f"{name} is wrong by {error:.2g} of the result, so its time means nothing")
+    return error
 
 
 def _touch_every_expert(run: Contender, layer: Layer, random: np.random.Generator) -> None:

@@ -88,7 +88,7 @@ def weights_of(layer: Layer) -> tuple[torch.Tensor, torch.Tensor]:
     """One copy for all contenders: the caches are flushed before each call, so none helps another."""
 
     def stacked(projection: Projection) -> torch.Tensor:
-        as_bytes = torch.from_numpy(np.stack(list(projection.each(projection.stored))).view(np.uint8))
+        as_bytes = torch.from_numpy(projection.stacked(projection.stored).view(np.uint8))
         return as_bytes.view(getattr(torch, layer.format.dtype))
 
     return stacked(layer.first), stacked(layer.second)
