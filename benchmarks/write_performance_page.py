@@ -2,7 +2,7 @@
 
 python benchmarks/write_performance_page.py RESULTS.json...
 
-The first file gives the headline cells and the machine.
+The first file gives the machine.
 """
 
 import argparse
@@ -11,12 +11,13 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from moespec.bench.layer import FORMATS
 from moespec.bench.results import Results
 from moespec.bench.timing import Cell
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.with_name("performance.svg")
-TARGETS = {"float32": 1.4, "bfloat16": 1.8, "int8": 1.8, "int4": 2.0}
+HEADLINE_FORMATS = ("float32", "bfloat16", "int8", "int4")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -29,8 +30,8 @@ def figure(value: float) -> str:
 
 
 def is_headline(cell: Cell) -> bool:
-    """Whether the goals are set for this cell."""
-    return cell.format in TARGETS and cell.tokens in (1, 32, 512) and cell.threads == 2 and not cell.skewed
+    is_usual = cell.tokens in (1, 32, 512) and cell.threads == 2 and not cell.skewed
+    return is_usual and cell.format in HEADLINE_FORMATS and bool(cell.peers())
 
 
 def cells_of(runs: list[Results], form: str) -> list[tuple[Cell, Results]]:
@@ -40,60 +41,65 @@ def cells_of(runs: list[Results], form: str) -> list[tuple[Cell, Results]]:
 def machine(runs: list[Results]) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in runs[0].versions.items())
     ceilings = runs[0].ceilings
-    peaks = ", ".join(f"{figure(ceilings[name] / 1e9)} in {name}" for name in TARGETS)
+    peaks = ", ".join(f"{figure(ceilings[name] / 1e9)} in {name}" for name in HEADLINE_FORMATS)
     return (
         f"{runs[0].device}, 2 threads; {versions}.\n"
         f"Its ceilings were {figure(ceilings['read'] / 1e9)} GB/s read and, in GOP/s, {peaks}."
     )
 
 
-def grid(corner: str, cells: Iterable[tuple[str, str, Cell]]) -> str:
-    """From each cell's row and column."""
-    texts = {
-        (row, column): f"{figure(1e3 * cell.median())} ({cell.speed_up():.2f}x)"
-        for row, column, cell in cells
-    }
+def grid(corner: str, entries: Iterable[tuple[str, str, str]]) -> str:
+    """From each text's row and column. It is empty if there are none."""
+    texts = {(row, column): text for row, column, text in entries}
     rows, columns = (list(dict.fromkeys(key[axis] for key in texts)) for axis in (0, 1))
-    return table(
-        [corner, *columns], ([row, *(texts.get((row, each), "") for each in columns)] for row in rows)
-    )
+    lines = ([row, *(texts.get((row, each), "") for each in columns)] for row in rows)
+    return table([corner, *columns], lines) if texts else ""
+
+
+def call(cell: Cell) -> str:
+    threads = "" if cell.threads == 2 else f", {cell.threads} thread{'s' * (cell.threads > 1)}"
+    return f"{cell.shape}, {cell.tokens}{', skewed' * cell.skewed}{threads}"
 
 
 def others(runs: list[Results]) -> str:
-    cells = [cell for run in runs for cell in run.cells if cell.peers() and not is_headline(cell)]
-
-    def call(cell: Cell) -> str:
-        threads = "" if cell.threads == 2 else f", {cell.threads} thread{'s' * (cell.threads > 1)}"
-        return f"{cell.shape}, {cell.tokens}{', skewed' * cell.skewed}{threads}"
-
-    calls = grid(
-        "Shape, tokens", ((call(cell), cell.format, cell) for cell in cells if cell.format in TARGETS)
-    )
-    formats = grid(
-        "Format", ((cell.format, call(cell), cell) for cell in cells if cell.format not in TARGETS)
-    )
-    return f"{calls}\n\n{formats}"
+    cells = [cell for run in runs for cell in run.cells]
+    rest = [
+        (cell, f"{figure(1e3 * cell.median())} ({cell.speed_up():.2f}x)")
+        for cell in cells
+        if cell.peers() and not is_headline(cell)
+    ]
+    calls = [(call(cell), cell.format, text) for cell, text in rest if cell.format in HEADLINE_FORMATS]
+    formats = [(cell.format, call(cell), text) for cell, text in rest if cell.format not in HEADLINE_FORMATS]
+    ratios = [
+        (f"{name} over {cell.format}", call(cell), f"{cell.ratio(name):.2f}x")
+        for cell in cells
+        for name in cell.beside
+        if name in FORMATS
+    ]
+    grids = grid("Shape, tokens", calls), grid("Format", formats), grid("Time in the same rounds", ratios)
+    return "\n\n".join(filter(None, grids))
 
 
 def summary(runs: list[Results]) -> str:
     rows = []
-    for form, target in TARGETS.items():
+    for form in HEADLINE_FORMATS:
         speed_ups = [cell.speed_up() for cell, _ in cells_of(runs, form)]
         shares = [cell.share_of_roofline(run.ceilings) for cell, run in cells_of(runs, form)]
         mean, spread = statistics.geometric_mean(speed_ups), f"{min(shares):.0%} to {max(shares):.0%}"
-        rows.append([form, len(shares), f"**{mean:.2f}x**", f"{target}x", f"{min(speed_ups):.2f}x", spread])
-    return table(["Weights", "Cells", "Geometric mean", "Goal", "Worst cell", "Share of roofline"], rows)
+        rows.append([form, len(shares), f"**{mean:.2f}x**", f"{min(speed_ups):.2f}x", spread])
+    return table(["Weights", "Cells", "Geometric mean", "Worst cell", "Share of roofline"], rows)
 
 
 def details(runs: list[Results]) -> str:
     rows = []
-    for form in TARGETS:
+    for form in HEADLINE_FORMATS:
         for cell, run in cells_of(runs, form):
-            peer, share = cell.peers()[0], f"{cell.share_of_roofline(run.ceilings):.0%}"
-            ours, theirs = figure(1e3 * cell.median()), f"{figure(1e3 * cell.median(peer))} ({peer})"
+            share = f"{cell.share_of_roofline(run.ceilings):.0%}"
+            theirs = ", ".join(f"{figure(1e3 * cell.median(peer))} ({peer})" for peer in cell.peers()[:2])
+            ours = figure(1e3 * cell.median())
             rows.append([form, cell.shape, cell.tokens, ours, share, theirs, f"{cell.speed_up():.2f}x"])
     return table(
-        ["Weights", "Shape", "Tokens", "moespec, ms", "Roofline", "Fastest peer, ms", "Speed-up"], rows
+        ["Weights", "Shape", "Tokens", "moespec, ms", "Roofline", "Fastest peers, ms", "Speed-up"], rows
     )
 
 
@@ -104,10 +110,10 @@ def chart(runs: list[Results]) -> str:
         230,
         20,
         410,
-        50 + 20 * len(cells_of(runs, "float32")),
+        50 + 20 * max(len(cells_of(runs, form)) for form in HEADLINE_FORMATS),
     )
     parts = []
-    for index, form in enumerate(TARGETS):
+    for index, form in enumerate(HEADLINE_FORMATS):
         cells = [cell for cell, _ in cells_of(runs, form)]
         unit = length / max(cell.speed_up() for cell in cells)
         parts.append(f'<g transform="translate({index % 2 * panel_width},{30 + index // 2 * panel_height})">')
@@ -134,9 +140,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("results", type=Path, nargs="+")
     runs = [Results.read(path) for path in parser.parse_args().results]
-    for form in TARGETS:
+    for form in HEADLINE_FORMATS:
         cells = cells_of(runs, form)
-        if not cells or not all(cell.peers() and run.ceilings for cell, run in cells):
+        if not cells or not all(run.ceilings for _, run in cells):
             parser.error(f"the results lack {form}, its peers or the ceilings")
     picture = f"![Speed-up over the fastest peer in each cell]({CHART.name})"
     sections = {
