@@ -43,7 +43,8 @@ add_custom_command(
 
 add_subdirectory(microkernels)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS binding/*.cc collectives/*.cc core/*.cc operators/*.cc schema/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS binding/*.cc collectives/*.cc core/*.cc internal/*.cc operators/*.cc
+     schema/*.cc)
 list(FILTER sources EXCLUDE REGEX "ort_abi_check.cc$")
 add_library(moespec SHARED ${sources} ${generated}/signatures.h ${generated}/schemas.cc)
 target_link_libraries(moespec PRIVATE moespec_microkernels Threads::Threads)

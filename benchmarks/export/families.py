@@ -24,7 +24,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 import moespec
 from moespec.spec.onnx.graphs import nodes
 from support.genai import genai_error
-from support.tiny_models import compare, tiny_model
+from support.tiny_models import compare, tiny_model, with_our_attention
 
 ROOT = Path(__file__).resolve().parents[2]
 TOLERANCE = 1e-4
@@ -88,7 +88,8 @@ def try_family(family: str, model_class: Any) -> dict[str, Any]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         runs = [
-            compare(model, load(path, options)) for load in (onnxruntime.InferenceSession, moespec.session)
+            compare(model, load(path, options))
+            for load in (onnxruntime.InferenceSession, moespec.session, with_our_attention)
         ]
         try:
             in_genai: float | str = genai_error(model, Path(folder))

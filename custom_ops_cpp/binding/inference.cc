@@ -109,4 +109,14 @@ void infer_outputs(const Schema& schema, OrtShapeInferContext* context) {
   }
 }
 
+void infer_outputs(const InternalOperator& op, OrtShapeInferContext* context) {
+  for (size_t index = 0; index < op.outputs.size(); ++index) {
+    Tensor input;
+    AxisNames names;
+    read_input(context, op.outputs[index].typed_like_input, input, names);
+    names.assign(op.outputs[index].rank, "");
+    write_output(context, index, input.dtype, Shape(names.size(), -1), names);
+  }
+}
+
 }  // namespace moespec::ort

@@ -1,9 +1,10 @@
-// The library's entry point: one onnxruntime custom operator for each schema.
+// The library's entry point: one onnxruntime custom operator for each schema, and each internal operator.
 #include <climits>
 #include <map>
 #include <string>
 
 #include "binding/inference.h"
+#include "binding/internal_node.h"
 #include "binding/node.h"
 #include "binding/ort_api.h"
 #include "include/moespec.h"
@@ -12,59 +13,83 @@
 namespace moespec::ort {
 namespace {
 
+template <class Description>
 struct Operator {
   CustomOp abi;  // First, so that onnxruntime's pointer to it is one to the whole.
-  const Schema* schema;
-};
+  const Description* description;
 
-const Schema& schema_of(const OrtCustomOp* op) { return *reinterpret_cast<const Operator*>(op)->schema; }
+  static const Description& of(const OrtCustomOp* op) {
+    return *reinterpret_cast<const Operator*>(op)->description;
+  }
+};
 
 // Every input is declared optional and of any type. onnxruntime would otherwise refuse a missing input or a
 // wrong dtype in its own words, without the constraint's id.
-CustomOp callbacks() {
+template <class Description, class Kernel>
+CustomOp common_callbacks() {
+  using Op = Operator<Description>;
   const auto any_type = [](const OrtCustomOp*, size_t) { return static_cast<int>(DType::kUndefined); };
 
   CustomOp abi{};
   abi.version = kApiVersion;
-  abi.GetName = [](const OrtCustomOp* op) { return schema_of(op).name; };
+  abi.GetName = [](const OrtCustomOp* op) { return Op::of(op).name; };
   abi.GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
-  abi.GetStartVersion = [](const OrtCustomOp* op) { return schema_of(op).first_version; };
   abi.GetEndVersion = [](const OrtCustomOp*) { return INT_MAX; };
-  abi.GetInputTypeCount = [](const OrtCustomOp* op) { return schema_of(op).inputs.size(); };
-  abi.GetOutputTypeCount = [](const OrtCustomOp* op) { return schema_of(op).outputs.size(); };
+  abi.GetOutputTypeCount = [](const OrtCustomOp* op) { return Op::of(op).outputs.size(); };
   abi.GetInputType = abi.GetOutputType = any_type;
   abi.GetInputCharacteristic = [](const OrtCustomOp*, size_t) -> int { return kOptional; };
-  abi.GetOutputCharacteristic = [](const OrtCustomOp* op, size_t index) -> int {
-    return schema_of(op).outputs[index].optional ? kOptional : kRequired;
-  };
   abi.GetInputMemoryType = [](const OrtCustomOp*, size_t) -> int { return kDefaultMemory; };
   abi.InferOutputShapeFn = [](const OrtCustomOp* op, OrtShapeInferContext* context) -> OrtStatus* {
     // onnxruntime neither reads nor frees a status here.
-    succeeded(as_status([&] { infer_outputs(schema_of(op), context); }));
+    succeeded(as_status([&] { infer_outputs(Op::of(op), context); }));
     return nullptr;
   };
   abi.CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info, void** node) {
-    return as_status([&] { *node = new Node(schema_of(op), info); });
+    return as_status([&] { *node = new Kernel(Op::of(op), info); });
   };
   abi.KernelComputeV2 = [](void* node, OrtKernelContext* call) {
-    return as_status([&] { static_cast<Node*>(node)->compute(call); });
+    return as_status([&] { static_cast<Kernel*>(node)->compute(call); });
   };
-  abi.KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+  abi.KernelDestroy = [](void* node) { delete static_cast<Kernel*>(node); };
+  return abi;
+}
+
+CustomOp standard_callbacks() {
+  using Op = Operator<Schema>;
+  CustomOp abi = common_callbacks<Schema, Node>();
+  abi.GetStartVersion = [](const OrtCustomOp* op) { return Op::of(op).first_version; };
+  abi.GetInputTypeCount = [](const OrtCustomOp* op) { return Op::of(op).inputs.size(); };
+  abi.GetOutputCharacteristic = [](const OrtCustomOp* op, size_t index) -> int {
+    return Op::of(op).outputs[index].optional ? kOptional : kRequired;
+  };
+  return abi;
+}
+
+CustomOp internal_callbacks() {
+  CustomOp abi = common_callbacks<InternalOperator, InternalNode>();
+  abi.GetStartVersion = [](const OrtCustomOp*) { return 1; };
+  abi.GetInputTypeCount = [](const OrtCustomOp* op) { return Operator<InternalOperator>::of(op).inputs; };
+  abi.GetOutputCharacteristic = [](const OrtCustomOp*, size_t) -> int { return kRequired; };
   return abi;
 }
 
 // Sessions point into this for as long as they live, so it is never destroyed.
 struct Catalogue {
-  std::vector<Operator> operators;
+  std::vector<Operator<Schema>> standard;
+  std::vector<Operator<InternalOperator>> internal;
   std::map<std::string, OrtCustomOpDomain*> domains;
 
   Catalogue() {
-    for (const Schema& schema : schemas()) operators.push_back({callbacks(), &schema});
-    for (const Operator& op : operators) {
-      OrtCustomOpDomain*& domain = domains[op.schema->domain];
-      if (domain == nullptr) require(api.CreateCustomOpDomain(op.schema->domain, &domain));
-      require(api.CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&op)));
-    }
+    for (const Schema& schema : schemas()) standard.push_back({standard_callbacks(), &schema});
+    for (const InternalOperator& op : internal_operators()) internal.push_back({internal_callbacks(), &op});
+    for (const auto& op : standard) add(op.description->domain, op.abi);
+    for (const auto& op : internal) add(kInternalDomain, op.abi);
+  }
+
+  void add(const char* name, const CustomOp& op) {
+    OrtCustomOpDomain*& domain = domains[name];
+    if (domain == nullptr) require(api.CreateCustomOpDomain(name, &domain));
+    require(api.CustomOpDomain_Add(domain, reinterpret_cast<const OrtCustomOp*>(&op)));
   }
 };
 

@@ -1,5 +1,5 @@
 # One file an instruction set. Only that file gets the set's flags, and isa.cc picks among them at run time.
-add_library(moespec_microkernels OBJECT isa.cc portable.cc)
+add_library(moespec_microkernels OBJECT isa.cc portable.cc attention/portable.cc)
 
 # A product is fused with a sum where the source says so and nowhere else, so no compiler changes the bits.
 target_compile_options(moespec_microkernels PRIVATE -ffp-contract=off)
@@ -35,7 +35,10 @@ if(MOESPEC_TARGETS_X86)
   add_instruction_set(avx512.cc ${avx512})
   add_instruction_set(avx512_vnni.cc ${avx512} ${vnni})
   add_instruction_set(avx512_bf16.cc ${avx512} ${bf16})
+  add_instruction_set(attention/avx2.cc ${avx2})
+  add_instruction_set(attention/avx512.cc ${avx512})
 elseif(MOESPEC_TARGETS_ARM)
   target_compile_definitions(moespec_microkernels PRIVATE MOESPEC_ARM)
   add_instruction_set(neon_dot.cc -march=armv8.2-a+dotprod)
+  add_instruction_set(attention/neon.cc)
 endif()

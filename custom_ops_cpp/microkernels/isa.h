@@ -1,5 +1,5 @@
 // Picks the microkernels, once a process: the best that the processor runs, or those that MOESPEC_ISA names.
-// Both functions throw Error if MOESPEC_ISA is unknown or the processor lacks its instructions.
+// These functions throw Error if MOESPEC_ISA is unknown or the processor lacks its instructions.
 #pragma once
 
 #include "microkernels/microkernels.h"
@@ -7,6 +7,9 @@
 namespace moespec {
 
 const Microkernels& microkernels();
+
+struct AttentionKernels;
+const AttentionKernels& attention_kernels();
 
 // "portable", "neon_dot", "avx2", "avx512", "avx512_vnni" or "avx512_bf16".
 const char* active_isa_name();

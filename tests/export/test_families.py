@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 import moespec
+from moespec.generation import TextModel
 from moespec.spec.onnx import graphs
 
 torch = pytest.importorskip("torch")
@@ -15,7 +16,7 @@ pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
 from support.genai import genai_error  # noqa: E402
-from support.tiny_models import compare, tiny_model  # noqa: E402
+from support.tiny_models import compare, tiny_model, with_our_attention  # noqa: E402
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -62,7 +63,7 @@ def test_a_family_matches_torch(family, settings, router, experts, other_ops, tm
     report = moespec.export(model, tmp_path)
     path = tmp_path / "model.onnx"
 
-    for session in (onnxruntime.InferenceSession(path), moespec.session(path)):
+    for session in (onnxruntime.InferenceSession(path), moespec.session(path), with_our_attention(path)):
         assert max(compare(model, session).values()) < 1e-4
     onnx.checker.check_model(path, full_check=True)
     nodes = list(graphs.nodes(onnx.load(path, load_external_data=False).graph))
@@ -72,6 +73,10 @@ def test_a_family_matches_torch(family, settings, router, experts, other_ops, tm
     assert experts.items() <= attrs["Experts"].items()
     assert router.items() <= attrs["TopKRouter"].items() if router else "TopKRouter" not in attrs
     assert other_ops <= attrs.keys()
+    windows = [
+        each.shape[2] for each in TextModel(tmp_path).session.get_inputs() if each.name.endswith(".key")
+    ]
+    assert windows.count("ring_for_window_6") == (family == "gpt_oss")
     if find_spec("onnxruntime_genai"):
         assert genai_error(model, tmp_path) < 1e-4
 

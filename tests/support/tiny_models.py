@@ -3,8 +3,12 @@
 import dataclasses
 
 import numpy as np
+import onnx
 import torch
 import transformers
+
+import moespec
+from moespec.runtime.attention import with_own_attention
 
 VOCABULARY = 96
 
@@ -83,6 +87,11 @@ def tiny_model(family, model_class=None, **overrides):
             elif "bias" in name or name in dict(model.named_parameters()):
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)
     return model
+
+
+def with_our_attention(path, options=None):
+    """A session as `moespec generate` has it, but with the cache of the graph in the file."""
+    return moespec.session(with_own_attention(onnx.load(path), (), "float32"), options)
 
 
 def compare(model, session):

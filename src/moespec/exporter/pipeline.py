@@ -44,6 +44,7 @@ from .storage import Lowered, Storage, notes_on
 from .tracing import trace
 from .twin import Twin
 from .weights import DataFile
+from .windows import state_windows
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITS = {"int8": 8, "int4": 4}
@@ -269,6 +270,7 @@ def _write_graph(
         lowered = Lowering(graph, matrices, twin, layers, storage, data).run()
         saving.tidy(graph, data)
     tell("Saving the graph")
+    state_windows(graph, model.config)
     in_place_states, genai_cache = fusions.in_place_states(graph.graph), None
     add_guards(graph.graph, position_limit(model), short_contexts(model))
     if genai:

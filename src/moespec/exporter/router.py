@@ -87,7 +87,7 @@ def _function_of(fed: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node] 
     sources = {value.producer() for value in fed}
     nodes = ancestors(outputs, lambda node: node in sources or _is_heavy(node))
     nodes = [node for node in nodes if node not in sources]
-    for value in _free_values(nodes, fed):
+    for value in free_values(nodes, fed):
         if value.const_value is None and not (value.is_graph_input() and value.dtype == ir.DataType.INT64):
             return None
         if value.const_value is None and any(
@@ -97,7 +97,7 @@ def _function_of(fed: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node] 
     return None if any(map(_is_heavy, nodes)) else nodes
 
 
-def _free_values(nodes: list[ir.Node], fed: list[ir.Value]) -> list[ir.Value]:
+def free_values(nodes: list[ir.Node], fed: list[ir.Value]) -> list[ir.Value]:
     read = dict.fromkeys(value for node in nodes for value in operands(node))
     return [value for value in read if value.producer() not in nodes and value not in fed]
 
@@ -105,8 +105,8 @@ def _free_values(nodes: list[ir.Node], fed: list[ir.Value]) -> list[ir.Value]:
 def _routing(
     model: ir.Model, nodes: list[ir.Node], fed: list[ir.Value], outputs: list[ir.Value], experts: int, k: int
 ) -> Routing:
-    free, logits = _free_values(nodes, fed), fed[0]
-    session = _session(model, nodes, [*fed, *free], outputs)
+    free, logits = free_values(nodes, fed), fed[0]
+    session = session_of(model, nodes, [*fed, *free], outputs)
     feeds = {
         str(v.name): v.const_value.numpy() if v.const_value else np.ones((1, ROWS), np.int64) for v in free
     }
@@ -132,7 +132,7 @@ def _routing(
     )
 
 
-def _session(
+def session_of(
     model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
 ) -> onnxruntime.InferenceSession:
     def declare(value: ir.Value) -> onnx.ValueInfoProto:

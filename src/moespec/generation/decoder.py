@@ -1,5 +1,6 @@
 """Stepping an exported graph through a batch of sequences, and keeping its cache."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -7,18 +8,20 @@ import numpy.typing as npt
 import onnxruntime
 
 from moespec.errors import MoespecError
+from moespec.runtime.attention import RING_PREFIX
 from moespec.runtime.folder import LOGITS_TO_KEEP, PAST_PREFIX, Manifest, present_name
 from moespec.spec.tensors import Array
+from .buffers import Buffers
 
 _TIME_AXIS = 2
-_SPARE_POSITIONS = 256
 
 
 class Decoder:
     """Feeds tokens to `session`, which may be a stock onnxruntime session or `moespec.session`'s.
 
     The cache entries named in `in_place_states` live in buffers with room to grow, which the graph
-    appends to. Every other entry is handed from one step's output to the next step's input.
+    appends to, and so do those that keep only a window. Every other entry is handed from one step's output
+    to the next step's input.
     `manifest` gives the limits on positions, and `piece` is the most tokens of a row to feed at once.
     Without `close_gaps`, the graph gets padding where it was given, even between a row's tokens.
     """
@@ -49,12 +52,19 @@ class Decoder:
         inputs = (*session.get_inputs(), *session.get_overridable_initializers())
         self._shapes = {each.name: each.shape for each in inputs}
         self._states = [name for name in self._shapes if name.startswith(PAST_PREFIX)]
+        self._coded = {each.name for each in inputs if each.type == "tensor(uint8)"}
         self._empty_cache()
 
     @property
     def length(self) -> int:
         """Positions fed so far, padding included."""
         return int(self._mask.shape[1])
+
+    @property
+    def cache_bytes(self) -> int:
+        """With the room to grow."""
+        buffers = (array for group in self._buffers for array in group.arrays.values())
+        return sum(array.nbytes for array in (*buffers, *(each.numpy() for each in self._carried.values())))
 
     def step(self, ids: npt.ArrayLike, mask: npt.ArrayLike | None = None, keep: int = 1) -> Array:
         """Feed `ids` [batch, length]; return the logits of the last `keep` positions (0: of all).
@@ -100,15 +110,39 @@ class Decoder:
         shared = min(self.length, len(sequence) - 1)
         same = (self._ids[0, :shared] == sequence[:shared]) & (self._mask[0, :shared] == 1)
         length = int(same.cumprod().sum())
-        if length == self.length:
-            return
+        while (reachable := min((each.reachable(length) for each in self._buffers), default=length)) < length:
+            length = reachable
+        if length < self.length:
+            self._rewind(length)
+        for group in self._buffers:
+            group.bookmark(len(sequence))
+
+    def skip(self, length: int) -> None:
+        """For benchmarks: fill an empty cache with `length` copies of one position."""
+        self.step(np.zeros((self._batch, 1), np.int64))
+        for group in self._buffers:
+            for end in range(2, length + 1):
+                group.reserve(end - 1, end)
+            for array in group.arrays.values():
+                array[:] = array[:, :, :1].copy()
+            self._bind(group)
+        for name in self._carried.keys() - self._fixed_states():
+            copies = self._carried[name].numpy().repeat(length, _TIME_AXIS)
+            self._carried[name] = onnxruntime.OrtValue.ortvalue_from_numpy(copies)
+        self._ids, self._mask = self._ids.repeat(length, 1), self._mask.repeat(length, 1)
+
+    def _fixed_states(self) -> list[str]:
+        return [
+            name for name in self._states if all(isinstance(size, int) for size in self._shapes[name][1:])
+        ]
+
+    def _rewind(self, length: int) -> None:
         # A recurrent state cannot forget, and a long sequence's angles are not a short one's.
-        has_fixed_state = any(
-            all(isinstance(size, int) for size in self._shapes[name][1:]) for name in self._states
-        )
-        if has_fixed_state or self._stages(length) != self._stages(self._mask.sum()):
+        if not length or self._fixed_states() or self._stages(length) != self._stages(self._mask.sum()):
             self._empty_cache()
             return
+        for group in self._buffers:
+            group.rewind(length)
         self._carried = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(value.numpy()[:, :, :length].copy())
             for name, value in self._carried.items()
@@ -122,21 +156,24 @@ class Decoder:
     def _empty_cache(self) -> None:
         self._binding = self._session.io_binding()
         self._ids = self._mask = np.zeros((self._batch, 0), np.int64)
-        self._capacity = 0
-        self._buffers: dict[str, Array] = {}
         self._carried = {}
+        by_window: dict[int | None, dict[str, Array]] = defaultdict(dict)
         for name in self._states:
-            sizes = [size if isinstance(size, int) else 0 for size in self._shapes[name][1:]]
-            empty = np.zeros((self._batch, *sizes), np.float32)
-            if name in self._in_place_states:
-                self._buffers[name] = empty
+            shape = self._shapes[name]
+            sizes = [size if isinstance(size, int) else 0 for size in shape[1:]]
+            empty = np.zeros((self._batch, *sizes), np.uint8 if name in self._coded else np.float32)
+            if (window := _window(shape)) or name in self._in_place_states:
+                by_window[window][name] = empty
             else:
                 self._carried[name] = onnxruntime.OrtValue.ortvalue_from_numpy(empty)
+        self._buffers = [Buffers(arrays, window) for window, arrays in by_window.items()]
         self._bind_outputs()
 
     def _run(self, ids: Array, mask: Array, keep: int) -> Array:
         """`ids` and `mask` are whole, from the first cached position."""
-        self._reserve(mask.shape[1])
+        for group in self._buffers:
+            if group.reserve(self.length, mask.shape[1]):
+                self._bind(group)
         feeds = {
             "input_ids": np.ascontiguousarray(ids[:, self.length :]),
             "attention_mask": np.ascontiguousarray(mask),
@@ -177,15 +214,13 @@ class Decoder:
         for name in ("logits", *map(present_name, self._carried)):
             self._binding.bind_output(name)
 
-    def _reserve(self, length: int) -> None:
-        if length <= self._capacity:
-            return
-        self._capacity = length + max(_SPARE_POSITIONS, length // 4)
-        for name, old in self._buffers.items():
-            shape = list(old.shape)
-            shape[_TIME_AXIS] = self._capacity
-            self._buffers[name] = new = np.zeros(shape, old.dtype)
-            new[:, :, : self.length] = old[:, :, : self.length]
-            shared = onnxruntime.OrtValue.ortvalue_from_numpy(new)
+    def _bind(self, group: Buffers) -> None:
+        for name, array in group.arrays.items():
+            shared = onnxruntime.OrtValue.ortvalue_from_numpy(array)
             self._binding.bind_ortvalue_input(name, shared)
             self._binding.bind_ortvalue_output(present_name(name), shared)
+
+
+def _window(shape: Sequence[object]) -> int | None:
+    names = (size for size in shape if isinstance(size, str) and size.startswith(RING_PREFIX))
+    return next((int(name.removeprefix(RING_PREFIX)) for name in names), None)

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import onnxruntime
 from onnx import ModelProto
 
 from moespec.errors import MoespecError
+from moespec.runtime.attention import CacheType, with_own_attention
 from moespec.runtime.folder import MODEL_FILE, read_manifest
 from moespec.runtime.sessions import session_of_checked
 from moespec.runtime.sources import checked_source, rewritten_source
@@ -23,7 +24,7 @@ from .settings import Settings, check_settings, read_settings
 
 StopReason = Literal["end_token", "max_new_tokens", "context_full"]
 
-# Attention's scratch memory grows with the tokens fed at once, so a long prompt goes in pieces.
+# The mask, and a ring that holds a window, grow with the tokens fed at once, so a long prompt goes in pieces.
 _PREFILL_TOKENS = 1024
 
 
@@ -45,16 +46,31 @@ class TextModel:
     """An exported folder, run with our kernels or, with `kernels=False`, by stock onnxruntime.
 
     The kernels are the installed ones. A folder may come from anyone, so its own library is never loaded.
+    `cache` is how they store keys and values: by default as int16 if the export rounds its activations.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, threads: int | None = None, kernels: bool = True
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        threads: int | None = None,
+        kernels: bool = True,
+        cache: CacheType | None = None,
     ) -> None:
         if threads is not None and threads < 1:
             raise MoespecError(f"threads must be at least 1, not {threads}")
+        if cache not in (None, *get_args(CacheType)):
+            raise MoespecError(f"cache must be one of {', '.join(get_args(CacheType))}; got {cache!r}")
+        if cache == "int16" and not kernels:
+            raise MoespecError("an int16 cache needs our kernels")
         self._folder = Path(folder)
         self._threads, self._kernels = threads, kernels
         self.manifest = read_manifest(self._folder)
+        # Format 1 does not say, and rounds them if it is quantised.
+        rounds = self.manifest.activations == "int8" or (
+            self.manifest.version == 1 and self.manifest.quantize
+        )
+        self._cache: CacheType = cache or ("int16" if rounds else "float32")
         checked_source(self._folder / MODEL_FILE)
 
     @cached_property
@@ -88,7 +104,9 @@ class TextModel:
 
     def _graph(self) -> ModelProto:
         """What our kernels run, without its external data."""
-        return load_model(self._folder / MODEL_FILE)
+        return with_own_attention(
+            load_model(self._folder / MODEL_FILE), self.manifest.in_place_states, self._cache
+        )
 
     def decoder(self, batch: int = 1) -> Decoder:
         """A fresh cache for `batch` sequences."""

@@ -1,0 +1,19 @@
+#include "internal/operators.h"
+
+#include "internal/attention.h"
+
+namespace moespec {
+
+const std::vector<InternalOperator>& internal_operators() {
+  // Sessions point into it, so it is never destroyed.
+  static const auto& table = *new std::vector<InternalOperator>{
+      {"CachedAttention",
+       10,
+       {"num_heads", "scale", "window", "ring", "interleaved"},
+       {{0, 2}, {3, 4}, {4, 4}},
+       cached_attention},
+  };
+  return table;
+}
+
+}  // namespace moespec
