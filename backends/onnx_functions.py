@@ -16,7 +16,7 @@ class OnnxFunctionsBackend(Backend):
     name = "onnx-functions"
     opset = OPSET_VERSION
     supports = all_dtypes(BODIES, opset)
-    limits = {"DispatchFFNCombine": ("world_size == 1",)}
+    limits = dict.fromkeys(("DispatchFFNCombine", "ExpertParallelExperts"), ("world_size == 1",))
     views = True
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:

@@ -48,7 +48,7 @@ def suite(
     wanted = None if ops is None else [registry.operator(name).name for name in ops]
     cases: list[Case] = []
     for op in registry.operators(min(opset, SUITE_OPSETS[version])):
-        if (wanted is None or op.name in wanted) and op.name in _generators():
+        if wanted is None or op.name in wanted:
             generator, limits = _generators()[op.name], (within or {}).get(op.name)
             mover = Mover(generator, op, limits, seed) if limits and version >= 2 else None
             # Moving the cases inside intricate claims can take minutes.

@@ -32,7 +32,7 @@ from .random import Random
 from .routing import expert_ids, poison_unread, routing_weights
 from .values import biases, matrices, tokens
 
-_EXACT_PATTERNS = ("integers", "saturated", "anchored")
+EXACT_PATTERNS = ("integers", "saturated", "anchored")
 _SATURATED_GATE = 64
 _RANGES = ((3, 3), (2, 3), (2, 2), (1, 2), (1, 1))
 _POWERS_OF_TWO = (
@@ -95,7 +95,7 @@ def signature(s: Settings, rank: int) -> Signature:
 def draw(s: Settings, rank: int, random: Random) -> Tensors:
     local = range(s["expert_start"], s["expert_start"] + s["L"])
     ids = expert_ids(random, s["routing"], (s["T"], s["k"]), s["num_experts"] or local.stop, local)
-    if s["matrix"] not in _EXACT_PATTERNS:
+    if s["matrix"] not in EXACT_PATTERNS:
         inputs = _real(s, random, ids)
     elif scheme := scheme_of(s):
         inputs = scheme_data.layer(s, random, scheme, ids, local.start)
@@ -120,7 +120,7 @@ def finish(s: Settings, random: Random) -> None:
         s["num_experts"] = end + s["after"]
     if s["routing"] == "distinct":
         s["k"] = min(s["k"], s.get("num_experts", end))
-    if s["matrix"] in _EXACT_PATTERNS:
+    if s["matrix"] in EXACT_PATTERNS:
         saturated = s["matrix"] == "saturated"
         if "up_offset" in s:
             s["up_offset"] = 1.0 if saturated else random.pick((1.0, -1.0))
@@ -133,7 +133,7 @@ def finish(s: Settings, random: Random) -> None:
     if "bits" in s:
         step = formats.width_step(s)
         s["H"], s["I"] = round_up(s["H"], step), round_up(s["I"], step)
-        if s["matrix"] in _EXACT_PATTERNS and scheme_of(s):
+        if s["matrix"] in EXACT_PATTERNS and scheme_of(s):
             s["H"] = max(s["H"], 2)
         # Small calls grow, or blocks could seldom be told from rows.
         if formats.has_partial_blocks(s) and max(s["H"], s["I"]) <= 128 and s["T"] < 1024 and s["L"] < 32:
@@ -144,7 +144,7 @@ def finish(s: Settings, random: Random) -> None:
 
 def needs(s: Settings) -> list[str]:
     conditions = [*_NEEDS.get(s["matrix"], ()), *_NEEDS.get(s["weights"], ()), *_NEEDS.get(s["routing"], ())]
-    conditions += _ANY_EXACT if s["matrix"] in _EXACT_PATTERNS else ()
+    conditions += _ANY_EXACT if s["matrix"] in EXACT_PATTERNS else ()
     return [*conditions, *quantized_data.needs(s, "s1", "z1")]
 
 

@@ -73,6 +73,7 @@ class Generator:
     ``conflicts`` are pairs of labels that cannot go together. ``finish`` derives settings from drawn ones.
     ``signature`` and ``draw`` give one rank's inputs; ``draw`` may return any numeric dtype, and more names.
     ``encode`` then turns them into what is stored, where a cast does not.
+    With ``deal``, these two give the values of a whole call, which it shares out among the ranks.
     ``later_options`` add to the options or replace some, in the groups of later opsets than the first.
     ``later_defaults`` are settings that earlier cases lack, and that no recipe lists until it changes them.
     ``range_limits`` are the constraints that a backend need not refuse, and that get no negative case.
@@ -90,6 +91,7 @@ class Generator:
     draw: Callable[[Settings, int, Random], Tensors]
     finish: Callable[[Settings, Random], None] = lambda settings, random: None
     encode: Callable[[Settings, Tensors], Tensors] = lambda settings, values: values
+    deal: Callable[[Settings, Tensors], list[Tensors]] | None = None
     later_options: Mapping[int, Factors] = field(default_factory=dict)
     later_defaults: Settings = field(default_factory=dict)
     conflicts: Sequence[tuple[str, str]] = ()
@@ -180,14 +182,19 @@ class Generator:
         return [self.signature(settings, rank) for rank in range(ranks)]
 
     def _inputs(self, settings: Settings, ranks: int, identifier: str) -> list[Tensors]:
-        inputs = []
-        for rank, signature in enumerate(self._signatures(settings, ranks)):
-            values = self.draw(settings, rank, Random(settings["seed"], identifier, rank))
-            for name, exponent in settings.get("exponents", {}).items():
-                values[name] = np.ldexp(values[name].astype(np.float32), exponent)
-            values = self.encode(settings, values)
-            inputs.append({name: _stored(values[name], *spec) for name, spec in signature.items()})
-        return inputs
+        drawn: Iterator[Tensors] = (self._values(settings, rank, identifier) for rank in range(ranks))
+        if self.deal:
+            drawn = iter(self.deal(settings, next(drawn)))
+        return [
+            {name: _stored(values[name], *spec) for name, spec in signature.items()}
+            for signature, values in zip(self._signatures(settings, ranks), drawn, strict=True)
+        ]
+
+    def _values(self, settings: Settings, rank: int, identifier: str) -> Tensors:
+        values = self.draw(settings, rank, Random(settings["seed"], identifier, rank))
+        for name, exponent in settings.get("exponents", {}).items():
+            values[name] = np.ldexp(values[name].astype(np.float32), exponent)
+        return self.encode(settings, values)
 
 
 def _identifier(op: Operator, kind: str, name: str, settings: Settings) -> str:

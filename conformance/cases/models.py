@@ -11,6 +11,7 @@ from .generator import Factor, Settings
 
 # The choices of whoever loads the weights: the shard, the order of the rows of w1, the layout and the format.
 _FREE = ("expert_start", "num_experts", "expert_map", "gating", "transB", "padded", "out_type", "z1", "zeros")
+_FREE += ("world_size", "group", "placement", "transport_scheme")
 _FORMAT = ("bits", "weight_type", "block_rows", "block_size")
 _ACTIVATIONS = ("activation_bits", "activation_scheme")
 
@@ -42,6 +43,7 @@ class Model:
             "QuantizedRaggedMatMul": product,
             "Experts": layer,
             "QuantizedExperts": layer,
+            "ExpertParallelExperts": layer,
         }
         if op.name not in uses:
             return None

@@ -40,6 +40,10 @@ class Style:
     """Under a scheme it sums the products of levels, and applies the scales to each block's sum."""
     weighs_codes: bool = False
     """With a weight on the input, it quantises x first."""
+    sums_by_rank: bool = False
+    """Each rank adds up the slots that it serves, and returns one row for a token."""
+    weighs_hidden: bool = False
+    """Across ranks, the routing weight multiplies h wherever that needs no option."""
     tf32: bool = False
     fp8_accumulator: bool = False
     early_weight: bool = False
@@ -205,6 +209,7 @@ STYLES = (
         quotients="reciprocal",
         peak_floor=1e-4,
         scales_after=True,
+        sums_by_rank=True,
     ),
     Style("every-rounding", ALL_ROUNDINGS, dot_order="sequential", int8_block=0, mx_rule="nearest"),
     Style(
@@ -219,6 +224,7 @@ STYLES = (
         code_ties="away",
         quotients="reciprocal",
         peak_floor=1e-10,
+        weighs_hidden=True,
     ),
     Style(
         "tensor-core",
@@ -249,6 +255,7 @@ STYLES = (
         functions="approximate",
         mx_rule="floor",
         code_ties="zero",
+        sums_by_rank=True,
     ),
     Style("fp8-accumulator", frozenset({"z", "h", "y"}), scales_after=True, fp8_accumulator=True),
     Style("early-weight", frozenset({"z"}), scales_after=True, early_weight=True),

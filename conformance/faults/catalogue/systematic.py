@@ -24,6 +24,7 @@ from moespec.spec.schema import Operator
 # Nothing else would keep the shapes that the inputs have, or change any output.
 _STRUCTURAL = {"transB", "transpose_weight", "gating", "padded", "num_experts", "num_groups"}
 _STRUCTURAL |= {"block_size", "block_rows", "activation_bits", "out_type", "row_scales"}
+_STRUCTURAL |= {"bits", "s1", "s2", "placement"}
 _STRUCTURAL |= {"world_size", "group", "x_shard_type", "y_shard_type", "output_y2_flag", "output_y3_flag"}
 # Where an attribute says what is stored, it can be ignored only while the shapes stay.
 _ONLY_IF = {"activation_scheme": "dtype({}) != 'uint8'"}

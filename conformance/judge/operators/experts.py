@@ -1,11 +1,13 @@
 """Experts and QuantizedExperts."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from moespec.conformance.judge.arithmetic import Arithmetic, common_factor
-from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.bounded import Bounded
+from moespec.conformance.judge.call import JudgedCall, Liberties
 from moespec.conformance.judge.codes import Coded
 from moespec.conformance.judge.columns import FEWEST_COLUMNS, Influence, lost_column
 from moespec.conformance.judge.comparisons import Check
@@ -30,31 +32,14 @@ SUSPECT_SHARE = 0.5
 
 
 def experts(call: JudgedCall) -> list[Check]:
-    layer, x, w1 = _Layer(call), call.inputs["x"], call.inputs["w1"]
-    depth, coarse = max(x.shape[1], layer.inner), call.attrs.get("activation_bits")
-    probe = layer.lost_columns if coarse and depth >= FEWEST_COLUMNS else None
-    return [
-        call.bounded(
-            "out",
-            x,
-            layer.model,
-            count=len(x),
-            cost=call.inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1]),
-            weights=w1.size,
-            depth=0 if coarse or layer.has_scheme else depth,
-            stored_like=x if "s1" in call.inputs else w1,
-            probe=layer.remainders if layer.has_scheme else probe,
-            liberties=liberties(call, x, call.inputs.get("a1")),
-            cures=("stepwise_silu",) * (call.attrs["activation"] == "silu"),
-        )
-    ]
+    return [Layer(call).check()]
 
 
 def quantized_experts(call: JudgedCall) -> list[Check]:
     return experts(call)
 
 
-class _Layer:
+class Layer:
     def __init__(self, call: JudgedCall) -> None:
         self.call = call
         self.inputs, self.attrs = inputs, attrs = call.inputs, call.attrs
@@ -62,7 +47,32 @@ class _Layer:
         self.activations = {n: Activations(attrs, n, inputs.get(f"a{n}")) for n in (1, 2)}
         self.has_scheme = self.activations[1].has_scheme
 
-    def model(self, arithmetic: Arithmetic, block: slice | Array) -> list[Estimate]:
+    def check(self) -> Bounded:
+        x, w1 = self.inputs["x"], self.inputs["w1"]
+        depth, coarse = max(x.shape[1], self.inner), self.attrs.get("activation_bits")
+        probe = self.lost_columns if coarse and depth >= FEWEST_COLUMNS else None
+        allowed = self.liberties()
+        return self.call.bounded(
+            "out",
+            x,
+            self.model,
+            count=len(x),
+            cost=self.inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1]),
+            weights=w1.size,
+            depth=0 if coarse or allowed.ways else depth,
+            stored_like=x if "s1" in self.inputs else w1,
+            probe=self.remainders if self.has_scheme else probe,
+            liberties=allowed,
+            cures=("stepwise_silu",) * (self.attrs["activation"] == "silu"),
+        )
+
+    def liberties(self) -> Liberties:
+        return liberties(self.call, self.inputs["x"], self.inputs.get("a1"))
+
+    def model(self, arithmetic: Arithmetic, block: slice | Array) -> Iterable[Estimate]:
+        return [self.result(arithmetic, block)]
+
+    def result(self, arithmetic: Arithmetic, block: slice | Array) -> Estimate:
         slots = self._slots(block)
         weight, _, _, h = self._first_half(arithmetic, block, slots)
         terms = self._second_product(arithmetic, h, weight, slots)
@@ -71,7 +81,14 @@ class _Layer:
             terms = arithmetic.round(terms.times(arithmetic.read(self.inputs["gamma"][slots.expert])), "gain")
         if self._weighs_last(arithmetic):
             terms = arithmetic.round(terms.times(weight), "term")
-        return [unless_poisoned(arithmetic.total(slots.by_token(terms)), self.inputs["x"][block])]
+        return unless_poisoned(arithmetic.total(slots.by_token(terms)), self.inputs["x"][block])
+
+    def received(self, arithmetic: Arithmetic, x: Array) -> Estimate:
+        """The tokens as the experts get them."""
+        return arithmetic.narrow(x, "x")
+
+    def first_operand(self, arithmetic: Arithmetic, rows: Estimate, slots: Slots) -> Estimate:
+        return self.activations[1].operand(arithmetic, rows, slots.expert)
 
     def lost_columns(self, evidence: Evidence, tokens: Array) -> Failure | None:
         exactly, errors = ideal(evidence.arithmetic), evidence.got - evidence.golden.value
@@ -106,7 +123,7 @@ class _Layer:
             shares.append(share)
         if max(shares) < SUSPECT_SHARE:
             return None
-        return unquantized(evidence, lambda other, some: self.model(other, tokens[some])[0].value)
+        return unquantized(evidence, lambda other, some: self.result(other, tokens[some]).value)
 
     def _slots(self, tokens: slice | Array, wanted: Array | bool = True) -> Slots:
         ids = self.inputs["ids"][tokens].astype(np.int64)
@@ -121,12 +138,12 @@ class _Layer:
         """The slots' weights, their rows of x before any quantisation, z, and h likewise."""
         weights, place = slots.pick(self.inputs["weights"][tokens]), arithmetic.way.weighting.place
         weight = common_factor(arithmetic.narrow(weights, "weight"))
-        rows = arithmetic.narrow(self.inputs["x"][tokens], "x")[slots.token]
+        rows = self.received(arithmetic, self.inputs["x"][tokens])[slots.token]
         if self.attrs["weight_on_input"] and not self.has_scheme:
             rows = arithmetic.round(rows.times(weight), "term")
         elif self.attrs["weight_on_input"] and place == "x":
             rows = weighted(arithmetic, rows, weights)
-        operand = self.activations[1].operand(arithmetic, rows, slots.expert)
+        operand = self.first_operand(arithmetic, rows, slots)
         if place == "codes":
             operand = Coded(*arithmetic.round(operand.times(weight), "term").fields())
         bias = bias_rows(arithmetic, self.inputs.get("b1"), slots.expert)

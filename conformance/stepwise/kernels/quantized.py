@@ -242,12 +242,19 @@ class QuantizedExperts(Quantized, Experts):
     def term(self, x: Array, weight: Array, expert: int) -> Array:
         if self.attrs["weight_on_input"] and self.has_scheme and self.style.weighs_codes:
             return self.from_first_product(self.weigh(self.multiply(x, "1", expert), weight), expert)
-        early = self.style.early_weight and not self.attrs["weight_on_input"] and "gamma" not in self.inputs
-        if early and self.has_scheme:
-            h = self.hidden(self.biased(self.multiply(x, "1", expert), self.bias("1", expert), "z"))
-            y, bias = self.multiply(self.weigh(h, weight), "2", expert), self.bias("2", expert)
-            return y if bias is None else y + self.weigh(self.load(bias), weight)
+        if self.weighs_early and not self.attrs["weight_on_input"] and "gamma" not in self.inputs:
+            return self.early_term(x, weight, expert)
         return super().term(x, weight, expert)
+
+    @property
+    def weighs_early(self) -> bool:
+        return self.style.early_weight and self.has_scheme
+
+    def early_term(self, x: Array, weight: Array, expert: int) -> Array:
+        h = self.hidden(self.biased(self.multiply(x, "1", expert), self.bias("1", expert), "z"))
+        y = self.multiply(self.weigh(self.intermediate(h, "h"), weight), "2", expert)
+        bias = self.bias("2", expert)
+        return self.biased(y, None if bias is None else self.weigh(self.load(bias), weight), "y")
 
     def multiply(self, rows: Array, layer: str, expert: int) -> Array:
         if self.sums_levels:

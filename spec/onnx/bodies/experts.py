@@ -28,6 +28,18 @@ def quantized_experts(g: Builder, attrs: Attrs, **inputs: Value) -> list[Value]:
     return _routed(g, attrs, inputs, layer(1, attrs["gating"]), layer(2, "none"))
 
 
+def expert_parallel_experts(g: Builder, attrs: Attrs, **inputs: Value) -> list[Value]:
+    """On one rank, which holds every expert."""
+    x = inputs["x"]
+    if attrs["transport_scheme"] != "none":
+        inputs["x"] = SCHEMES[attrs["transport_scheme"]].coarsened(g, x.to(FLOAT), None)
+    if "placement" in inputs:
+        # It is all zeros, and is read only so that its guard runs.
+        inputs["ids"] += g.ReduceSum(inputs["placement"])
+    (out,) = (quantized_experts if attrs["bits"] else experts)(g, {**attrs, "expert_start": 0}, **inputs)
+    return [g.CastLike(out, x)]
+
+
 def _routed(g: Builder, attrs: Attrs, inputs: dict[str, Value], first: Layer, second: Layer) -> list[Value]:
     x, ids, weights, held = inputs["x"], inputs["ids"].to(INT64), inputs["weights"], inputs["w1"].size(0)
     if "expert_map" in inputs:
