@@ -116,9 +116,10 @@ def _shares(s: Settings) -> Array:
     if s["num_experts"] and s["placement"] == "gathered":
         return np.asarray(experts * (np.arange(ranks) == ranks - 1))
     if s["num_experts"] and s["placement"] == "lopsided":
-        # The first rank keeps one expert, and the last gets the others.
-        shares[-1] += (spare := shares[0] - 1)
-        shares[0] -= spare
+        # The last rank keeps one expert at most, and the first gets the others.
+        spare = max(shares[-1] - 1, 0)
+        shares[0] += spare
+        shares[-1] -= spare
     return shares
 
 

@@ -25,7 +25,7 @@ def all_close(case: Case, outputs: list[Tensors], golden: list[Tensors]) -> bool
 
 
 def _tolerance(case: Case) -> float:
-    scheme = case.attrs.get("activation_scheme", "none")
+    scheme = case.attrs.get("activation_scheme") or case.attrs.get("transport_scheme", "none")
     if case.op == "DispatchFFNCombine" or case.attrs.get("activation_bits"):
         return _INT8_TOLERANCE
     if case.dtype == "uint8":

@@ -18,6 +18,11 @@ _GPT_OSS = (
 )
 _NO_CAP_OR_NORM = "gate_softcap == 0 and up_softcap == 0 and norm_epsilon == 0"
 _ONE_DEVICE = "expert_start == 0 and num_experts == 0"
+_USUAL_EXCHANGE = (
+    _SWIGLU,
+    _NO_CAP_OR_NORM,
+    "bits == 0 and world_size in (2, 4, 8) and E == world_size * L and not present(placement)",
+)
 
 
 def _multiples(step: int, first: str = "H", second: str = "I") -> str:
@@ -79,6 +84,12 @@ _OPSET_2: _Table = {
     "grouped-fp8-128": ("uint8", {"QuantizedRaggedMatMul": [
         _format("fp8_block", "fp8_block"), "dtype(scales) == 'float32' and out_type == 'bfloat16'",
         "not present(bias) and K % 128 == 0 and N % 64 == 0",
+    ]}),
+    "exchange-64": ("bfloat16", {"ExpertParallelExperts": [
+        *_USUAL_EXCHANGE, "transport_scheme == 'none' and H % 64 == 0",
+    ]}),
+    "exchange-fp8-128": ("bfloat16", {"ExpertParallelExperts": [
+        *_USUAL_EXCHANGE, "transport_scheme == 'fp8_block' and H % 128 == 0 and T <= 512",
     ]}),
 }  # fmt: skip
 

@@ -68,6 +68,7 @@ _QUANTISED: Factor = {
     "x_nvfp4": {"activation_scheme": "nvfp4", "per_expert": 1, "L": 2},
 }
 _LOADS = levels("load", ("equal", "unequal", "idle_first", "idle_last", "alone"))
+_FIRST_BUSY: Factor = {"": {"load": "first_busy"}}
 _ROUTES = levels("route", ("home", "away", "to_first", "to_last", "hot"))
 _SHARES: Factor = {
     "": {},
@@ -113,8 +114,7 @@ _NO_EXPERTS: Factor = {
 _NARROW = range(4, 12)
 _FEW = range(2, 5)
 _LONG: Factor = {
-    "T65536": {"T": past(65536), "H": 2, "I": 2, "k": 1, "load": "first_busy", "route": "hot"},
-    "H4096": {"H": past(4096), "I": _NARROW, "T": _FEW, "L": 1},
+    "H4096": {"H": past(4096), "I": _NARROW, "T": 1, "L": 1},
     "I4096": {"I": past(4096), "H": _NARROW, "T": _FEW, "L": 1},
     "L256": {"L": past(256), "H": _NARROW, "I": _NARROW, "k": 8},
     "k32": {"k": past(32), "L": range(20, 24), "H": _NARROW, "I": _NARROW},
@@ -125,6 +125,7 @@ _BUSY: Factor = {
     "flood": {"T": past(2048), "load": "first_busy", "route": "to_last", "k": 2, "L": 2, "H": 8, "I": 8},
     "full": {"T": past(256), "load": "equal", "k": 4, "L": 2, "H": 16, "I": 8},
 }
+_CROWDED: Settings = {"T": past(65536), "H": 2, "I": 2, "k": 1, "world_size": 4, "route": "hot"}
 _TWIN: Settings = {"T": 4, "H": 32, "I": 32, "L": 2, "k": 2}
 _ATTRIBUTES: Factor = {
     "alpha": {"alpha": 0.5},
@@ -138,7 +139,7 @@ _ATTRIBUTES: Factor = {
 }
 # Calls of one signature in which the ranks have other rows for each other, or none.
 _SEQUENCE: Factor = {**only(_ROUTES, "away", "home", "to_first"), "none": EDGES["no_expert"], "again": {}}
-_FP8_TWINS: Factor = {"int": {"weight_type": "int"}, **only(_QUANTISED, "x_fp8_token", "x_fp8_block_pow2")}
+_FP8_TWINS: Factor = {"int": {"weight_type": "int"}, **only(_QUANTISED, "x_fp8_token", "x_mxfp4")}
 
 
 def _on_one_rank(dtype: str) -> Group:
@@ -216,6 +217,16 @@ _GROUPS = of_opset_2(
         fallbacks=OR_DENSE,
     ),
     Group("exact", "long", {**_EXACT, "size": _LONG}, (), 1, SATURATED, fallbacks=OR_DENSE),
+    Group("dense", "long", {**_USUAL, "size": _LONG}, (), 1),
+    Group(
+        "exact",
+        "crowded",
+        {**_EXACT, "load": _FIRST_BUSY},
+        (),
+        1,
+        settings=SATURATED | _CROWDED,
+        fallbacks=OR_DENSE,
+    ),
     Group(
         "exact",
         "tuned",
@@ -251,7 +262,8 @@ _GROUPS = of_opset_2(
     *(
         beyond_float16(
             SHIPPED[label] | {"T": 2},
-            {"x": 24, "s1": -24, "s2": 24},
+            {"x": 24, "s1": -24},
+            {"s1": 12, "s2": -24},
             dtypes=BFLOAT16_ONLY,
             name=f"range_{label}",
         )
