@@ -1,35 +1,66 @@
 #include "collectives/group.h"
 
+#include <algorithm>
 #include <numeric>
 
+#include "collectives/meeting.h"
+
 namespace moespec {
+namespace {
 
-const void* RankGroup::gather_bytes(const void* send, int64_t bytes) {
-  if (group_ == nullptr) return send;
-  std::byte* receive = context_->scratch<std::byte>(size(), bytes);
-  check(group_->table.all_gather(group_->table.state, send, receive, bytes));
-  return receive;
+int64_t total(const std::vector<int64_t>& bytes) {
+  return std::accumulate(bytes.begin(), bytes.end(), int64_t{0});
 }
 
-const std::byte* RankGroup::all_to_all(const std::byte* send, const std::vector<int64_t>& send_bytes,
-                                       const std::vector<int64_t>& receive_bytes) {
-  if (group_ == nullptr) return send;
-  std::byte* receive =
-      context_->scratch<std::byte>(std::accumulate(receive_bytes.begin(), receive_bytes.end(), int64_t{0}));
-  // The counts too must outlive a transfer that is left pending.
-  int64_t* counts = context_->scratch<int64_t>(2, size());
-  std::copy(receive_bytes.begin(), receive_bytes.end(),
-            std::copy(send_bytes.begin(), send_bytes.end(), counts));
-  check(group_->table.all_to_all(group_->table.state, send, counts, receive, counts + size()));
-  return receive;
+}  // namespace
+
+void RankGroup::roll_call() { meeting_->roll_call(nullptr, {}); }
+
+Parcels RankGroup::deliver(const Parcels& outgoing) {
+  Parcels incoming = outgoing;
+  meeting_->roll_call(
+      link_, {outgoing.data, outgoing.bytes.data(), false, outgoing.reply_bytes.data(), outgoing.has_more});
+  if (link_ == nullptr) return incoming;
+  for (int peer = 0; peer < size(); ++peer) {
+    const Header& header = link_->headers()[peer];
+    incoming.bytes[peer] = header.bytes;
+    incoming.reply_bytes[peer] = header.reply_bytes;
+    incoming.has_more |= header.has_more != 0;
+  }
+  const std::byte* enclosures = link_->enclosures();
+  if (enclosures == nullptr) {
+    link_->make_room(outgoing.bytes.data(), incoming.bytes.data());
+    incoming.data = transfer({outgoing.data, outgoing.bytes.data()}, incoming.bytes);
+  }
+  link_->make_room(incoming.reply_bytes.data(), outgoing.reply_bytes.data());
+  if (enclosures != nullptr) {
+    std::byte* copy = context_->scratch<std::byte>(total(incoming.bytes));
+    std::copy_n(enclosures, total(incoming.bytes), copy);
+    incoming.data = copy;
+  }
+  return incoming;
 }
 
-void RankGroup::check(const char* failure) {
-  if (failure == nullptr) return;
-  context_->abandon_scratch();
-  group_->unusable = concat("an earlier call lost contact with its other ranks (", failure, ")");
-  fail("rank ", rank(), " of group ", in_quotes(name_), " lost contact with the others: ", failure,
-       ". One of them has died, hangs, or is not making this call");
+const std::byte* RankGroup::transfer(const Offer& offer, const std::vector<int64_t>& receive_bytes) {
+  std::byte* receive = link_ ? context_->scratch<std::byte>(total(receive_bytes)) : nullptr;
+  meeting_->roll_call(link_, offer);
+  if (link_ == nullptr) return offer.data;
+  try {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (const int64_t bytes = link_->headers()[peer].bytes; bytes != receive_bytes[peer])
+        throw LostContact(concat("rank ", peer, " sends ", bytes, " bytes, not ", receive_bytes[peer]));
+    }
+    if (const std::byte* enclosures = link_->enclosures()) {
+      std::copy_n(enclosures, total(receive_bytes), receive);
+    } else if (offer.is_one_part) {
+      link_->all_gather(offer.data, receive, offer.bytes[0]);
+    } else {
+      link_->all_to_all(offer.data, offer.bytes, receive, receive_bytes.data());
+    }
+  } catch (const LostContact& cause) {
+    meeting_->give_up(*link_, cause);
+  }
+  return receive;
 }
 
 }  // namespace moespec

@@ -7,22 +7,10 @@
 namespace moespec {
 namespace {
 
+// Any other rank's digest is odd.
 constexpr uint64_t kNotReady = 0;
 
-// Exchanged only when something is wrong.
-struct Note {
-  enum Kind : char { kFacts, kConstraint, kFailure } kind;
-  char text[1023];
-
-  std::string_view view() const { return {text, strnlen(text, sizeof text)}; }
-};
-
-// FNV-1a, made odd so that it is never kNotReady.
-uint64_t digest_of(const std::string& facts) {
-  uint64_t digest = 0xcbf29ce484222325;
-  for (unsigned char byte : facts) digest = (digest ^ byte) * 0x100000001b3;
-  return digest << 1 | 1;
-}
+std::string_view text_of(const Note& note) { return {note.text, strnlen(note.text, sizeof note.text)}; }
 
 // "H is 64 on rank 0 and 32 on rank 3", from the first line that differs.
 std::string difference(std::string_view first, std::string_view other, int other_rank) {
@@ -35,6 +23,18 @@ std::string difference(std::string_view first, std::string_view other, int other
 }
 
 }  // namespace
+
+// As FNV-1a, but eight bytes a step, with a shift that brings their high bits down.
+uint64_t digest_of(std::string_view bytes) {
+  uint64_t digest = 0xcbf29ce484222325 ^ bytes.size();
+  for (size_t at = 0; at < bytes.size(); at += sizeof digest) {
+    uint64_t word = 0;
+    bytes.copy(reinterpret_cast<char*>(&word), sizeof word, at);
+    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
+    digest ^= digest >> 29;
+  }
+  return digest;
+}
 
 Meeting::Meeting(Context& context, const std::vector<Request>& requests, std::string rule)
     : context_(context), rule_(std::move(rule)) {
@@ -49,36 +49,43 @@ Meeting::Meeting(Context& context, const std::vector<Request>& requests, std::st
     const auto [name, size] = requests[index];
     RegisteredGroup* group = registered_[index].get();
     if (size == 1) {
-      groups_.emplace_back(context);
+      groups_.emplace_back(*this, context, nullptr);
     } else if (group == nullptr) {
       note(false, concat("no group named ", in_quotes(name), " is registered in this process; ",
                          "call moespec.distributed.register_group, or MoespecRegisterGroup, first"));
     } else if (!group->unusable.empty()) {
       note(false, concat("group ", in_quotes(name), " cannot be used: ", group->unusable));
     } else {
-      groups_.emplace_back(context, name, *group);
-      if (group->table.size != size) {
-        note(true,
-             concat(rule_, "group ", in_quotes(name), " has ", group->table.size, " ranks, not ", size));
-      }
+      Link& link = group->link;
+      groups_.emplace_back(*this, context, &link);
+      link.make_room_for_opening();
+      const auto is_this = [&](const Member& member) { return member.group == group; };
+      if (link.size() > 1 && std::none_of(members_.begin(), members_.end(), is_this))
+        members_.push_back({name, group});
+      if (link.size() != size)
+        note(true, concat(rule_, "group ", in_quotes(name), " has ", link.size(), " ranks, not ", size));
     }
   }
 }
 
-void Meeting::agree(const std::string& facts) {
-  // On a grid, the second group spreads what the first has found, so two rounds reach every rank.
-  for (RankGroup& group : groups_) compare_notes(group, facts);
-  if (!problem_) return;
-  if (problem_->is_constraint) throw ConstraintError(problem_->message);
-  throw Error(problem_->message);
+void Meeting::agree(std::string facts) {
+  digest_ = digest_of(facts);
+  terms_ = {rule_, std::move(facts), {}};
+  if (problem_) roll_call(nullptr, {});
+}
+
+void Meeting::agree_too(std::string_view rule, std::string facts, std::string offence) {
+  digest_ += digest_of(facts);
+  further_terms_ = {rule, std::move(facts), std::move(offence)};
 }
 
 void Meeting::withdraw(const std::exception& reason) noexcept {
   try {
-    problem_ = Problem{dynamic_cast<const ConstraintError*>(&reason) != nullptr, reason.what()};
-    for (RankGroup& group : groups_) compare_notes(group, {});
+    problem_ = Problem{dynamic_cast<const ConstraintError*>(&reason) != nullptr,
+                       dynamic_cast<const std::bad_alloc*>(&reason) ? "out of memory" : reason.what()};
+    roll_call(nullptr, {});
   } catch (const std::exception&) {
-    // The others cannot be reached, and will say so. This rank's own reason is the better message.
+    // Either the others have heard, or they cannot be reached and will say so. The caller throws the reason.
   }
 }
 
@@ -88,40 +95,66 @@ std::vector<RankGroup*> Meeting::groups() {
   return pointers;
 }
 
-void Meeting::break_up(const std::exception& reason) {
-  for (const auto& group : registered_) {
-    if (group && group->unusable.empty()) {
-      group->unusable = concat("an earlier call failed half way (", reason.what(), ")");
+void Meeting::roll_call(const Link* link, const Offer& offer) {
+  is_over_ = true;  // If this function throws, there is no further roll call to answer.
+  ++digest_;        // A rank at another point of the call disagrees.
+  // On a grid, the second group spreads what the first has found, so the two reach every rank.
+  for (const Member& member : members_) {
+    Link& own = member.group->link;
+    const uint64_t digest = problem_ || !further_terms_.offence.empty() ? kNotReady : digest_ << 1 | 1;
+    const auto agrees = [&](const Header& header) { return header.digest == digest; };
+    try {
+      own.swap_envelopes(digest, &own == link ? offer : Offer{});
+      if (digest == kNotReady || !std::all_of(own.headers().begin(), own.headers().end(), agrees))
+        find_problem(member);
+    } catch (const LostContact& cause) {
+      give_up(own, cause);
     }
   }
+  if (problem_ && problem_->is_constraint) throw ConstraintError(problem_->message);
+  if (problem_) throw Error(problem_->message);
+  is_over_ = false;
+}
+
+void Meeting::give_up(const Link& link, const LostContact& cause) {
+  is_over_ = true;
+  context_.abandon_scratch();
+  std::string_view name;
+  for (const Member& member : members_) {
+    member.group->unusable = concat("an earlier call lost contact with its other ranks (", cause.what(), ")");
+    if (&member.group->link == &link) name = member.name;
+  }
+  fail("rank ", link.rank(), " of group ", in_quotes(name), " lost contact with the others: ", cause.what());
 }
 
 void Meeting::note(bool is_constraint, std::string message) {
   if (!problem_) problem_ = Problem{is_constraint, std::move(message)};
 }
 
-void Meeting::compare_notes(RankGroup& group, const std::string& facts) {
-  if (group.size() == 1) return;
-  uint64_t* digest = context_.scratch<uint64_t>(1);
-  *digest = problem_ ? kNotReady : digest_of(facts);
-  const uint64_t* digests = group.all_gather(digest, 1);
-  if (*digest != kNotReady && std::count(digests, digests + group.size(), *digest) == group.size()) return;
+// Every rank of the group sees the same notes, so all take the same steps here.
+void Meeting::find_problem(const Member& member) {
+  compare_notes(member, terms_);
+  if (!problem_) compare_notes(member, further_terms_);
+  if (!problem_) throw LostContact("the ranks are at different points of the call");
+}
 
-  Note* own = context_.scratch<Note>(1);
-  *own = Note{!problem_ ? Note::kFacts : problem_->is_constraint ? Note::kConstraint : Note::kFailure, {}};
-  (problem_ ? problem_->message : facts).copy(own->text, sizeof own->text);
-  const Note* notes = group.all_gather(own, 1);
-  const std::string of_group = " of group " + in_quotes(group.name());
-  for (int rank = 0; rank < group.size(); ++rank) {
+void Meeting::compare_notes(const Member& member, const Terms& terms) {
+  if (!terms.offence.empty()) note(true, concat(terms.rule, terms.offence));
+  Link& link = member.group->link;
+  const Note* notes =
+      problem_
+          ? link.gather_notes(problem_->is_constraint ? Note::kConstraint : Note::kFailure, problem_->message)
+          : link.gather_notes(Note::kFacts, terms.facts);
+  const std::string of_group = " of group " + in_quotes(member.name);
+  for (int rank = 0; rank < link.size(); ++rank) {
     if (notes[rank].kind != Note::kFacts) {
       note(notes[rank].kind == Note::kConstraint,
-           concat(notes[rank].view(), " (from rank ", rank, of_group, ")"));
+           concat(text_of(notes[rank]), " (from rank ", rank, of_group, ")"));
     }
   }
-  for (int rank = 1; rank < group.size() && !problem_; ++rank) {
-    if (digests[rank] != digests[0]) {
-      note(true, rule_ + difference(notes[0].view(), notes[rank].view(), rank) + of_group);
-    }
+  for (int rank = 1; rank < link.size() && !problem_; ++rank) {
+    if (text_of(notes[rank]) != text_of(notes[0]))
+      note(true, concat(terms.rule, difference(text_of(notes[0]), text_of(notes[rank]), rank), of_group));
   }
 }
 

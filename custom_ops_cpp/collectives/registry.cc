@@ -22,8 +22,7 @@ const char* register_group(const char* name, const MoespecCollectives* table) {
     return "the table's version is not one that this library knows";
   if (table->all_gather == nullptr || table->all_to_all == nullptr) return "the table lacks a function";
   if (table->rank < 0 || table->rank >= table->size) return "the rank is not in [0, size)";
-  auto group = std::make_shared<RegisteredGroup>();
-  group->table = *table;
+  auto group = std::make_shared<RegisteredGroup>(*table);
   const std::lock_guard lock(registry().mutex);
   return registry().groups.emplace(name, std::move(group)).second ? nullptr : "the name is taken";
 }

@@ -6,12 +6,14 @@
 #include <string>
 #include <string_view>
 
-#include "include/moespec.h"
+#include "collectives/link.h"
 
 namespace moespec {
 
 struct RegisteredGroup {
-  MoespecCollectives table;
+  explicit RegisteredGroup(const MoespecCollectives& table) : link(table) {}
+
+  Link link;
   // Held for the whole of an operator's call, so that the collectives of two calls never interleave.
   std::mutex mutex;
   // Why the table must not be used any more, if so.

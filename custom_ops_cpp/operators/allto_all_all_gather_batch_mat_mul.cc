@@ -48,11 +48,8 @@ const Element* gather_rows(const Call& call, Context& context) {
   return rows;
 }
 
-}  // namespace
-
-void compute(const AlltoAllAllGatherBatchMatMul& call, Context& context) {
+void multiply(const Call& call, const Element* rows, Context& context) {
   const DType dtype = call.x.dtype;
-  const Element* rows = gather_rows(call, context);
   const Weights weights = Weights::floats(call.weight, call.attrs.transpose_weight).with_bias(call.bias);
   const std::vector<int64_t> counts(call.sizes.L, call.sizes.R);
   if (call.attrs.act_type == 0) {
@@ -68,6 +65,13 @@ void compute(const AlltoAllAllGatherBatchMatMul& call, Context& context) {
     activate(call.attrs.act_type, values, width);
     narrow_row(dtype, values, call.y1.data<Element>() + row * width, width);
   });
+}
+
+}  // namespace
+
+void compute(const AlltoAllAllGatherBatchMatMul& call, Context& context) {
+  multiply(call, gather_rows(call, context), context);
+  call.group_ep->roll_call();  // A rank may have run out of memory since the last transfer.
 }
 
 }  // namespace moespec

@@ -40,17 +40,16 @@ struct Parcel {
 // The parcels of one direction, one for each rank.
 struct Mail {
   std::vector<Parcel> parcels;
-  std::vector<int64_t> bytes;
-  std::vector<int64_t> result_bytes;
+  Parcels packed;
   int64_t total_bytes = 0;
   int64_t total_slots = 0;
 
   void append(int64_t slots, int64_t tokens, int64_t width, DType dtype) {
     const Parcel parcel{slots, tokens, total_bytes, total_slots};
     parcels.push_back(parcel);
-    bytes.push_back(parcel.end(width) - total_bytes);
-    result_bytes.push_back(slots * width * static_cast<int64_t>(size_of(dtype)));
-    total_bytes += bytes.back();
+    packed.bytes.push_back(parcel.end(width) - total_bytes);
+    packed.reply_bytes.push_back(slots * width * static_cast<int64_t>(size_of(dtype)));
+    total_bytes += packed.bytes.back();
     total_slots += slots;
   }
 };
@@ -80,22 +79,14 @@ class Layer {
   void run() {
     const int32_t* demand = count_demand({0, call_.sizes.T});
     const int32_t* demands = group_.all_gather(demand, demand_size());
+    if (std::any_of(demands, demands + group_.size() * demand_size(), [](int32_t each) { return each < 0; }))
+      fail_for_damaged_parcel();
     const int64_t rounds = count_rounds(demands);
-    const std::vector<int64_t> slots_from = cut(demands);
-    if (rounds == 1) {
-      Mail incoming;
-      for (int rank = 0; rank < group_.size(); ++rank) {
-        incoming.append(slots_from[rank], demands[rank * demand_size() + experts_ + group_.rank()], width_,
-                        call_.x.dtype);
-      }
-      return exchange({0, call_.sizes.T}, take(demand), incoming);
-    }
+    cut(demands);
     for (int64_t round = 0; round < rounds; ++round) {
       const size_t mark = context_.scratch_mark();
       const Range range{call_.sizes.T * round / rounds, call_.sizes.T * (round + 1) / rounds};
-      Shipment shipment = take(count_demand(range));
-      const Mail incoming = announce(shipment.mail);
-      exchange(range, std::move(shipment), incoming);
+      exchange(range, take(rounds == 1 ? demand : count_demand(range)));
       context_.release_scratch(mark);
     }
   }
@@ -132,7 +123,6 @@ class Layer {
   }
 
   int64_t count_rounds(const int32_t* demands) const {
-    constexpr int64_t kRoundBytes = 128 << 20;  // of the codes and the results of a rank's own slots
     const int64_t slot_bytes = width_ * (1 + static_cast<int64_t>(size_of(call_.x.dtype))) + 24;
     const int64_t round_tokens = std::max<int64_t>(1, kRoundBytes / slot_bytes / k_);
     int64_t most_tokens = 1;
@@ -143,28 +133,25 @@ class Layer {
   }
 
   // Every rank works out the same cut from all the demands: a rank takes slots in the order (expert, source,
-  // slot) until it has max_output_size of them. Returns how many this rank takes from each.
-  std::vector<int64_t> cut(const int32_t* demands) {
+  // slot) until it has max_output_size of them.
+  void cut(const int32_t* demands) {
     const int ranks = group_.size(), own = group_.rank();
-    std::vector<int64_t> slots_from(ranks);
     quota_.resize(experts_);
     for (int rank = 0; rank < ranks; ++rank) {
       int64_t room = call_.attrs.max_output_size;
       for (int64_t local = 0; local < local_experts_; ++local) {
         const int64_t expert = rank * local_experts_ + local;
-        int32_t wanted = 0;
+        int64_t wanted = 0;
         for (int source = 0; source < ranks; ++source) {
           const int32_t demand = demands[source * demand_size() + expert];
           const int64_t taken = std::min<int64_t>(room, demand);
           room -= taken;
           wanted += demand;
           if (source == own) quota_[expert] = taken;
-          if (rank == own) slots_from[source] += taken;
         }
-        if (rank == own) call_.expert_token_nums.data<int32_t>()[local] = wanted;
+        if (rank == own) call_.expert_token_nums.data<int32_t>()[local] = static_cast<int32_t>(wanted);
       }
     }
-    return slots_from;
   }
 
   // Meets as much of this rank's demand as its quotas still allow.
@@ -183,33 +170,32 @@ class Layer {
     return shipment;
   }
 
-  // Tells each rank the size of its parcel, and returns what they will send here.
-  Mail announce(const Mail& outgoing) {
-    int64_t* sizes = context_.scratch<int64_t>(group_.size(), 2);
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      sizes[2 * rank] = outgoing.parcels[rank].slots;
-      sizes[2 * rank + 1] = outgoing.parcels[rank].tokens;
-    }
-    const int64_t* told = group_.all_to_all(sizes, 2);
+  // The slots and tokens of each parcel follow from its size and that of its reply.
+  Mail sort_out(const Parcels& arrived) const {
     Mail incoming;
     for (int rank = 0; rank < group_.size(); ++rank) {
-      incoming.append(told[2 * rank], told[2 * rank + 1], width_, call_.x.dtype);
+      const int64_t slots = arrived.reply_bytes[rank] / width_ / static_cast<int64_t>(size_of(call_.x.dtype));
+      const int64_t token_bytes = std::max<int64_t>(0, arrived.bytes[rank] - slots * int64_t{sizeof(Slot)});
+      incoming.append(slots, token_bytes / (int64_t{sizeof(float)} + width_), width_, call_.x.dtype);
     }
+    if (incoming.packed.bytes != arrived.bytes || incoming.packed.reply_bytes != arrived.reply_bytes)
+      fail_for_damaged_parcel();
     return incoming;
   }
 
-  void exchange(Range range, Shipment shipment, const Mail& incoming) {
+  void exchange(Range range, Shipment shipment) {
     // Each slot's row among the results that come back, or -1.
     int32_t* result_of_slot = context_.scratch<int32_t>(range.end - range.first, k_);
-    const Mail& outgoing = shipment.mail;
-    const std::byte* received =
-        group_.all_to_all(pack(range, shipment, result_of_slot), outgoing.bytes, incoming.bytes);
-    const std::byte* results =
-        group_.all_to_all(apply_experts(received, incoming), incoming.result_bytes, outgoing.result_bytes);
     OutputTensor out = call_.out;
     out.shape[0] = range.end - range.first;
     out.memory = element_at(out.memory, out.dtype, range.first * width_);
-    combine_rows(results, call_.probs.data<float>() + range.first * k_, result_of_slot, k_, out, context_);
+    Parcels& outgoing = shipment.mail.packed;
+    outgoing.data = pack(range, shipment, result_of_slot);
+    const Parcels arrived = group_.deliver(outgoing);
+    const std::byte* results =
+        group_.reply(apply_experts(arrived.data, sort_out(arrived)), arrived, outgoing);
+    combine_rows(out.dtype, results, call_.probs.data<float>() + range.first * k_, result_of_slot, k_, out,
+                 context_);
   }
 
   const std::byte* pack(Range range, Shipment& shipment, int32_t* result_of_slot) {
@@ -257,6 +243,9 @@ class Layer {
         const int64_t row = parcel.first_slot + place;
         Slot entry;
         std::memcpy(&entry, received + parcel.offset + place * sizeof entry, sizeof entry);
+        if (entry.token < 0 || entry.token >= parcel.tokens || entry.expert < 0 ||
+            entry.expert >= local_experts_)
+          fail_for_damaged_parcel();
         experts[row] = entry.expert;
         std::memcpy(scales + row, received + parcel.scale_offset(entry.token), sizeof(float));
         std::memcpy(codes + row * width_, received + parcel.codes_offset(entry.token, width_), width_);

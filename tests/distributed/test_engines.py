@@ -11,18 +11,16 @@ import numpy as np
 import psutil
 import pytest
 
-from support.binding import run_kernel
-from support.ranks import PATIENCE, int8_layer
+from support.binding import experts_call, run_kernel
+from support.ranks import PATIENCE
 
 PROGRAM = Path(__file__).with_name("one_rank.py")
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(PROGRAM.parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def assert_results_are_those_of_one_rank(folder):
-    expected = run_kernel("DispatchFFNCombine", int8_layer(), {"max_output_size": 1000})["out"]
-    np.testing.assert_array_equal(
-        np.concatenate([np.load(folder / f"{rank}.npy") for rank in (0, 1)]), expected
-    )
+    out = np.concatenate([np.load(folder / f"{rank}.npy") for rank in (0, 1)])
+    np.testing.assert_allclose(out, run_kernel("Experts", experts_call(tokens=900))["out"], atol=1e-5)
 
 
 def is_running(pid):
@@ -32,22 +30,33 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize("fault", ["none", "hang", "die"])
-def test_mpi(fault, tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "thread_level", "message"),
+    [
+        ("none", "funneled", None),
+        ("hang", "serialized", "rank 0 of group 'ep' lost contact with the others: no answer within 1 s"),
+        ("die", "multiple", None),
+        ("raise", "multiple", "MemoryError: outside any group"),
+        ("interrupt", "multiple", "\nKeyboardInterrupt\n"),
+    ],
+)
+def test_mpi(fault, thread_level, message, tmp_path):
     pytest.importorskip("mpi4py")
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if mpiexec is None:
-        pytest.skip("no mpiexec: pip install 'moespec[mpi]'")
+        pytest.skip("no mpiexec: pip install '.[mpi]'")
     command = [mpiexec, "-n", "2", sys.executable, PROGRAM, "mpi", fault, tmp_path]
-    job = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=2 * PATIENCE)
+    environment = ENVIRONMENT | {"MPI4PY_RC_THREAD_LEVEL": thread_level}
+    job = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE)
     assert (job.returncode == 0) == (fault == "none"), job.stderr
     assert_results_are_those_of_one_rank(tmp_path)
-    if fault == "hang":
-        assert "rank 0 of group 'ep' lost contact with the others: no answer within 1 s" in job.stderr
+    assert message is None or job.stderr.count(message) == 1, job.stderr
     deadline = time.monotonic() + PATIENCE
     while any(is_running(path.read_text()) for path in tmp_path.glob("*.pid")):
         assert time.monotonic() < deadline, "a rank was left behind"
         time.sleep(0.1)
+    shared_memory = [name for path in tmp_path.glob("*.shm") for name in path.read_text().split()]
+    assert not list(filter(os.path.exists, shared_memory))
 
 
 @pytest.mark.parametrize("fault", ["hang", "die"])
@@ -64,4 +73,5 @@ def test_gloo(fault, tmp_path):
             faulty.kill()
     assert survivor.returncode == 1
     assert "rank 0 of group 'ep' lost contact with the others" in survivor.stderr
+    assert ("heard Ctrl-C" in survivor.stdout) == (fault == "hang")
     assert_results_are_those_of_one_rank(tmp_path)

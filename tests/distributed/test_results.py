@@ -6,7 +6,7 @@ import pytest
 from moespec.conformance import assert_conforms
 from moespec.distributed import split_layer
 from moespec.spec.tensors import BFLOAT16
-from support.ranks import Grid, int8_layer, spread
+from support.ranks import HEADER_BYTES, OPENING_BYTES, Grid, int8_layer, spread
 
 FFN, FIRST, SECOND = "DispatchFFNCombine", "AlltoAllAllGatherBatchMatMul", "BatchMatMulReduceScatterAlltoAll"
 
@@ -71,7 +71,7 @@ def test_a_token_travels_once_and_only_where_it_is_needed():
     with Grid(4) as grid:
         grid.run(FFN, spread(layer, 4), {"max_output_size": 1000})
         sent = [group.bytes_sent for group in grid.ep_groups]
-    greetings = 3 * (8 + 4 * (8 + 4 + 1))
+    greetings = 3 * (OPENING_BYTES + 3 * HEADER_BYTES)
     assert sent[1:] == [greetings + tokens * (width + 4 + 2 * 8)] * 3
     assert sent[0] == greetings + 3 * tokens * 2 * width * 2
 

@@ -303,6 +303,11 @@ BUSY_CALLS = [
     ("DispatchFFNCombine", _LAYER, _PAIR | {"max_output_size": 1000, "transB": 1}),
     # So many slots a token that the exchange takes several rounds.
     ("DispatchFFNCombine", _LAYER | {"T": 5, "H": 1024, "k": 2**14, "N": 2}, _PAIR | {"max_output_size": 50}),
+    (
+        "ExpertParallelExperts",
+        _LAYER | {"T": 300, "H": 1024, "N": 4},
+        _PAIR | {"transport_scheme": "fp8_block"},
+    ),
     ("AlltoAllAllGatherBatchMatMul", {"E": 4, "c": 80, "h": 64, "m": 128}, _GRID | {"act_type": 2}),
     ("BatchMatMulReduceScatterAlltoAll", {"L": 2, "R": 160, "m": 16, "H": 256}, _GRID),
 ]

@@ -11,6 +11,8 @@ from moespec.distributed import Group
 from support.binding import run_kernel
 
 PATIENCE = 120
+HEADER_BYTES = 32
+OPENING_BYTES = HEADER_BYTES + 8320
 
 
 class Mailbox:
@@ -22,6 +24,8 @@ class Mailbox:
 class ThreadEngine:
     def __init__(self, mailbox, rank):
         self.mailbox, self.rank, self.size = mailbox, rank, len(mailbox.parts)
+        self.received = []
+        """The bytes that came in each collective."""
 
     def all_gather(self, send, receive):
         self.all_to_all(np.tile(send, self.size), [send.size] * self.size, receive, [send.size] * self.size)
@@ -32,6 +36,7 @@ class ThreadEngine:
         arrived = [parts[self.rank] for parts in self.mailbox.parts]
         assert [part.size for part in arrived] == list(receive_bytes)
         receive[:] = np.concatenate(arrived)
+        self.received.append(receive.size)
         self.mailbox.barrier.wait()
 
 
@@ -43,14 +48,15 @@ class Grid(ExitStack):
         self.ep, self.tp, self.size = ep, tp, ep * tp
         ep_boxes = [Mailbox(ep, timeout) for _ in range(tp)]
         tp_boxes = [Mailbox(tp, timeout) for _ in range(ep)]
-        self.ep_groups = []
+        self.ep_groups, self.ep_engines = [], []
         for rank in range(self.size):
             e, t = divmod(rank, tp)
-            self.ep_groups.append(self.enter_context(Group(f"ep{rank}", ThreadEngine(ep_boxes[t], e))))
+            self.ep_engines.append(ThreadEngine(ep_boxes[t], e))
+            self.ep_groups.append(self.enter_context(Group(f"ep{rank}", self.ep_engines[-1])))
             self.enter_context(Group(f"tp{rank}", ThreadEngine(tp_boxes[e], t)))
 
     def attrs(self, op, rank=0):
-        if op == "DispatchFFNCombine":
+        if op in ("DispatchFFNCombine", "ExpertParallelExperts"):
             return {"group": f"ep{rank}", "world_size": self.ep}
         return {
             "group_ep": f"ep{rank}",
@@ -106,3 +112,17 @@ def spread(layer, ranks, token_cuts=None):
         for name, array in layer.items()
     }
     return [{name: each[rank].copy() for name, each in parts.items()} for rank in range(ranks)]
+
+
+def dealt(layer, holders, tokens):
+    """A call of Experts or QuantizedExperts as each rank's inputs. Rank r gets `tokens[r]` tokens."""
+    ends = np.cumsum(tokens)
+    return [
+        {
+            name: array[end - count : end]
+            if name in ("x", "ids", "weights")
+            else array[np.equal(holders, rank)]
+            for name, array in layer.items()
+        }
+        for rank, (count, end) in enumerate(zip(tokens, ends, strict=True))
+    ]

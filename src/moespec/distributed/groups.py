@@ -1,11 +1,12 @@
 """Hands a communicator to the C++ kernels, as the table of functions that moespec.h declares."""
 
+import _thread
 import ctypes
-import math
+import signal
 import sys
-from collections.abc import Callable
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_uint32, c_void_p
-from typing import Any, Self
+from collections.abc import Iterator
+from ctypes import CFUNCTYPE, c_char_p, c_int32, c_int64, c_uint32, c_void_p
+from typing import Self
 
 import numpy as np
 
@@ -17,9 +18,8 @@ DEFAULT_TIMEOUT = 60.0
 
 _TABLE_VERSION = 1
 _MESSAGE_BYTES = 512
-_Memory = ctypes.c_uint8 * (1 << 40)
-_AllGather = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p, c_int64)
-_AllToAll = CFUNCTYPE(c_void_p, c_void_p, c_void_p, POINTER(c_int64), c_void_p, POINTER(c_int64))
+_Memory = ctypes.c_uint8 * (1 << 44)
+_Resume = CFUNCTYPE(None)
 
 
 class _Table(ctypes.Structure):
@@ -28,33 +28,46 @@ class _Table(ctypes.Structure):
         ("rank", c_int32),
         ("size", c_int32),
         ("state", c_void_p),
-        ("all_gather", _AllGather),
-        ("all_to_all", _AllToAll),
+        ("all_gather", c_void_p),
+        ("all_to_all", c_void_p),
     )
+
+
+class _Desk(ctypes.Structure):
+    """Where the library leaves the arguments of a collective. collectives/relay.cc says why."""
+
+    _fields_ = (("resume", _Resume), ("size", c_int64), ("order", c_void_p), ("failure", c_void_p))
 
 
 class Group:
     """A registered group. It stays registered until `close`, or the end of a `with` block."""
 
-    def __init__(self, name: str, engine: Engine) -> None:
+    def __init__(self, name: str, engine: Engine, communicator: object = None) -> None:
         self.name = name
         self.rank = engine.rank
         self.size = engine.size
         self.bytes_sent = 0
         """What this rank has sent to the others so far."""
         self._engine = engine
+        self._communicator = communicator
         self._message = ctypes.create_string_buffer(_MESSAGE_BYTES)
-        self._table = _Table(
+        self._order = np.zeros(3 + 2 * self.size, np.int64)
+        self._desk = _Desk(size=self.size, order=self._order.ctypes.data)
+        server = self._serve()
+        next(server)
+        self._desk.resume = _Resume(server.__next__)
+        library = c_library()
+        table = _Table(
             _TABLE_VERSION,
             self.rank,
             self.size,
-            None,
-            _AllGather(self._reporting(self._all_gather)),
-            _AllToAll(self._reporting(self._all_to_all)),
+            ctypes.addressof(self._desk),
+            ctypes.cast(library.MoespecRelayAllGather, c_void_p),
+            ctypes.cast(library.MoespecRelayAllToAll, c_void_p),
         )
-        register = c_library().MoespecRegisterGroup
+        register = library.MoespecRegisterGroup
         register.restype = c_char_p
-        if problem := register(name.encode(), ctypes.byref(self._table)):
+        if problem := register(name.encode(), ctypes.byref(table)):
             raise MoespecError(f"cannot register the group {name!r}: {problem.decode()}")
         _open_groups.add(self)
 
@@ -66,31 +79,38 @@ class Group:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, _kind: object, exception: BaseException | None, _trace: object) -> None:
+        if isinstance(exception, SystemExit) and exception.code:
+            self._engine.abandon(exception.code if isinstance(exception.code, int) else 1)
         self.close()
 
-    def _all_gather(self, send: int, receive: int, count: int) -> None:
-        self._engine.all_gather(_view(send, count), _view(receive, count * self.size))
-        self.bytes_sent += count * (self.size - 1)
-
-    def _all_to_all(self, send: int, send_counts: Any, receive: int, receive_counts: Any) -> None:
-        sent, received = send_counts[: self.size], receive_counts[: self.size]
-        self._engine.all_to_all(_view(send, sum(sent)), sent, _view(receive, sum(received)), received)
-        self.bytes_sent += sum(sent) - sent[self.rank]
-
-    def _reporting(self, collective: Callable[..., None]) -> Callable[..., int | None]:
-        """An exception, Ctrl-C included, cannot pass through C, so it becomes the function's message."""
-
-        def call(_state: None, *arguments: Any) -> int | None:
-            try:
-                collective(*arguments)
-            except BaseException as error:
-                message = str(error) or type(error).__name__
-                self._message.value = message.encode("ascii", "replace")[: _MESSAGE_BYTES - 1]
-                return ctypes.addressof(self._message)
-            return None
-
-        return call
+    def _serve(self) -> Iterator[None]:
+        """Each step makes the collective that is on the desk. There is none after a failure."""
+        engine, desk, order, size = self._engine, self._desk, self._order.data, self.size
+        try:
+            yield
+            while True:
+                is_gather, send, receive, *counts = order.tolist()
+                sent, received = counts[:size], counts[size:]
+                if is_gather:
+                    engine.all_gather(_view(send, sent[0]), _view(receive, sum(received)))
+                else:
+                    engine.all_to_all(_view(send, sum(sent)), sent, _view(receive, sum(received)), received)
+                self.bytes_sent += sum(sent) - sent[self.rank]
+                desk.failure = None
+                yield
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # It cannot pass through C.
+            message = str(error) if isinstance(error, Exception) else ""
+            self._message.value = (message or repr(error)).encode("ascii", "replace")[: _MESSAGE_BYTES - 1]
+            desk.failure = ctypes.addressof(self._message)
+            is_interrupt = isinstance(error, KeyboardInterrupt)
+        if is_interrupt:
+            # Ctrl-C again, for the session's caller. A plain call would raise it here, but Python does not
+            # look for signals between `map` and the library.
+            yield from map(_thread.interrupt_main, [signal.SIGINT])
+        yield
 
 
 # The library holds bare pointers to these groups' callbacks.
@@ -101,16 +121,21 @@ def register_group(name: str, communicator: object, *, timeout: float = DEFAULT_
     """Make `communicator` the group that nodes call `name`, for every session of this process.
 
     It is an `mpi4py.MPI.Intracomm` or a `torch.distributed.ProcessGroup`. A call fails when another rank
-    keeps it waiting for `timeout` seconds. Registering involves no communication.
+    keeps it waiting for `timeout` seconds, which may be `math.inf`. Registering involves no communication.
     """
     if not name or "\0" in name:
         raise MoespecError(f"{name!r} cannot name a group")
-    if not 0 < timeout < math.inf:
+    return Group(name, engine_for(communicator, timeout), communicator)
+
+
+def registered_communicators() -> dict[str, object]:
+    """What `register_group` was given, by the names of the groups that are open."""
+    return {group.name: group._communicator for group in list(_open_groups)}
+
+
+def engine_for(communicator: object, timeout: float) -> Engine:
+    if not timeout > 0:
         raise MoespecError(f"timeout must be a positive number of seconds, not {timeout}")
-    return Group(name, _engine_for(communicator, timeout))
-
-
-def _engine_for(communicator: object, timeout: float) -> Engine:
     # Whoever holds a communicator has imported its library. Importing the other one would start it.
     if (mpi := sys.modules.get("mpi4py.MPI")) and isinstance(communicator, mpi.Intracomm):
         from .mpi_engine import MpiEngine
