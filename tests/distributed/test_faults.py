@@ -134,7 +134,7 @@ def test_a_rank_that_runs_out_of_memory_at_any_point_tells_the_others(op, small_
             assert all("memory" in str(error) and "(from rank 1 of group" in str(error) for error in others)
             points.add(len(grid.ep_engines[0].received))
     assert own is None
-    assert len(points) >= 2
+    assert len(points) >= (1 if op == SECOND else 2)  # That one takes nearly all its memory first.
 
 
 # Places in what rank 1 receives from rank 0: which collective, and the byte of an int32 to overwrite.

@@ -7,10 +7,11 @@ import numpy as np
 from moespec.spec.activation_schemes import SCHEMES
 from moespec.spec.call import Call, TensorInfo
 from moespec.spec.constraints import broken_constraints, world_size
+from moespec.spec.placement import holders
 from moespec.spec.registry import operator
 from moespec.spec.tensors import dtype_of
 from moespec.spec.weight_formats import FORMAT_ATTRS, weight_format
-from support.layers import random_codes
+from support.layers import present, random_codes
 
 HOSTILE_INTEGERS = [-(2**63), -2, -1, 0, 1, 2, 3, 2**20, 2**20 + 1, 2**31 - 1, 2**31, 2**32, 2**40, 2**63 - 1]
 HOSTILE_VALUES = [*HOSTILE_INTEGERS, math.nan, math.inf, -0.0, 1e-45, 3e38, 1.0, "", "é" * 64, "silu\0", [1]]
@@ -56,12 +57,30 @@ def valid_calls(random, op, *, most_elements):
         for _ in range(STEPS_BETWEEN_CALLS):
             if _is_affordable(_planned_call(schema, changed := _step(random, schema, plan)), most_elements):
                 plan = changed
-        inputs = [_draw_inputs(random, _planned_call(schema, plan))]
-        for _ in range(1, world_size(op, plan["attrs"])):
-            # Ranks may have different numbers of tokens.
-            own = {"T": int(random.integers(plan["sizes"]["T"] + 1))} if "T" in schema.sizes else {}
-            inputs.append(_draw_inputs(random, _planned_call(schema, plan | {"sizes": plan["sizes"] | own})))
+        call = _planned_call(schema, plan)
+        ranks = world_size(op, plan["attrs"])
+        shares, placement = _shares_of_experts(random, call, ranks)
+        inputs = []
+        for rank, own in enumerate(shares):
+            if rank > 0 and "T" in schema.sizes:  # Ranks may have different numbers of tokens.
+                own["T"] = int(random.integers(plan["sizes"]["T"] + 1))
+            own_call = _planned_call(schema, plan | {"sizes": plan["sizes"] | own})
+            inputs.append(_draw_inputs(random, own_call) | placement)
         yield inputs, dict(plan["attrs"])
+
+
+def _shares_of_experts(random, call, ranks):
+    """The sizes that each rank has to itself, and the placement if the call has one."""
+    if "placement" not in call.op.inputs or not call.attrs["num_experts"]:
+        shares = [{} for _ in range(ranks)]
+        if "placement" not in call.inputs:
+            return shares, {}
+        return shares, {"placement": random.permutation(holders(call.value("E"), ranks))}
+    given = (
+        random.integers(ranks, size=call.value("E"), dtype=np.int32) if "placement" in call.inputs else None
+    )
+    counts = np.bincount(holders(call.value("E"), ranks, given), minlength=ranks).tolist()
+    return [{"L": count, "A": pick(random, (1, count))} for count in counts], present({"placement": given})
 
 
 def _step(random, schema, plan):
@@ -85,6 +104,10 @@ def _step(random, schema, plan):
                 # An empty tensor can have any other size.
                 sizes[pick(random, list(sizes))] = pick(random, HUGE_SIZES)
                 sizes[pick(random, list(sizes))] = 0
+            case 3 if "placement" in schema.inputs:
+                ranks = int(random.integers(1, 5))
+                experts = max(1, ranks * sizes["L"] + int(random.integers(1 - ranks, ranks)))
+                attrs |= {"group": "ep", "world_size": ranks, "num_experts": pick(random, (0, experts))}
             case 4 if optional := [name for name, each in schema.inputs.items() if each.optional]:
                 name = pick(random, optional)
                 absent ^= {name}
@@ -111,6 +134,23 @@ def _choose_formats(random, schema, sizes, attrs, types, absent):
     scheme = SCHEMES.get(name)
     attrs |= {"activation_scheme": name, "activation_bits": 0 if scheme else pick(random, (0, 8))}
     types["S"] = pick(random, form.scales)
+    if "transport_scheme" in schema.attributes:  # Its weights are floats unless it is told otherwise.
+        types |= {"W": "uint8", "B": types["F"]}
+        attrs["transport_scheme"] = "none"
+        absent -= {"s1", "s2"}
+        if random.random() < 0.5:
+            for key in (
+                "bits",
+                "block_size",
+                "block_rows",
+                "weight_type",
+                "activation_bits",
+                "activation_scheme",
+            ):
+                del attrs[key]
+            types["W"] = types["F"]
+            absent |= {"s1", "s2", "z1", "z2", "t1", "t2", "a1", "a2"}
+            return
     are_codes = "X" in types and scheme and (name == "int8_token" or random.random() < 0.5)
     if "X" in types:
         types["F"] = pick(random, schema.types["F"])
@@ -167,6 +207,8 @@ def _planned_call(schema, plan):
 def _is_affordable(call, most_elements):
     ranks = world_size(call.op.name, call.attrs)
     if ranks > MOST_RANKS or next(broken_constraints(call), None):
+        return False
+    if "placement" in call.inputs and call.value("E") > ranks * (call.value("L") + 1):
         return False
     shapes = [each.shape for each in call.inputs.values()]
     if any(math.prod(filter(None, shape)) > 2**59 for shape in shapes):  # NumPy refuses these, even if empty.
