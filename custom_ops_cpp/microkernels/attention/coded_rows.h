@@ -42,5 +42,10 @@ inline void decode(const int16_t* rows, int64_t count, int64_t width, float* vec
   }
 }
 
+inline void install_coded_rows(AttentionKernels& table) {
+  table.encode = encode;
+  table.decode = decode;
+}
+
 }  // namespace
 }  // namespace moespec

@@ -1,4 +1,4 @@
-// A strip of one or two queries, as in decoding. The lanes are channels, and the cache is read where it lies.
+// A strip of up to four queries, as in decoding. The lanes are channels, and the cache is read where it lies.
 // The including file defines add_lanes.
 #pragma once
 
@@ -7,46 +7,57 @@
 namespace moespec {
 namespace {
 
-constexpr int kKeysAtOnce = 4, kValueVectors = 4;
+// How many keys, or vectors of a value, are read at once. It gives eight sums at most.
+constexpr int breadth(int rows) { return rows > 2 ? 2 : 4; }
 
 MOESPEC_INLINE Floats channels_at(const float* at) { return load<Floats>(at); }
 MOESPEC_INLINE Floats channels_at(const int16_t* at) { return to_floats(load_codes(at)); }
 
-// Asks for what lies a block further on, which need not be part of the cache.
-template <class Stored>
+// Asks for `kCount` entries that lie a block further on, and need not be part of the cache.
+template <int kCount, class Stored>
 MOESPEC_INLINE void fetch_ahead(const Stored* rows, int64_t stride, int64_t offset) {
-  const uintptr_t ahead = static_cast<uintptr_t>(kBlockPositions * stride + offset) * sizeof(Stored);
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(rows) + ahead));
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(rows) +
+                          static_cast<uintptr_t>(kBlockPositions * stride + offset) * sizeof(Stored);
+  MOESPEC_UNROLL
+  for (uintptr_t line = 0; line < kCount * sizeof(Stored); line += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
 }
 
 template <class Stored, int kRows>
 MOESPEC_INLINE void score_few(const float* queries, const CacheBlock& block, int64_t stride,
                               float (&scores)[kRows][kBlockPositions]) {
+  constexpr int kKeys = breadth(kRows), kSums = round_up(kRows * kKeys, 4);
   const int64_t width = block.width, count = block.count;
-  for (int64_t first = 0; first < count; first += kKeysAtOnce) {
-    const Stored* keys[kKeysAtOnce];
+  for (int64_t first = 0; first < count; first += kKeys) {
+    const Stored* keys[kKeys];
     MOESPEC_UNROLL
-    for (int k = 0; k < kKeysAtOnce; ++k)
+    for (int k = 0; k < kKeys; ++k)
       keys[k] = static_cast<const Stored*>(block.keys) + smaller(first + k, count - 1) * stride;
-    Floats sums[kRows][kKeysAtOnce] = {};
-    for (int64_t at = 0; at < width; at += kLanes) {
-      fetch_ahead(keys[0], stride, kKeysAtOnce * at);
-      if constexpr (sizeof(Stored) == 4) fetch_ahead(keys[0], stride, kKeysAtOnce * at + kLineBytes / 4);
+    Floats sums[kSums] = {};
+    int64_t at = 0;
+    do {
+      fetch_ahead<kKeys * kLanes>(keys[0], stride, kKeys * at);
       MOESPEC_UNROLL
-      for (int k = 0; k < kKeysAtOnce; ++k) {
+      for (int k = 0; k < kKeys; ++k) {
         const Floats key = channels_at(keys[k] + at);
         MOESPEC_UNROLL
-        for (int r = 0; r < kRows; ++r) accumulate(sums[r][k], key, load<Floats>(queries + r * width + at));
+        for (int r = 0; r < kRows; ++r)
+          accumulate(sums[r * kKeys + k], key, load<Floats>(queries + r * width + at));
       }
-    }
+    } while ((at += kLanes) < width);
+
     Quad scales = {1.0f, 1.0f, 1.0f, 1.0f};
     if constexpr (sizeof(Stored) == 2) {
-      scales = Quad{scale_of(keys[0], width), scale_of(keys[1], width), scale_of(keys[2], width),
-                    scale_of(keys[3], width)};
+      scales = Quad{scale_of(keys[0], width), scale_of(keys[1], width), scale_of(keys[2 % kKeys], width),
+                    scale_of(keys[3 % kKeys], width)};
     }
+    float found[kSums];
+    MOESPEC_UNROLL
+    for (int i = 0; i < kSums; i += 4)
+      store(found + i, add_lanes(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]) * scales);
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r)
-      store(scores[r] + first, add_lanes(sums[r][0], sums[r][1], sums[r][2], sums[r][3]) * scales);
+      __builtin_memcpy(scores[r] + first, found + r * kKeys, kKeys * sizeof(float));
   }
 }
 
@@ -81,18 +92,17 @@ MOESPEC_INLINE void add_values(const CacheBlock& block, int64_t stride, int64_t 
   const Stored* values = static_cast<const Stored*>(block.values);
   const int64_t width = block.width, count = block.count;
   Floats sums[kRows][kVectors] = {};
-  for (int64_t position = 0; position < count; ++position) {
+  int64_t position = 0;
+  do {
     // Each pass over some channels asks for its share of the next block, in the order of memory.
-    const int64_t ahead = channel * kBlockPositions + position * kVectors * kLanes;
-    fetch_ahead(values, stride, ahead);
-    if constexpr (sizeof(Stored) == 4) fetch_ahead(values, stride, ahead + kLineBytes / 4);
+    fetch_ahead<kVectors * kLanes>(values, stride, channel * kBlockPositions + position * kVectors * kLanes);
     MOESPEC_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Floats value = channels_at(values + position * stride + channel + v * kLanes);
       MOESPEC_UNROLL
       for (int r = 0; r < kRows; ++r) accumulate(sums[r][v], value, splat(weights[r][position]));
     }
-  }
+  } while (++position < count);
   MOESPEC_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     const int r = i / kVectors, v = i % kVectors;
@@ -119,6 +129,7 @@ void attend_few(const Strip& strip, const CacheBlock& block) {
     }
   }
 
+  constexpr int kValueVectors = breadth(kRows);
   int64_t channel = 0;
   for (; channel + kValueVectors * kLanes <= width; channel += kValueVectors * kLanes)
     add_values<kValueVectors, Stored>(block, stride, channel, scores, fading, strip.sums);
@@ -126,13 +137,11 @@ void attend_few(const Strip& strip, const CacheBlock& block) {
     add_values<1, Stored>(block, stride, channel, scores, fading, strip.sums);
 }
 
-inline void install_few_queries(AttentionKernels& table) {
-  table.encode = encode;
-  table.decode = decode;
-  table.few[0][0] = attend_few<float, 1>;
-  table.few[0][1] = attend_few<float, 2>;
-  table.few[1][0] = attend_few<int16_t, 1>;
-  table.few[1][1] = attend_few<int16_t, 2>;
+template <int kRows = kFewRows>
+void install_few_queries(AttentionKernels& table) {
+  table.few[0][kRows - 1] = attend_few<float, kRows>;
+  table.few[1][kRows - 1] = attend_few<int16_t, kRows>;
+  if constexpr (kRows > 1) install_few_queries<kRows - 1>(table);
 }
 
 }  // namespace

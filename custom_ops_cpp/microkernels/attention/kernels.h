@@ -6,7 +6,7 @@
 namespace moespec {
 
 constexpr int kBlockPositions = 64;
-constexpr int kFewRows = 2;
+constexpr int kFewRows = 4;
 // A head's width is a multiple of this.
 constexpr int kWidthStep = 8;
 

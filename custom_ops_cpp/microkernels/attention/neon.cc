@@ -24,6 +24,7 @@ MOESPEC_INLINE Quad add_lanes(Floats a, Floats b, Floats c, Floats d) {
 #include "microkernels/attention/many_queries.h"
 
 void moespec::install_attention_neon(AttentionKernels& table) {
+  install_coded_rows(table);
   install_few_queries(table);
   install_many_queries(table);
 }
