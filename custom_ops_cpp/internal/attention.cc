@@ -21,6 +21,7 @@ constexpr int64_t kTileRows = 96;  // A multiple of every strip's rows.
 constexpr int64_t kSegmentPositions = 8 * kBlockPositions;
 // Less work than this is done before another thread would have started.
 constexpr int64_t kLeastSharedProducts = 1 << 15;
+constexpr int64_t kRunsOfAThread = 8;
 constexpr int64_t kTokensAppendedAtOnce = 32;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -297,11 +298,14 @@ void attend(const Attention& a, Context& context) {
     tile.read(plan.segment(a, task % plan.segments));
     parts ? tile.save(parts + task * part) : tile.finish();
   };
-  if (tokens * a.heads * a.width < kLeastSharedProducts / a.window) {
-    for (int64_t task = 0; task < tasks; ++task) read(task, 0);
-  } else {
-    context.parallel_for(tasks, read);
-  }
+  // A few rows fetch ahead of what they read, so neighbouring segments stay with one thread.
+  const bool is_small = tokens * a.heads * a.width < kLeastSharedProducts / a.window;
+  const int64_t run = is_small       ? tasks
+                      : plan.is_many ? 1
+                                     : divide_up(tasks, kRunsOfAThread * context.thread_count());
+  context.parallel_for(divide_up(tasks, run), [&](int64_t index, int worker) {
+    for (int64_t task = index * run; task < std::min((index + 1) * run, tasks); ++task) read(task, worker);
+  });
 
   for (int64_t index = 0; parts && index < tiles; ++index) {
     Tile tile = tile_at(index, 0);

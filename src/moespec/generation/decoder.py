@@ -74,8 +74,17 @@ class Decoder:
         new_ids, new_mask = self._checked(ids, mask)
         if keep < 0:
             raise MoespecError(f"keep must be 0 or more; got {keep}")
-        all_ids, all_mask = np.hstack([self._ids, new_ids]), np.hstack([self._mask, new_mask])
-        lengths, total = all_mask.sum(axis=1), all_ids.shape[1]
+        all_ids = np.concatenate([self._ids, new_ids], axis=1)
+        total, count = all_ids.shape[1], new_ids.shape[1]
+        # After a model's weights have passed through the processor's caches, each call of NumPy costs 10 to
+        # 70 microseconds. So the usual step, which needs nothing of what follows, makes few.
+        is_plain = new_mask is None and not self._is_padded and not self._short_contexts
+        if is_plain and count <= (self._piece or count) and total <= (self._limit or total):
+            return self._run(all_ids, None, min(keep or count, count))
+
+        new_mask = np.ones_like(new_ids) if new_mask is None else new_mask
+        all_mask = np.concatenate([self._mask, new_mask], axis=1)
+        lengths = all_mask.sum(axis=1)
         if self._limit and lengths.max() > self._limit:
             raise MoespecError(f"a sequence has {lengths.max()} tokens, and the model takes {self._limit}")
         stages, first_end = self._stages(lengths), 0
@@ -92,7 +101,7 @@ class Decoder:
             self._empty_cache()
             first_end = int((self._stages(all_mask.cumsum(axis=1)) < stages[:, None]).sum(axis=1).max()) + 1
 
-        first_kept, kept = max(total - (keep or total), total - new_ids.shape[1]), []
+        first_kept, kept = max(total - (keep or total), total - count), []
         while self.length < total:
             end = min(max(self.length + (self._piece or total), first_end), total)
             wanted = end - max(self.length, first_kept)
@@ -156,7 +165,7 @@ class Decoder:
     def _empty_cache(self) -> None:
         self._binding = self._session.io_binding()
         self._ids = self._mask = np.zeros((self._batch, 0), np.int64)
-        self._carried = {}
+        self._is_padded, self._keep, self._carried = False, 0, {}
         by_window: dict[int | None, dict[str, Array]] = defaultdict(dict)
         for name in self._states:
             shape = self._shapes[name]
@@ -169,20 +178,25 @@ class Decoder:
         self._buffers = [Buffers(arrays, window) for window, arrays in by_window.items()]
         self._bind_outputs()
 
-    def _run(self, ids: Array, mask: Array, keep: int) -> Array:
-        """`ids` and `mask` are whole, from the first cached position."""
+    def _run(self, ids: Array, mask: Array | None, keep: int) -> Array:
+        """`ids` and `mask` are whole, from the first cached position. Without a mask, nothing is padding."""
+        length, total = self.length, ids.shape[1]
         for group in self._buffers:
-            if group.reserve(self.length, mask.shape[1]):
+            if group.reserve(length, total):
                 self._bind(group)
-        feeds = {
-            "input_ids": np.ascontiguousarray(ids[:, self.length :]),
-            "attention_mask": np.ascontiguousarray(mask),
-            "position_ids": np.maximum(mask.cumsum(axis=1)[:, self.length :] - 1, 0),
-        }
-        if LOGITS_TO_KEEP in self._shapes:
-            feeds[LOGITS_TO_KEEP] = np.array([keep], np.int64)
-        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in feeds.items()}
-        for name, value in (values | self._carried).items():
+        is_padded = mask is not None and not mask.all()
+        if mask is None:
+            mask, positions = np.ones(ids.shape, np.int64), np.array([range(length, total)] * self._batch)
+        else:
+            positions = np.maximum(mask.cumsum(axis=1)[:, length:] - 1, 0)
+        feeds = {"input_ids": ids[:, length:], "attention_mask": mask, "position_ids": positions}
+        if LOGITS_TO_KEEP in self._shapes and keep != self._keep:
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(np.array([keep], np.int64))
+            self._binding.bind_ortvalue_input(LOGITS_TO_KEEP, value)
+            self._keep, self._keep_value = keep, value  # The binding does not keep its array alive.
+        for name, array in feeds.items():
+            self._binding.bind_cpu_input(name, np.ascontiguousarray(array, np.int64))
+        for name, value in self._carried.items():
             self._binding.bind_ortvalue_input(name, value)
         self._bind_outputs()
         try:
@@ -190,24 +204,26 @@ class Decoder:
         except RuntimeError as error:
             raise MoespecError(f"onnxruntime cannot run the model: {' '.join(str(error).split())}") from None
 
-        # Outputs come in the order in which they were first bound.
-        logits, *states = self._binding.get_outputs()
-        self._carried, self._ids, self._mask = dict(zip(self._carried, states, strict=False)), ids, mask
-        return np.array(logits.numpy())
+        # Outputs come in the order in which they were first bound, and the buffers need no wrapping.
+        outputs = self._binding.get_outputs_as_ortvaluevector()
+        self._carried = {name: onnxruntime.OrtValue(outputs[at]) for at, name in enumerate(self._carried, 1)}
+        self._ids, self._mask, self._is_padded = ids, mask, is_padded
+        return np.array(outputs[0].numpy())
 
-    def _checked(self, ids: npt.ArrayLike, mask: npt.ArrayLike | None) -> tuple[Array, Array]:
+    def _checked(self, ids: npt.ArrayLike, mask: npt.ArrayLike | None) -> tuple[Array, Array | None]:
         """The graph's own guards have clumsier messages, and a graph of format 1 has none."""
         tokens, batch = np.asarray(ids), self._batch
         if tokens.ndim != 2 or len(tokens) != batch or not tokens.size or tokens.dtype.kind not in "iu":
             raise MoespecError(
                 f"ids must be integers of shape [{batch}, 1 or more]; got {tokens.dtype} {list(tokens.shape)}"
             )
-        if tokens.min() < 0 or tokens.max() >= self._vocabulary:
+        listed = tokens.ravel().tolist()
+        if min(listed) < 0 or max(listed) >= self._vocabulary:
             raise MoespecError(f"a token id is outside the model's vocabulary of {self._vocabulary}")
-        real = np.ones_like(tokens) if mask is None else np.asarray(mask)
-        if real.shape != tokens.shape or not ((real == 0) | (real == 1)).all():
+        real = None if mask is None else np.asarray(mask)
+        if real is not None and (real.shape != tokens.shape or not ((real == 0) | (real == 1)).all()):
             raise MoespecError(f"the mask must be zeros and ones in the shape of ids, {list(tokens.shape)}")
-        return np.ascontiguousarray(tokens, np.int64), real.astype(np.int64)
+        return np.asarray(tokens, np.int64), None if real is None else real.astype(np.int64)
 
     def _bind_outputs(self) -> None:
         """Let onnxruntime allocate the outputs whose shape changes from step to step."""
