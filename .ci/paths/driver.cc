@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "collectives/group.h"
+#include "internal/operators.h"
 #include "microkernels/isa.h"
 #include "schema/scope.h"
 
@@ -81,8 +83,7 @@ std::string read_text() {
 
 void write_number(int64_t value) { std::fwrite(&value, sizeof value, 1, stdout); }
 
-const Schema& read_operator() {
-  const std::string name = read_text();
+const Schema& schema_named(const std::string& name) {
   for (const Schema& schema : schemas()) {
     if (name == schema.name) return schema;
   }
@@ -107,9 +108,16 @@ Tensor read_tensor(GuardedContext& context) {
   return tensor;
 }
 
-void serve_call() {
-  const Schema& schema = read_operator();
-  GuardedContext context;
+void run_internal(const InternalOperator& op, GuardedContext& context) {
+  std::vector<double> attributes;
+  while (attributes.size() < op.attributes.size()) attributes.push_back(read_number<double>());
+  std::vector<Tensor> inputs;
+  while (inputs.size() < op.inputs) inputs.push_back(read_tensor(context));
+  context.outputs.resize(op.outputs.size());
+  op.compute({inputs, attributes}, context);
+}
+
+void run_standard(const Schema& schema, GuardedContext& context) {
   std::vector<GivenAttribute> given;
   for (const AttributeSchema& attribute : schema.attributes) given.push_back(read_attribute(attribute));
   const Attributes attributes(schema, std::move(given));
@@ -125,7 +133,14 @@ void serve_call() {
   RankGroup alone(context);
   const Arguments arguments{scope, context.outputs, {&alone}};
   schema.compute(arguments, context);
+}
 
+void serve_call() {
+  const std::string name = read_text();
+  GuardedContext context;
+  const auto& all = internal_operators();
+  const auto op = std::find_if(all.begin(), all.end(), [&](const auto& each) { return name == each.name; });
+  op == all.end() ? run_standard(schema_named(name), context) : run_internal(*op, context);
   for (const OutputTensor& output : context.outputs) {
     write_number(static_cast<int64_t>(output.bytes()));
     std::fwrite(output.memory, 1, output.bytes(), stdout);

@@ -4,7 +4,8 @@ import os
 import shlex
 import struct
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from moespec import OPSET_VERSION, infer
 from moespec.conformance import Backend
 from moespec.spec.onnx.model import element_type
 from moespec.spec.registry import operator
-from moespec.spec.tensors import Attrs, Tensors, dtype_of
+from moespec.spec.tensors import Array, Attrs, Tensors, dtype_of
 
 # The operators that use the microkernels on one rank.
 OPERATORS = (
@@ -55,23 +56,37 @@ class DriverBackend(Backend):
             parts.append(
                 _text(value) if isinstance(value, str) else struct.pack("<f" if is_float else "<q", value)
             )
-        for name in schema.inputs:
-            if (array := inputs.get(name)) is None:
+        self._send(parts, map(inputs.get, schema.inputs))
+        signatures = {name: (array.dtype.name, array.shape) for name, array in inputs.items()}
+        outputs = infer(op, signatures, attrs)
+        return {name: self._receive(dtype_of(dtype), shape) for name, (dtype, shape) in outputs.items()}
+
+    def run_internal(
+        self,
+        op: str,
+        inputs: Iterable[Array | None],
+        attrs: Iterable[float],
+        outputs: Iterable[tuple[Any, Any]],
+    ) -> list[Array]:
+        """An operator outside the standard. `outputs` has the type and shape of each."""
+        self._send([_text(op), *(struct.pack("<d", value) for value in attrs)], inputs)
+        return [self._receive(dtype, shape) for dtype, shape in outputs]
+
+    def describe(self) -> Mapping[str, str]:
+        return {"device": f"{self._path} microkernels, emulated"}
+
+    def _send(self, parts: list[bytes], inputs: Iterable[Array | None]) -> None:
+        for array in inputs:
+            if array is None:
                 parts.append(_numbers(0))
             else:
                 parts += [_numbers(element_type(array.dtype.name), array.ndim, *array.shape), array.tobytes()]
         self._to.write(b"".join(parts))
         self._to.flush()
 
-        signatures = {name: (array.dtype.name, array.shape) for name, array in inputs.items()}
-        outputs = {}
-        for name, (dtype, shape) in infer(op, signatures, attrs).items():
-            (size,) = struct.unpack("<q", self._read(8))
-            outputs[name] = np.frombuffer(self._read(size), dtype_of(dtype)).reshape(shape)
-        return outputs
-
-    def describe(self) -> Mapping[str, str]:
-        return {"device": f"{self._path} microkernels, emulated"}
+    def _receive(self, dtype: Any, shape: Any) -> Array:
+        (size,) = struct.unpack("<q", self._read(8))
+        return np.frombuffer(self._read(size), dtype).reshape(shape)
 
     def _read(self, size: int) -> bytes:
         data = self._from.read(size)

@@ -6,6 +6,7 @@ from driver_backend import DriverBackend
 
 from moespec.conformance import assert_conforms
 from moespec.spec.registry import operator
+from support import attention
 from support.layers import corner_calls
 
 warnings.filterwarnings("ignore", ".*the variance test")  # Some calls hold few distinct values.
@@ -15,5 +16,15 @@ for name, (op, inputs, attrs) in corner_calls():
         assert_conforms(op, inputs, attrs, backend.run(op, inputs, operator(op).with_defaults(attrs)))
     except AssertionError as error:
         raise SystemExit(f"{name}: {error}") from None
+    passed += 1
+for settings in attention.corner_calls():
+    inputs, attrs = attention.call(**settings)
+    given, types = map(inputs.get, attention.INPUTS), attention.output_types(inputs, attrs)
+    try:
+        attention.assert_right(
+            inputs, attrs, backend.run_internal("CachedAttention", given, attrs.values(), types)
+        )
+    except AssertionError as error:
+        raise SystemExit(f"CachedAttention {settings}: {error}") from None
     passed += 1
 print(f"{passed} calls for the corners of the kernels conform")

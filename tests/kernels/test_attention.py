@@ -3,33 +3,9 @@
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-import moespec
-from moespec.runtime.rewriting import INTERNAL_DOMAIN
-from support.attention import HIDDEN, INPUTS, assert_right, call, corner_calls, decoded
-
-OUTPUTS = ["out", "present_key", "present_value"]
-
-
-def session(inputs, attrs, threads=1):
-    def declared(name, like):
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(inputs[like].dtype), None)
-
-    names = [name if name in inputs else "" for name in INPUTS]
-    node = helper.make_node("CachedAttention", names, OUTPUTS, domain=INTERNAL_DOMAIN, **attrs)
-    outputs = list(map(declared, OUTPUTS, ("query", "past_key", "past_value")))
-    graph = helper.make_graph([node], "attention", list(map(declared, inputs, inputs)), outputs)
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(INTERNAL_DOMAIN, 1)])
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return moespec.session(model, options, threads=threads)
-
-
-def run(inputs, attrs, threads=1):
-    return session(inputs, attrs, threads).run(None, inputs)
+from support.attention import HIDDEN, INPUTS, assert_right, call, corner_calls, decoded, run, session
 
 
 @pytest.mark.parametrize(

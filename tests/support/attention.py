@@ -3,10 +3,35 @@
 import itertools
 
 import numpy as np
+import onnxruntime
+from onnx import helper
+
+import moespec
+from moespec.runtime.rewriting import INTERNAL_DOMAIN
 
 INPUTS = ("query", "key", "value", "past_key", "past_value", "mask", "sinks", "rows", "cos", "sin")
+OUTPUTS = ("out", "present_key", "present_value")
 ATTRIBUTES = ("num_heads", "scale", "window", "ring", "interleaved")
 HIDDEN = np.finfo(np.float32).min
+
+
+def session(inputs, attrs, threads=1):
+    def declared(name, like):
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(inputs[like].dtype), None)
+
+    names = [name if name in inputs else "" for name in INPUTS]
+    node = helper.make_node("CachedAttention", names, OUTPUTS, domain=INTERNAL_DOMAIN, **attrs)
+    outputs = list(map(declared, OUTPUTS, ("query", "past_key", "past_value")))
+    graph = helper.make_graph([node], "attention", list(map(declared, inputs, inputs)), outputs)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(INTERNAL_DOMAIN, 1)])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return moespec.session(model, options, threads=threads)
+
+
+def run(inputs, attrs, threads=1):
+    return session(inputs, attrs, threads).run(None, inputs)
 
 
 def decoded(cache):
@@ -72,6 +97,7 @@ def corner_calls():
         {"new": 1, "past": 66, "group": 1, "width": 8},
         {"new": 1, "past": 1100, "group": 3, "width": 40, "batch": 2},
         {"new": 1, "past": 513, "group": 100, "cache_heads": 1, "width": 8},
+        {"new": 2, "past": 127, "group": 1},
         {"new": 3, "past": 510, "width": 64},
         {"new": 13, "past": 0, "group": 1, "width": 24, "batch": 3},
         {"new": 7, "past": 61, "group": 7, "width": 72},
