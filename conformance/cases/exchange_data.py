@@ -70,7 +70,9 @@ def finish(s: Settings, random: Random) -> None:
 
 
 def needs(s: Settings) -> list[str]:
-    conditions = experts_data.needs(s)
+    # Only float weights can be scaled themselves, and only codes have scales.
+    scaled = {name[0] for name in s.get("exponents", ())}
+    conditions = [*experts_data.needs(s), *["bits == 0"] * ("w" in scaled), *["bits != 0"] * ("s" in scaled)]
     if s["matrix"] in experts_data.EXACT_PATTERNS:
         conditions.append("transport_scheme == 'none'")
         # Under a scheme, exact data chooses its own routing.

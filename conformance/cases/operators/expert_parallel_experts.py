@@ -126,7 +126,7 @@ _BUSY: Factor = {
     "full": {"T": past(256), "load": "equal", "k": 4, "L": 2, "H": 16, "I": 8},
 }
 _CROWDED: Settings = {"T": past(65536), "H": 2, "I": 2, "k": 1, "world_size": 4, "route": "hot"}
-_TWIN: Settings = {"T": 4, "H": 32, "I": 32, "L": 2, "k": 2}
+_TWIN: Settings = {"T": 3, "H": 64, "I": 32, "L": 2, "k": 2}
 _ATTRIBUTES: Factor = {
     "alpha": {"alpha": 0.5},
     "relu": {"activation": "relu"},
