@@ -33,16 +33,19 @@ def is_running(pid):
 @pytest.mark.parametrize(
     ("fault", "thread_level", "message"),
     [
-        ("none", "funneled", None),
+        ("none", "multiple", None),
         ("hang", "serialized", "rank 0 of group 'ep' lost contact with the others: no answer within 1 s"),
         ("die", "multiple", None),
-        ("raise", "multiple", "MemoryError: outside any group"),
+        ("raise", "funneled", "MemoryError: outside any group"),
         ("interrupt", "multiple", "\nKeyboardInterrupt\n"),
     ],
 )
 def test_mpi(fault, thread_level, message, tmp_path):
     pytest.importorskip("mpi4py")
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    # .ci/check-open-mpi names another MPI than the one beside this Python.
+    library = os.environ.get("MPI4PY_LIBMPI")
+    programs = Path(library).parents[1] / "bin" if library else Path(sys.executable).parent
+    mpiexec = shutil.which("mpiexec", path=programs) or shutil.which("mpiexec")
     if mpiexec is None:
         pytest.skip("no mpiexec: pip install '.[mpi]'")
     command = [mpiexec, "-n", "2", sys.executable, PROGRAM, "mpi", fault, tmp_path]
