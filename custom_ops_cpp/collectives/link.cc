@@ -9,9 +9,9 @@ namespace {
 constexpr int64_t kHeaderBytes = sizeof(Header);
 
 // Nobody knows yet what an opening will carry, so its room travels even if it is empty. This much holds a
-// token of 2,048 float32 values or of 7,168 FP8 codes, with its slots. On more ranks than these, most would
-// get no part of a token.
-constexpr int64_t kOpeningRoom = 8320, kMostRanksWithOpeningRoom = 8;
+// token of 7,168 FP8 codes with its slots, and stays below the 8 KiB from which MPICH waits for the receiver.
+// On more ranks than these, most would get no part of a token.
+constexpr int64_t kOpeningRoom = 8000, kMostRanksWithOpeningRoom = 8;
 
 constexpr int64_t kMostRoom = 64 << 10, kMostRoomInAll = 4 << 20;
 constexpr int64_t kMostParcelBytes = int64_t{1} << 40;

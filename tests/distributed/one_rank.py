@@ -55,13 +55,18 @@ def press_ctrl_c_while_waiting(communicator):
 
 def check_long_messages():
     """With a limit of 1,001 bytes in place of 2 GiB, which only rank 0's buffers pass in the all-to-all."""
-    mpi_engine._MOST_BYTES, sent, received = 1001, [[2000, 501], [7, 0]][rank], [[2000, 7], [501, 0]][rank]
+    most, mpi_engine._MOST_BYTES = mpi_engine._MOST_BYTES, 1001
+    sent, received = [[2000, 501], [7, 0]][rank], [[2000, 7], [501, 0]][rank]
     parts = [np.random.default_rng(seed).integers(0, 256, 2501, np.uint8) for seed in (0, 1)]
     expected = np.concatenate([[parts[0][:2000], parts[1][:7]], [parts[0][2000:]]][rank])
     arrived, gathered = np.zeros_like(expected), np.zeros(2 * 2501, np.uint8)
     engine_for(world, PATIENCE).all_to_all(parts[rank][: sum(sent)], sent, arrived, received)
     engine_for(world, PATIENCE).all_gather(parts[rank], gathered)
     np.testing.assert_equal([arrived, gathered], [expected, np.concatenate(parts)])
+    # With the usual limit on rank 1, the kernel's parcels are long at one end and plain at the other.
+    mpi_engine._MOST_BYTES = [1001, most][rank]
+    assert run_on(world).tobytes() == out.tobytes()
+    mpi_engine._MOST_BYTES = most
 
 
 def check_another_thread():

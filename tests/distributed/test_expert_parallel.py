@@ -65,7 +65,7 @@ def test_sums_of_ranks_are_added_in_their_order_whatever_the_threads():
 @pytest.mark.parametrize(
     ("ranks", "tokens", "width", "scheme", "collectives"),
     [
-        (2, 1, 2048, "none", 2),
+        (2, 1, 1024, "none", 2),
         (8, 1, 7168, "fp8_block", 2),
         (9, 1, 64, "none", 3),
         (2, 8, 1024, "none", 3),

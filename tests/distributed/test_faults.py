@@ -168,6 +168,9 @@ class Echo:
 
     rank, size = 0, 2
 
+    def abandon(self, status=1):
+        pass
+
     def all_to_all(self, send, send_bytes, receive, receive_bytes):
         receive[:] = send
 

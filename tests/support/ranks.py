@@ -12,7 +12,7 @@ from support.binding import run_kernel
 
 PATIENCE = 120
 HEADER_BYTES = 32
-OPENING_BYTES = HEADER_BYTES + 8320
+OPENING_BYTES = HEADER_BYTES + 8000
 
 
 class Mailbox:
@@ -26,6 +26,9 @@ class ThreadEngine:
         self.mailbox, self.rank, self.size = mailbox, rank, len(mailbox.parts)
         self.received = []
         """The bytes that came in each collective."""
+
+    def abandon(self, status=1):
+        pass
 
     def all_gather(self, send, receive):
         self.all_to_all(np.tile(send, self.size), [send.size] * self.size, receive, [send.size] * self.size)

@@ -1,6 +1,7 @@
 """What a communication library must provide."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -9,6 +10,27 @@ import numpy.typing as npt
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 LIKELY_CAUSES = "One of them has died, hangs, or is not making this call"
+
+
+class Shortcut(ctypes.Structure):
+    """How the library starts an all-to-all of MPI without Python: collectives/relay.cc.
+
+    An engine may have one as its `shortcut`.
+    """
+
+    _fields_ = (
+        ("start", ctypes.c_void_p),
+        ("test", ctypes.c_void_p),
+        ("handle_bytes", ctypes.c_int64),
+        ("most_bytes", ctypes.c_int64),
+        ("communicator", ctypes.c_void_p),
+        ("types", ctypes.c_void_p),
+        ("places", ctypes.c_void_p),
+        ("request", ctypes.c_uint64),
+        ("error", ctypes.c_int64),
+    )
+    finish: Callable[[], None]
+    """Takes over when that has failed, or takes long."""
 
 
 class Engine(Protocol):

@@ -12,7 +12,7 @@ import numpy as np
 
 from moespec.errors import MoespecError
 from moespec.runtime.library import c_library
-from .engine import Bytes, Engine
+from .engine import Bytes, Engine, Shortcut
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -20,6 +20,7 @@ _TABLE_VERSION = 1
 _MESSAGE_BYTES = 512
 _Memory = ctypes.c_uint8 * (1 << 44)
 _Resume = CFUNCTYPE(None)
+_ALL_TO_ALL, _ALL_GATHER = 0, 1
 
 
 class _Table(ctypes.Structure):
@@ -36,7 +37,15 @@ class _Table(ctypes.Structure):
 class _Desk(ctypes.Structure):
     """Where the library leaves the arguments of a collective. collectives/relay.cc says why."""
 
-    _fields_ = (("resume", _Resume), ("size", c_int64), ("order", c_void_p), ("failure", c_void_p))
+    _fields_ = (
+        ("resume", _Resume),
+        ("rank", c_int64),
+        ("size", c_int64),
+        ("order", c_void_p),
+        ("shortcut", ctypes.POINTER(Shortcut)),
+        ("bytes_sent", c_int64),
+        ("failure", c_void_p),
+    )
 
 
 class Group:
@@ -46,13 +55,14 @@ class Group:
         self.name = name
         self.rank = engine.rank
         self.size = engine.size
-        self.bytes_sent = 0
-        """What this rank has sent to the others so far."""
         self._engine = engine
         self._communicator = communicator
         self._message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         self._order = np.zeros(3 + 2 * self.size, np.int64)
-        self._desk = _Desk(size=self.size, order=self._order.ctypes.data)
+        self._desk = _Desk(rank=self.rank, size=self.size, order=self._order.ctypes.data)
+        self._shortcut: Shortcut | None = getattr(engine, "shortcut", None)
+        if self._shortcut is not None:
+            self._desk.shortcut = ctypes.pointer(self._shortcut)
         server = self._serve()
         next(server)
         self._desk.resume = _Resume(server.__next__)
@@ -71,6 +81,11 @@ class Group:
             raise MoespecError(f"cannot register the group {name!r}: {problem.decode()}")
         _open_groups.add(self)
 
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank has sent to the others so far."""
+        return int(self._desk.bytes_sent)
+
     def close(self) -> None:
         if self in _open_groups:
             c_library().MoespecUnregisterGroup(self.name.encode())
@@ -87,16 +102,19 @@ class Group:
     def _serve(self) -> Iterator[None]:
         """Each step makes the collective that is on the desk. There is none after a failure."""
         engine, desk, order, size = self._engine, self._desk, self._order.data, self.size
+        shortcut = self._shortcut
         try:
             yield
             while True:
-                is_gather, send, receive, *counts = order.tolist()
+                kind, send, receive, *counts = order.tolist()
                 sent, received = counts[:size], counts[size:]
-                if is_gather:
+                if kind == _ALL_TO_ALL:
+                    engine.all_to_all(_view(send, sum(sent)), sent, _view(receive, sum(received)), received)
+                elif kind == _ALL_GATHER:
                     engine.all_gather(_view(send, sent[0]), _view(receive, sum(received)))
                 else:
-                    engine.all_to_all(_view(send, sum(sent)), sent, _view(receive, sum(received)), received)
-                self.bytes_sent += sum(sent) - sent[self.rank]
+                    assert shortcut is not None
+                    shortcut.finish()
                 desk.failure = None
                 yield
         except GeneratorExit:
@@ -106,6 +124,8 @@ class Group:
             self._message.value = (message or repr(error)).encode("ascii", "replace")[: _MESSAGE_BYTES - 1]
             desk.failure = ctypes.addressof(self._message)
             is_interrupt = isinstance(error, KeyboardInterrupt)
+            engine.abandon()
+            _failed_groups.append(self)
         if is_interrupt:
             # Ctrl-C again, for the session's caller. A plain call would raise it here, but Python does not
             # look for signals between `map` and the library.
@@ -115,6 +135,8 @@ class Group:
 
 # The library holds bare pointers to these groups' callbacks.
 _open_groups: set[Group] = set()
+# A collective that was given up may still read their engines' counts.
+_failed_groups: list[Group] = []
 
 
 def register_group(name: str, communicator: object, *, timeout: float = DEFAULT_TIMEOUT) -> Group:

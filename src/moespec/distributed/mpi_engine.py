@@ -1,6 +1,7 @@
 """Collectives over an mpi4py communicator."""
 
 import atexit
+import ctypes
 import operator
 import os
 import re
@@ -14,11 +15,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
 from moespec.errors import MoespecError
-from .engine import LIKELY_CAUSES, Bytes
+from .engine import LIKELY_CAUSES, Bytes, Shortcut
 
 # MPI moves data only while it is polled. Poll hard at first, then nap for a share of the wait so far.
 _EAGER_SECONDS = 0.05
@@ -38,7 +40,31 @@ class MpiEngine:
         self.rank: int = self._call(communicator.Get_rank)
         self.size: int = self._call(communicator.Get_size)
         self._plain_types = [MPI.BYTE] * self.size
+        # At a lower thread level, each call needs a check or a lock.
+        self.shortcut = self._make_shortcut() if self._call is operator.call else None
         _prepare_for_failure()
+
+    def _make_shortcut(self) -> Shortcut:
+        library, handle_bytes = ctypes.CDLL(MPI.__file__), MPI._sizeof(MPI.Comm)
+        self._handles = np.full(self.size, MPI.BYTE.handle, f"u{handle_bytes}")
+        self._places = np.zeros(4 * self.size, np.intc)
+        shortcut = Shortcut(
+            start=ctypes.cast(library.MPI_Ialltoallw, ctypes.c_void_p),
+            test=ctypes.cast(library.MPI_Test, ctypes.c_void_p),
+            handle_bytes=handle_bytes,
+            most_bytes=_MOST_BYTES,
+            communicator=MPI._addressof(self._communicator),
+            types=self._handles.ctypes.data,
+            places=self._places.ctypes.data,
+        )
+
+        def pending_request() -> MPI.Request:
+            if shortcut.error:
+                raise MPI.Exception(shortcut.error)
+            return MPI.Request.fromhandle(shortcut.request)
+
+        shortcut.finish = lambda: self._run(pending_request)
+        return shortcut
 
     def abandon(self, status: int = 1) -> None:
         global _abort_status
