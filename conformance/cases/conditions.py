@@ -73,6 +73,10 @@ def as_in(earlier: Operator, op: Operator) -> list[str]:
     """The conditions under which a call of the operator is one of its earlier version."""
     found = [f"not present({name})" for name in op.inputs if name not in earlier.inputs]
     found += [f"dtype({name}) in {list(each.dtypes)}" for name, each in earlier.inputs.items()]
+    for name, each in earlier.inputs.items():
+        first = next(other for other, tensor in earlier.inputs.items() if tensor.type == each.type)
+        if op.inputs[name].type != op.inputs[first].type:
+            found.append(f"dtype({name}) == dtype({first})")
     for name, attribute in op.attributes.items():
         if name not in earlier.attributes:
             found.append(f"{name} == {attribute.default!r}")

@@ -142,14 +142,16 @@ def test_work_and_memory_follow_the_experts_that_have_tokens(op, dtype, stored, 
 
 
 @pytest.mark.parametrize("rewrite", [moespec.attach_functions, moespec.lower], ids=lambda f: f.__name__)
-@pytest.mark.parametrize(("form", "zeros"), [("int8", False), ("int4", False), ("int4", True)])
-def test_one_constant_expert_becomes_a_matmulnbits(form, zeros, rewrite, tmp_path):
+@pytest.mark.parametrize(
+    ("form", "zeros", "bits"), [("int8", 0, 8), ("int4", 0, 4), ("int4", 15, 4), ("int4", 16, 8)]
+)
+def test_one_constant_expert_becomes_a_matmulnbits(form, zeros, bits, rewrite, tmp_path):
     op, rng = "QuantizedRaggedMatMul", np.random.default_rng(0)
     inputs, attrs = quantized_call(op, form, R=40, E=1, N=48)
     attrs |= {"block_size": 32, "activation_bits": 8}
     blocks = (1, 48, inputs["rows"].shape[1] // 32)
     inputs |= {"scales": rng.random(blocks, np.float32), "bias": rng.random((1, 48), np.float32)}
-    inputs |= {"zeros": rng.integers(0, 17, blocks, np.uint8)} if zeros else {}
+    inputs |= {"zeros": rng.integers(0, zeros + 1, blocks, np.uint8)} if zeros else {}
     inputs["counts"][:], inputs["rows"][0, 3] = 39, np.nan
     feeds = {name: inputs[name] for name in ("rows", "counts")}
     model = rewrite(with_open_sizes(moespec.make_model(op, inputs, attrs, set(inputs) - set(feeds))))
@@ -159,13 +161,37 @@ def test_one_constant_expert_becomes_a_matmulnbits(form, zeros, rewrite, tmp_pat
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
-    assert "MatMulNBits" in {node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node}
+    [fused] = (
+        node for node in onnx.load(tmp_path / "optimised.onnx").graph.node if node.op_type == "MatMulNBits"
+    )
+    assert onnx.helper.get_node_attr_value(fused, "bits") == bits
     outputs = run(session, feeds)
     assert_conforms(op, inputs, attrs, outputs)
     assert np.isnan(outputs["out"][0]).all()
     assert run(session, {"rows": inputs["rows"][:0], "counts": np.int64([0])})["out"].shape == (0, 48)
     with pytest.raises(Exception, match=r"QuantizedRaggedMatMul\.C47"):
         run(session, feeds | {"counts": np.int64([41])})
+
+
+def test_one_constant_expert_of_16_bits_is_widened_at_load(tmp_path):
+    op = "RaggedMatMul"
+    inputs, attrs = random_call(op, "float32", sizes={"E": 1, "R": 5}, attrs={"transB": 1})
+    inputs["weights"], inputs["counts"][:] = inputs["weights"].astype(dtype_of("bfloat16")), 4
+    feeds = {name: inputs[name] for name in ("rows", "counts")}
+    model = moespec.attach_functions(
+        with_open_sizes(moespec.make_model(op, inputs, attrs, set(inputs) - set(feeds)))
+    )
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+    graph = onnx.load(tmp_path / "optimised.onnx").graph
+    [product] = (node for node in graph.node if node.op_type in ("Gemm", "If", "Loop"))
+    assert product.input[1] in {each.name for each in graph.initializer}
+    assert_conforms(op, inputs, attrs, run(session, feeds))
+    with pytest.raises(Exception, match=r"RaggedMatMul\.C13"):
+        run(session, feeds | {"counts": np.int64([6])})
 
 
 def test_several_experts_in_the_format_that_one_would_fuse_in():

@@ -45,6 +45,8 @@ class GgmlBackend(Backend):
     limits = {
         "Experts": _LAYER_LIMITS,
         "QuantizedExperts": (*_LAYER_LIMITS, *_format_limits("s1", "z1", "H % 64 == 0 and I % 64 == 0")),
+        # It would round float32 rows to the weights' type.
+        "RaggedMatMul": ("dtype(weights) == dtype(rows)",),
         "QuantizedRaggedMatMul": _format_limits("scales", "zeros", "K % 64 == 0"),
     }
     options = ["float16_scales"]

@@ -6,12 +6,14 @@ import numpy as np
 
 from moespec.conformance.cases import ragged
 from moespec.conformance.cases.case import Signature
+from moespec.conformance.cases.conditions import Point
 from moespec.conformance.cases.factors import (
     BFLOAT16_ONLY,
     FLOATS,
     NARROW_FLOATS,
     OFF,
     around_tiles,
+    batch_sizes,
     batches,
     beyond_float16,
     flag,
@@ -22,7 +24,7 @@ from moespec.conformance.cases.factors import (
     tuning_ranges,
     twins,
 )
-from moespec.conformance.cases.generator import Factor, Generator, Group, Settings
+from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
 from moespec.conformance.cases.integers import Pairing, nonzero_integers, one_product
 from moespec.conformance.cases.models import layers, whole_layers
 from moespec.conformance.cases.ragged import EDGES, INTEGERS, LONG, SHAPES, SMALL
@@ -44,7 +46,7 @@ def _draw(s: Settings, rank: int, random: Random) -> Tensors:
         bias = random.integers(-100, 100, (E, N))
     else:
         rows = tokens(random, s["tokens"], (R, K), s["dtype"])
-        weights = matrices(random, s["matrix"], (E, N, K), s["dtype"])
+        weights = matrices(random, s["matrix"], (E, N, K), s["weight_dtype"] or s["dtype"])
     rows = rows.astype(np.float32)
     rows[ragged.unowned(s, counts)] = np.nan
     return {"rows": rows, "weights": weights if s["transB"] else weights.mT, "counts": counts, "bias": bias}
@@ -54,7 +56,7 @@ def _signature(s: Settings, rank: int) -> Signature:
     dtype, K, N, E = s["dtype"], s["K"], s["N"], s["E"]
     signature: Signature = {
         "rows": (dtype, (*ragged.leading(s), K)),
-        "weights": (dtype, (E, N, K) if s["transB"] else (E, K, N)),
+        "weights": (s["weight_dtype"] or dtype, (E, N, K) if s["transB"] else (E, K, N)),
         "counts": ("int64", (E,)),
     }
     return {**signature, "bias": (dtype, (E, N))} if s["bias"] else signature
@@ -65,6 +67,11 @@ def _needs(s: Settings) -> list[str]:
     return [*rounding, *ragged.needs(s)]
 
 
+def _place(point: Point) -> Settings:
+    is_narrower = point["dtype(weights)"] != point["dtype(rows)"]
+    return {"weight_dtype": point["dtype(weights)"] if is_narrower else ""}
+
+
 def _models(*, real_size: bool) -> Factor:
     return {
         name: {"K": layer["H"], "N": 2 * layer["I"], "E": layer["L"]}
@@ -73,6 +80,10 @@ def _models(*, real_size: bool) -> Factor:
 
 
 _PADDED: Settings = {"padded": 1}
+_NARROW_WEIGHTS: Factors = {
+    "dtype": only(FLOATS, "float32"),
+    "weights": {f"w_{name}": {"weight_dtype": name} for name in NARROW_FLOATS},
+}
 
 GENERATORS = {
     "RaggedMatMul": Generator(
@@ -148,12 +159,29 @@ GENERATORS = {
                 Group("edge", "at", {"edge": EDGES}, strength=1, settings=_PADDED),
                 Group("exact", "long", {"size": LONG}, strength=1, settings=INTEGERS | _PADDED),
                 *batches("R", {"K": (64, 128), "N": (64, 128), **_PADDED}, cross=("dtype",)),
+                Group(
+                    "dense", "narrow", _NARROW_WEIGHTS, ("weights", "transB"), settings=SMALL, tier="quick"
+                ),
+                Group("dense", "narrow_mix", {**_NARROW_WEIGHTS, "shape": SHAPES, "padded": flag("padded")}),
+                Group(
+                    "dense", "narrow_batch", {**_NARROW_WEIGHTS, "size": batch_sizes("R")}, settings={"E": 1}
+                ),
+                Group(
+                    "exact",
+                    "narrow_tiles",
+                    {**_NARROW_WEIGHTS, "sizes": around_tiles("R", "K", "N")},
+                    strength=1,
+                    settings=INTEGERS | {"E": (1, 2)},
+                ),
+                Group("edge", "narrow_at", {**_NARROW_WEIGHTS, "edge": EDGES}, strength=1),
             ),
         ],
         finish=ragged.finish,
         signature=_signature,
         draw=_draw,
+        later_defaults={"weight_dtype": ""},
         needs=_needs,
+        place=_place,
         refit=ragged.refit,
         products=ragged.PRODUCTS,
     )

@@ -96,12 +96,20 @@ def fusable_product(
     bits, by_column = attrs["bits"], g.Transpose(scales[0].to(FLOAT))
     matrix = codes[0] if bits == 8 else interleaved(g, _nibbles(g, codes[0]))
     points = g.full(g.Shape(by_column), np.uint8(2 ** (bits - 1))) if zeros is None else g.Transpose(zeros[0])
-    # A stored zero point may not fit in 4 bits.
-    stored = TensorProto.UINT4 if bits == 4 and zeros is None else TensorProto.UINT8
-    weights = g.DequantizeLinear(
-        g.Transpose(matrix).to(stored), by_column, points.to(stored), axis=0, block_size=attrs["block_size"]
-    )
-    product = g.MatMul(rows, weights) + g.ReduceSum(rows.taint(), [1])
+
+    def multiplied(stored: int) -> Value:
+        levels, size = g.Transpose(matrix).to(stored), attrs["block_size"]
+        return g.MatMul(
+            rows, g.DequantizeLinear(levels, by_column, points.to(stored), axis=0, block_size=size)
+        )
+
+    if bits == 4 and zeros is not None:
+        # A stored zero point may not fit in 4 bits.
+        fits = g.ReduceMax(zeros.to(FLOAT), keepdims=0) < 16.0
+        product = g.branch(fits, lambda: multiplied(TensorProto.UINT4), lambda: multiplied(TensorProto.UINT8))
+    else:
+        product = multiplied(TensorProto.UINT4 if bits == 4 else TensorProto.UINT8)
+    product += g.ReduceSum(rows.taint(), [1])
     return product if bias is None else product + bias[0].to(FLOAT)
 
 

@@ -15,8 +15,17 @@ def ragged_mat_mul(
 ) -> list[Value]:
     layer = float_layer(g, weights, bias, transposed=attrs["transB"])
     width, flat = weights.size(1 if attrs["transB"] else 2), _unpadded(g, attrs, rows)
-    out = _products(g, attrs, rows, counts, width, lambda expert, take: layer(take(flat).to(FLOAT), expert))
-    return [g.CastLike(out, rows)]
+
+    def by_expert() -> Value:
+        return _products(g, attrs, rows, counts, width, lambda each, take: layer(take(flat).to(FLOAT), each))
+
+    def all_at_once() -> Value:
+        """A runtime widens a constant matrix once, when it loads the model."""
+        return layer(_once_checked(rows, counts), g.Identity(0))
+
+    return [
+        g.CastLike(by_expert() if attrs["padded"] else _if_alone(g, weights, all_at_once, by_expert), rows)
+    ]
 
 
 def quantized_ragged_mat_mul(
@@ -55,15 +64,23 @@ def quantized_ragged_mat_mul(
         return _products(g, attrs, rows, counts, weights.size(1), compute)
 
     def all_at_once() -> Value:
-        """The count matters only for its check, since the rows beyond it may give anything."""
-        checked = rows.to(FLOAT) + counts[0].to(FLOAT).taint()
-        return fusable_product(g, attrs, checked, weights, scales, zeros, bias)
+        return fusable_product(g, attrs, _once_checked(rows, counts), weights, scales, zeros, bias)
 
     if is_fusable(g, attrs) and not attrs["padded"]:
-        out = g.branch(g.Equal(weights.size(0), 1), all_at_once, by_expert)
+        out = _if_alone(g, weights, all_at_once, by_expert)
     else:
         out = by_expert()
     return [out.to(element_type(attrs["out_type"])) if are_codes else g.CastLike(out, rows)]
+
+
+def _if_alone(g: Builder, weights: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+    """With one expert, the product is that of a dense layer."""
+    return g.branch(g.Equal(weights.size(0), 1), then, otherwise)
+
+
+def _once_checked(rows: Value, counts: Value) -> Value:
+    """A lone expert's count matters only for its check, since the rows beyond it may give anything."""
+    return rows.to(FLOAT) + counts[0].to(FLOAT).taint()
 
 
 def _unpadded(g: Builder, attrs: Attrs, rows: Value) -> Value:

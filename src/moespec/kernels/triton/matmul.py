@@ -206,7 +206,7 @@ def _grouped_matmul(
                 b = tl.where(step[None, :] < remaining, b, 0.0)
             b = tl.trans(b.to(a.dtype))
         else:
-            b = tl.load(right, mask=inside[None, :] & (step[:, None] < remaining), other=0.0)
+            b = tl.load(right, mask=inside[None, :] & (step[:, None] < remaining), other=0.0).to(a.dtype)
 
         if FP8:
             if calibrated is not None:
