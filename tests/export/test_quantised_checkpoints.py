@@ -115,7 +115,12 @@ def test_integers_are_right_where_constants_are_not_folded(tmp_path, monkeypatch
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(report.folder / "model.onnx", options)
-    assert 1e-4 < compare(reference, session)["cached decode"] < 0.1
+    assert compare(reference, session)["cached decode"] < 1e-5
+    assert (
+        1e-4
+        < compare(reference, onnxruntime.InferenceSession(report.folder / "model.onnx"))["cached decode"]
+        < 0.1
+    )
 
 
 def test_act_order_is_refused_early_but_can_be_quantised_again(tmp_path, command):

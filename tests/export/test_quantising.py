@@ -11,7 +11,6 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-from moespec.exporter import turned  # noqa: E402
 from moespec.exporter.experts import describe, expert_modules  # noqa: E402
 from moespec.exporter.parameters import Weighted  # noqa: E402
 from moespec.exporter.policy import Policy, Quantizer  # noqa: E402
@@ -19,15 +18,6 @@ from moespec.exporter.sinks import with_sinks  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
 from moespec.exporter.weights import DataFile  # noqa: E402
 from support.tiny_models import tiny_model  # noqa: E402
-
-
-def test_turned_rows_survive_an_outlier_and_fit_sixteen_bit_sums():
-    weights = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
-    weights[:, 7], weights[3] = 30, 0
-    codes = turned.encode(weights)[0].int()
-    assert (codes[:, 0::2] + codes[:, 1::2]).abs().max() * 255 < 2**15
-    # Without the turn, the outlier would set the step, and the error would be 0.032.
-    assert (turned.rounded(weights) - weights).norm() < 0.02 * weights.norm()
 
 
 @torch.no_grad()
@@ -73,7 +63,7 @@ def test_the_layers_at_the_ends_get_finer_blocks(finer_ends, blocks, tmp_path):
     with twin.with_weights():
         (layer,) = map(describe, expert_modules(twin.model).values())
     with (tmp_path / "data").open("wb") as file:
-        policy = Policy(Quantizer(4, 64, finer_ends), True, "abcdefgh", None, twin, DataFile(file), {})
+        policy = Policy(Quantizer(4, 64, finer_ends), "abcdefgh", twin, DataFile(file), {})
         assert [policy.experts(name, layer)[1]["block_size"] for name in "abcdefgh"] == blocks
 
 

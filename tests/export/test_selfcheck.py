@@ -14,10 +14,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
-import onnx_ir as ir  # noqa: E402
-
-from moespec.exporter import likeness, selfcheck, stock, turned  # noqa: E402
-from moespec.exporter.builder import Builder  # noqa: E402
+from moespec.exporter import likeness, selfcheck, stock  # noqa: E402
 from moespec.exporter.codes import Encoded  # noqa: E402
 from moespec.exporter.matrices import Coding, InMemory  # noqa: E402
 from moespec.exporter.parameters import Weighted  # noqa: E402
@@ -99,22 +96,6 @@ def test_the_settings_for_a_large_model_give_the_same_result(exported, sample, m
     for limit in ("_FEWEST_MAPPED_BYTES", "_MOST_FOLDED_BYTES"):
         monkeypatch.setattr(stock, limit, 0)
     assert selfcheck.check(exported, read_manifest(exported), sample).error == pytest.approx(usual, abs=1e-6)
-
-
-def test_no_layers_weights_are_widened_before_its_input_is_ready():
-    """Otherwise the memory of the check grows with the number of layers."""
-    x = ir.val("x", ir.DataType.FLOAT, ir.Shape([2, 32]))
-    graph = ir.Graph([x], [], nodes=[], opset_imports={"": 21})
-    op = Builder(graph, prefix="test")
-    codes, scales = (op.constant(each) for each in (np.ones((32, 4), np.int8), np.ones(4, np.float32)))
-    graph.outputs.append(op("Identity", turned.product(op, x, codes, scales)))
-    selfcheck._leave_activations_unrounded(ir.Model(graph, ir_version=10))
-    [widening] = [node for node in graph if node.op_type == "DequantizeLinear"]
-
-    def reads_x(node):
-        return x in node.inputs or any(map(reads_x, node.predecessors()))
-
-    assert reads_x(widening)
 
 
 def rounded(values, bits):

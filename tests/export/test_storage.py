@@ -88,7 +88,8 @@ def test_large_tensors_are_aligned_for_mapping():
 def test_a_quantised_export_is_small_and_close(checkpoint, exported, quantize, error, shrinkage, tmp_path):
     moespec.export(checkpoint, tmp_path, quantize=quantize)
     graph = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph
-    assert {"QuantizedExperts", "MatMulNBits", "GatherBlockQuantized"} <= {n.op_type for n in graph.node}
+    # Queries, keys and values; attention's output; the head.
+    assert [node.op_type for node in graph.node].count("QuantizedRaggedMatMul") == 3
 
     def stored_bytes(folder):
         """Tensors that share a range of the file, as a tied embedding and head do, count once."""
@@ -103,7 +104,6 @@ def test_a_quantised_export_is_small_and_close(checkpoint, exported, quantize, e
         logits = TextModel(tmp_path, kernels=kernels).decoder().step(ids, keep=0)
         assert np.median(np.linalg.norm(logits - exact, axis=-1) / np.linalg.norm(exact, axis=-1)) < error
 
-    # A quantised embedding would look up any id at all.
     cache = {f"past_key_values.0.{kind}": np.zeros((1, 2, 0, 16), np.float32) for kind in ("key", "value")}
     feeds = {"input_ids": [[257]], "attention_mask": [[1]], "position_ids": [[0]]}
     with pytest.raises(Exception, match="bad input: a token id"):

@@ -8,19 +8,19 @@ import torch
 
 from .builder import MICROSOFT, Builder
 from .codes import packed, weight_type
-from .matrices import Coding, Matrix
+from .matrices import Coding, Joined, Matrix
+from .policy import FEWEST_QUANTISED_OUTPUTS
 from .recoding import common_coding, present, recoded
+from .rows import as_matrix
 from .twin import Twin
 from .weights import DataFile
 
-# Narrower products are gates and the like, which rounded activations would disturb.
-_FEWEST_ROUNDING_OUTPUTS = 32
-# MatMulNBits quantises its activations in the weights' blocks, so they are not made longer than this.
-_NBITS_BLOCKS = [(1, size) for size in (128, 64, 32, 16)]
+# Activations are quantised in the weights' blocks, so a dense layer's are not made longer than these.
+# They are also the blocks with which stock onnxruntime makes a MatMulNBits of the product.
+_DENSE_BLOCKS = [(1, size) for size in (128, 64, 32)]
 
-Product = Callable[[ir.Value], ir.Value]
-RaggedProduct = Callable[[ir.Value, ir.Value], ir.Value]
-"""Of rows that are sorted by expert, and their counts."""
+Product = Callable[[ir.Value, ir.Value, ir.Value | None], ir.Value]
+"""Of rows that are sorted by expert, their counts and a bias. A dense layer is one expert."""
 
 
 class Kept:
@@ -44,68 +44,73 @@ class Kept:
         stacks = self._data.add_stacks(name, len(matrices), pieces())
         return {part: self._build.initializer(tensor) for part, tensor in stacks.items()}
 
-    def ragged(self, name: str, matrices: Sequence[Matrix], coding: Coding) -> RaggedProduct:
+    def ragged(self, name: str, matrices: Sequence[Matrix], coding: Coding) -> Product:
         parts, rows = self.store(name, matrices, "none", coding), len(matrices[0])
         inputs = {"weights": parts["codes"], "scales": parts["scales"], "zeros": parts.get("zeros")}
         inputs["tensor_scale"] = parts.get("tensor_scales")
         attrs = dict(coding.attrs)
-        # FP8 has no use for the permission. With it, stock onnxruntime copies a lone matrix of integers.
-        kind = weight_type(coding)
-        if self._may_round(rows) and (kind == "e2m1" or (kind == "int" and len(matrices) > 1)):
+        # FP8 has no use for the permission.
+        if self._may_round(rows) and weight_type(coding) != "e4m3":
             attrs["activation_bits"] = 8
 
-        def product(x: ir.Value, counts: ir.Value) -> ir.Value:
-            out = self._build.ours("QuantizedRaggedMatMul", {"rows": x, "counts": counts, **inputs}, **attrs)
-            out.dtype, out.shape = ir.DataType.FLOAT, ir.Shape([None, rows])
-            return out
+        def product(x: ir.Value, counts: ir.Value, bias: ir.Value | None) -> ir.Value:
+            given = {"rows": x, "counts": counts, "bias": bias, **inputs}
+            return as_matrix(self._build.ours("QuantizedRaggedMatMul", given, **attrs), rows)
 
         return product
 
-    def _linear(self, name: str) -> Product | None:
-        """None if no operator takes the matrix as it is."""
-        op, matrix = self._build, self._twin.matrix(name)
+    def dense_coding(self, names: tuple[str, ...]) -> Coding | None:
+        """The format of these matrices joined. None if no operator takes them as they are."""
+        matrix = self._joined(names)
         if matrix.ndim != 2:
             return None
-        if by_nbits := self._nbits(name, matrix):
-            return by_nbits
-        if (coding := common_coding([(matrix, "none")])) is None:
-            return None
-        ragged, (rows, columns) = self.ragged(name, [matrix], coding), matrix.shape
+        coding = common_coding([(matrix, "none")])
+        if (
+            coding
+            and weight_type(coding) == "int"
+            and (coding.attrs["bits"] == 4 or self._may_round(len(matrix)))
+        ):
+            return common_coding([(matrix, "none")], _DENSE_BLOCKS) or coding
+        return coding
 
-        def product(x: ir.Value) -> ir.Value:
-            flat = op("Reshape", x, op.integers(-1, columns))
-            shape = op("Concat", op("Shape", x, end=-1), op.integers(rows), axis=0)
-            return op("Reshape", ragged(flat, op("Shape", flat, end=1)), shape)
+    def can_join(self, names: tuple[str, ...]) -> bool:
+        """Not if they have a tensor scale each, or a block would hold rows of two."""
+        return all(self.dense_coding((name,)) == self.dense_coding(names) for name in names)
 
-        return product
+    def _linear(self, names: tuple[str, ...]) -> Product:
+        name, matrix, coding = "+".join(names), self._joined(names), self.dense_coding(names)
+        assert coding is not None
+        return self._nbits(name, matrix, coding) or self.ragged(name, [matrix], coding)
 
-    def _nbits(self, name: str, matrix: Matrix) -> Product | None:
-        """onnxruntime's own operator, which is fast without our library too."""
-        coding = common_coding([(matrix, "none")], _NBITS_BLOCKS)
-        if coding is None or weight_type(coding) != "int":
-            return None
-        if coding.attrs["bits"] == 8 and not self._may_round(len(matrix)):
-            # It would decode the whole matrix at every step, even beside our library.
+    def _nbits(self, name: str, matrix: Matrix, coding: Coding) -> Product | None:
+        """For 4 bits by float32. Without our library, our operator would decode the matrix at each step."""
+        is_taken = weight_type(coding) == "int" and coding.attrs["bits"] == 4 and coding.attrs["block_size"]
+        if not is_taken or self._may_round(len(matrix)):
             return None
         op, parts = self._build, present(name, recoded(matrix, "none", coding), coding)
         parts["codes"] = parts["codes"].unflatten(1, (parts["scales"].shape[1], -1))
-        if (zeros := parts.get("zeros")) is not None and coding.attrs["bits"] == 4:
+        if (zeros := parts.get("zeros")) is not None:
             # It packs them as it does the codes, so it cannot take GPTQ's 16.
             if zeros.amax() > 15:
                 return None
             parts["zeros"] = packed(torch.nn.functional.pad(zeros, (0, zeros.shape[1] % 2)), 4)
         attrs = {**coding.attrs, "K": matrix.shape[1], "N": len(matrix)}
-        if self._may_round(len(matrix)):
-            # Its int8 kernels pack the scales with the codes, and give nonsense unless they are constant.
-            # The result of a Cast is so only where the session folds constants.
-            attrs["accuracy_level"], parts["scales"] = 4, parts["scales"].float()
         inputs = {
             part: op.initializer(self._data.write(f"{name}.{part}", values.dtype, values.shape, [values]))
             for part, values in parts.items()
         }
         if parts["scales"].dtype != torch.float32:
             inputs["scales"] = op("Cast", inputs["scales"], to=ir.DataType.FLOAT)
-        return lambda x: op("MatMulNBits", x, *inputs.values(), domain=MICROSOFT, **attrs)
+
+        def product(x: ir.Value, _: ir.Value, bias: ir.Value | None) -> ir.Value:
+            out = op("MatMulNBits", x, *inputs.values(), domain=MICROSOFT, **attrs)
+            return out if bias is None else op("Add", out, bias)
+
+        return product
+
+    def _joined(self, names: tuple[str, ...]) -> Matrix:
+        matrices = list(map(self._twin.matrix, names))
+        return Joined(matrices) if len(names) > 1 else matrices[0]
 
     def _may_round(self, rows: int) -> bool:
-        return self._int8_activations and rows >= _FEWEST_ROUNDING_OUTPUTS
+        return self._int8_activations and rows >= FEWEST_QUANTISED_OUTPUTS

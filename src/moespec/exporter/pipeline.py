@@ -147,7 +147,13 @@ def export(
         experts = _expert_matrices(weighted)
         room.require(room.planned_bytes(experts))
         keeps = weighted.quantized_by is not None and not (stored_as or quantizer)
-        storage = Storage(stored_as or _own_dtype(experts), quantizer, activations == "int8", keeps)
+        storage = Storage(
+            stored_as or _own_dtype(experts),
+            quantizer,
+            activations == "int8",
+            keeps,
+            stored_as == torch.float32,
+        )
         with quiet():
             graphs = _write_graph(weighted, stage, storage, fuse, genai, room, tell)
             notes += notes_on(weighted.quantized_by, storage, graphs.lowered)

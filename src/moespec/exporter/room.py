@@ -28,7 +28,8 @@ class Room:
         """About what these matrices will take."""
         bits = sum(self._bits(stack, self.dtype or stack.dtype, _SCALE_BITS) for stack in experts)
         # Under either quantiser, most of these keep 8 bits.
-        bits += sum(self._bits(matrix, torch.float32, 8 - (self.bits or 0)) for matrix in others)
+        least = torch.float32 if self.dtype == torch.float32 else None
+        bits += sum(self._bits(matrix, least or matrix.dtype, 8 - (self.bits or 0)) for matrix in others)
         return round(bits / 8)
 
     def require(self, planned: int) -> None:

@@ -8,21 +8,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from moespec.generation.decoder import Decoder
 from moespec.runtime.folder import MODEL_FILE, Manifest
 from moespec.spec.tensors import Array
 from . import genai
-from .builder import Builder
 from .errors import ExportError, first_line
 from .experts import expert_modules
 from .likeness import require_likeness
 from .matrices import Matrix
 from .meter import Meter, Progress, silent
-from .stock import stock_session
+from .stock import rounds_activations, stock_session
 from .ties import Margins
 from .twin import Twin
 
@@ -31,7 +28,6 @@ _STEPS = (11, 1, 3, 1)
 _PADDING = (0, 0, 4, 9)
 _SPANS = [slice(*ends) for ends in pairwise([0, *accumulate(_STEPS)])]
 _GENAI_SPANS = _SPANS[:2]
-_UNROUNDED_FILE = "unrounded.onnx"
 
 
 @dataclass(frozen=True)
@@ -111,21 +107,16 @@ def draw_sample(
 
 
 def check(folder: Path, manifest: Manifest, sample: Sample, tell: Progress = silent) -> Check:
-    rounds, has_genai = _write_unrounded(folder), (folder / genai.MODEL_FILE).exists()
+    rounds, has_genai = rounds_activations(folder / MODEL_FILE), (folder / genai.MODEL_FILE).exists()
     steps = len(_SPANS) * (1 + rounds) + len(_GENAI_SPANS) * has_genai
     run = partial(_run, Meter(tell, "Checking the export against it", steps, in_bytes=False))
-    try:
-        logits = run(folder / MODEL_FILE, manifest, sample)
-        bound = _QUANTISED if rounds else _FLOAT
-        error, notes = _judge(logits, sample, bound)
-        if rounds:
-            # Optimising would put a quantised product back.
-            error, more = _judge(
-                run(folder / _UNROUNDED_FILE, manifest, sample, optimise=False), sample, _FLOAT
-            )
-            notes += more
-    finally:
-        (folder / _UNROUNDED_FILE).unlink(missing_ok=True)
+    logits = run(folder / MODEL_FILE, manifest, sample)
+    bound = _QUANTISED if rounds else _FLOAT
+    error, notes = _judge(logits, sample, bound)
+    if rounds:
+        # Rounded activations would hide a small fault, and it is the optimiser that brings them in.
+        error, more = _judge(run(folder / MODEL_FILE, manifest, sample, optimise=False), sample, _FLOAT)
+        notes += more
     if has_genai:
         _check_genai_graph(run, folder / genai.MODEL_FILE, manifest, sample, logits, rounds)
     rows = zip(_relative_errors(logits, sample.original), sample.mask == 1, strict=True)
@@ -147,37 +138,6 @@ def _check_genai_graph(
             f"the graph for onnxruntime-genai disagrees with {MODEL_FILE}: relative error {error:.1e} in the "
             "logits; --no-genai (genai=False) exports without it"
         )
-
-
-def _write_unrounded(folder: Path) -> bool:
-    """Rounded activations would hide a small fault, so a graph that has any is also run without them."""
-    model = ir.load(folder / MODEL_FILE)
-    if rounds := any(map(_rounds_activations, model.graph)):
-        _leave_activations_unrounded(model)
-        ir.save(model, folder / _UNROUNDED_FILE)
-    return rounds
-
-
-def _rounds_activations(node: ir.Node) -> bool:
-    return node.op_type == "MatMulIntegerToFloat" or "accuracy_level" in node.attributes
-
-
-def _leave_activations_unrounded(model: ir.Model) -> None:
-    """Make onnxruntime's quantised products compute in float32, with the same weights."""
-    op = Builder(model.graph, prefix="unrounded")
-    for node in list(filter(_rounds_activations, model.graph)):
-        if node.op_type == "MatMulNBits":
-            del node.attributes["accuracy_level"]
-        elif node.op_type == "MatMulIntegerToFloat":
-            (rounding,), (rescaling,) = node.predecessors(), node.successors()
-            (scaling,), (_, codes, _, scales, _) = rounding.predecessors(), node.inputs
-            x = scaling.inputs[0]
-            # The scales wait for x, or onnxruntime would widen every layer's weights before it uses any.
-            flat = op("Concat", op("Shape", x, end=0), op.integers(-1), axis=0)
-            product = op("MatMul", x, op("DequantizeLinear", codes, op("Reshape", scales, flat), axis=1))
-            rescaling.outputs[0].replace_all_uses_with(product)
-    model.graph.sort()
-    RemoveUnusedNodesPass()(model)
 
 
 def _judge(logits: Array, sample: Sample, bound: _Bound) -> tuple[float, list[str]]:

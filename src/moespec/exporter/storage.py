@@ -20,6 +20,8 @@ class Storage:
     """Whether quantised products may round their activations."""
     keep_codes: bool = False
     """In place of both: every matrix stays as the checkpoint has it, if an operator takes it so."""
+    all_float32: bool = False
+    """Whether the other matrices are float32 even where 16 bits would hold their values."""
 
     @property
     def is_exact(self) -> bool:

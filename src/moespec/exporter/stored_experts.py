@@ -11,7 +11,7 @@ import torch
 from moespec.spec.registry import operator
 from .builder import Builder
 from .experts import ExpertLayer
-from .kept import Kept, RaggedProduct
+from .kept import Kept, Product
 from .matrices import Coding, Matrix, Stacked
 from .policy import Policy
 from .recoding import common_coding
@@ -143,21 +143,23 @@ class ExpertStore:
             # An id of -1 finds the one place more.
             local = op("Gather", self._places(experts, len(layer.w1) + 1), ids)
             rows, index, counts = op.many("Dispatch", [x, local], 3, domain=_DOMAIN, num_experts=len(experts))
-            both = op("Concat", *(first(rows, counts) for first in firsts), axis=1)
+            both = op("Concat", *(first(rows, counts, None) for first in firsts), axis=1)
             gate, up = op.many("Split", [both], 2, axis=1, num_outputs=2)
             hidden = op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
-            return op.ours("Combine", {"rows": second(hidden, counts), "weights": weights, "index": index})
+            return op.ours(
+                "Combine", {"rows": second(hidden, counts, None), "weights": weights, "index": index}
+            )
 
         return group
 
-    def _ragged(self, name: str, matrices: Sequence[Matrix], coding: Coding | None) -> RaggedProduct:
+    def _ragged(self, name: str, matrices: Sequence[Matrix], coding: Coding | None) -> Product:
         if coding:
             self._log.expert_formats.append(dict(coding.attrs))
             return self._kept.ragged(name, matrices, coding)
         self._log.expert_dtypes.add(torch.float32)
         stack = self._floats(name, matrices, torch.float32)
-        return lambda rows, counts: self._build.ours(
-            "RaggedMatMul", {"rows": rows, "weights": stack, "counts": counts}, transB=1
+        return lambda rows, counts, bias: self._build.ours(
+            "RaggedMatMul", {"rows": rows, "weights": stack, "counts": counts, "bias": bias}, transB=1
         )
 
     def _places(self, experts: Sequence[int], count: int) -> ir.Value:

@@ -40,6 +40,7 @@ def expert_codes(
     block_size: int,
     gating: str | None = None,
     known: Mapping[int, Tensor] | None = None,
+    byte_scale_type: torch.dtype = torch.float32,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The codes and scales of each matrix of a stack, which is read one at a time.
 
@@ -48,7 +49,8 @@ def expert_codes(
     mean = mean_directions(map(read, range(experts)), gating) if gating and bits == 4 else None
     for expert, rows in enumerate(map(read, range(experts))):
         if bits == 8:
-            yield _joined(nearest_bytes(part, block_size) for part in rows.split(_ROWS_AT_ONCE // 4))
+            parts = rows.split(_ROWS_AT_ONCE // 4)
+            yield _joined(nearest_bytes(part, block_size, byte_scale_type) for part in parts)
             continue
         inputs = [known[expert]] if known and expert in known else []
         # The second matrix's own directions say next to nothing of its inputs.
@@ -56,19 +58,19 @@ def expert_codes(
         yield fitted_nibbles(rows, block_size, torch.cat(inputs) if inputs else None)
 
 
-def nearest_bytes(rows: Tensor, block_size: int) -> tuple[Tensor, Tensor]:
-    """uint8 codes [N, K] and float32 scales [N, blocks]. A `block_size` of 0 makes a row one block."""
+def nearest_bytes(rows: Tensor, block_size: int, scale_type: torch.dtype) -> tuple[Tensor, Tensor]:
+    """uint8 codes [N, K] and scales [N, blocks]. A `block_size` of 0 makes a row one block."""
     blocks = rows.float().contiguous().unflatten(-1, (-1, block_size or rows.shape[-1]))
-    scales = _signed_peaks(blocks, -1) / -128
-    levels = torch.div(blocks, _divisor(scales)).round_().clamp_(-128, 127)
+    scales = (_signed_peaks(blocks, -1) / -128).to(scale_type)
+    levels = torch.div(blocks, _divisor(scales.float())).round_().clamp_(-128, 127)
     return levels.add_(128).to(torch.uint8).flatten(-2), scales.squeeze(-1)
 
 
-def rounded_to_bytes(rows: Tensor, block_size: int) -> Tensor:
+def rounded_to_bytes(rows: Tensor, block_size: int, scale_type: torch.dtype) -> Tensor:
     """The values that the codes of `nearest_bytes` stand for."""
-    codes, scales = nearest_bytes(rows, block_size)
+    codes, scales = nearest_bytes(rows, block_size, scale_type)
     levels = torch.unflatten(codes.float(), -1, (scales.shape[-1], -1)).sub_(128)
-    return levels.mul_(scales[..., None]).flatten(-2)
+    return levels.mul_(scales[..., None].float()).flatten(-2)
 
 
 def fitted_nibbles(rows: Tensor, block_size: int, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
