@@ -1,15 +1,15 @@
 """Certify and benchmark the CUDA kernels on this machine's GPU: python benchmarks/gpu.py OUT_DIR
 
 It leaves OUT_DIR/certificate and OUT_DIR/benchmark.md. It exits as `moespec verify` does, or with 1 if a
-size could not be timed.
+size could not be timed. If it is stopped while it certifies, the same command goes on from there.
 """
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +24,7 @@ from torch.nn import functional
 
 from moespec.backends.cuda import CudaBackend, CudaInterpreterBackend
 from moespec.backends.torch import TorchDeviceBackend
+from moespec.conformance.certificate.archive import CERTIFICATE
 from moespec.errors import MoespecError
 from moespec.kernels import plain
 from moespec.kernels.tensors import TorchTensors
@@ -279,14 +280,22 @@ def certify(backend: TorchDeviceBackend, plan: Plan, out: Path) -> int:
     shards, ranks = count_shards(backend.device), max(1, torch.cuda.device_count())
     command = ("certify", "--backend", backend.name, *plan.certify, "--max-ranks", ranks)
     print(f"Certifying in {shards} shards.", flush=True)
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(shards) as pool:
+    folders = out.with_name("shards")
 
-        def run_shard(number: int) -> Path:
-            folder = Path(scratch, str(number))
-            moespec(*command, "--shard", f"{number}/{shards}", "--out", folder, quiet=True)
-            return folder
+    def run_shard(number: int) -> Path:
+        """One that was stopped resumes, by certify's own checks that nothing has changed."""
+        folder = folders / str(number)
+        # A finished shard runs again, and its earlier result must not stand in for a run that crashes.
+        (folder / CERTIFICATE).unlink(missing_ok=True)
+        moespec(*command, "--shard", f"{number}/{shards}", "--out", folder, quiet=True)
+        return folder
 
-        return moespec("merge", *pool.map(run_shard, range(1, shards + 1)), "--out", out)
+    with ThreadPoolExecutor(shards) as pool:
+        status = moespec("merge", *pool.map(run_shard, range(1, shards + 1)), "--out", out)
+    # With 2 there is no certificate, and with 3 some cases are still to run.
+    if status in (0, 1):
+        shutil.rmtree(folders)
+    return status
 
 
 def main() -> int:

@@ -187,4 +187,5 @@ def test_the_gpu_script_leaves_a_table_and_a_certificate(tmp_path):
     assert "say nothing about any GPU" in table
     assert table.count("| 16 | eager |") == 2
     assert "FP8 blocks" in table
+    assert not (tmp_path / "shards").exists()
     assert devices.report_in(tmp_path / "certificate")["backend"]["simulated"]
