@@ -1,168 +1,226 @@
-"""Tokens a second of one model in several runtimes: a prompt of 512 tokens, and 64 tokens one at a time.
+"""Tokens a second of one model in several runtimes, which take turns: prefill, and decode at several depths.
 
-    python benchmarks/whole_model.py moespec=EXPORT_DIR transformers=MODEL_ID llama.cpp=FILE.gguf ...
+    python benchmarks/whole_model.py moespec=EXPORT_DIR old=EXPORT_DIR llama.cpp=FILE.gguf \\
+        --release old=PYTHON --shim llama.cpp=SHIM --depth 8192
 
-The runtimes take turns, each run in a fresh process that warms up first. Tokens are random, and loading,
-tokenising and sampling are not timed. transformers runs in bfloat16. `onnxruntime=EXPORT_DIR` runs an export
-without our kernels. llama.cpp needs llama-bench, built for this processor, on PATH.
+A runtime is `moespec`, `onnxruntime` (an export without our kernels), `transformers` (in bfloat16), or a name
+that --release or --shim gives. Each loads its model once, in a process of its own, so all must fit in memory
+together. Each first reads a text, which warms it up, and none is timed if one's perplexity is far off.
+The cache at a depth is filled by copying, not by a prefill. Tokenising and sampling are not timed.
 """
 
 import argparse
 import json
-import multiprocessing
-import shutil
+import math
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
+from tokenizers import Tokenizer
+from whole_model_worker import SEED, Ids
 
-from moespec.generation import TextModel
-from moespec.runtime.folder import DATA_FILE
-
-PROMPT, STEPS = 512, 64
-WARM_PROMPT, WARM_STEPS = 64, 2  # Enough to read nearly every expert.
-PHASES = {
-    "prefill": f"Prefill of {PROMPT}",
-    "decode": "Decode, empty context",
-    "decode_after_prompt": f"Decode after {PROMPT}",
-}
-
-Run = dict[str, Any]
-Step = Callable[[Any], object]
+HERE = Path(__file__).parent
+PROMPT, STEPS, DEEP_STEPS = 512, 64, 16
+WORST_PERPLEXITY = 1.5  # Times the best. 4-bit weights cost about 1.15.
+SETTLING_SECONDS = 0.1  # Threads spin for a while after their last work.
 
 
-def speeds(start_sequence: Callable[[], Step], vocabulary: int) -> Run:
-    random = np.random.default_rng(0)
+class Contender(ExitStack):
+    def __init__(self, label: str, command: list[str]) -> None:
+        super().__init__()
+        self.label = label
+        self.facts: dict[str, Any] = {}
+        self.rates: dict[str, list[float]] = {}
+        environment = dict(os.environ)
+        if command[0] != sys.executable:
+            environment.pop("MOESPEC_LIBRARY", None)  # Another release runs its own.
+        pipe = subprocess.PIPE
+        self._process = self.enter_context(
+            subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
+        )
+        self._answer()
+        self._idle_bytes = self._anonymous_bytes()
 
-    def speed(step: Step, steps: int, length: int) -> float:
-        pieces = random.integers(vocabulary, size=(steps, 1, length))
-        start = time.perf_counter()
-        for ids in pieces:
-            step(ids)
-        return steps * length / (time.perf_counter() - start)
+    def ask(self, method: str, *arguments: object) -> Any:
+        print(json.dumps([method, *arguments]), file=self._process.stdin, flush=True)
+        return self._answer()
 
-    warm = start_sequence()
-    speed(warm, 1, WARM_PROMPT)
-    speed(warm, WARM_STEPS, 1)
-    decode = speed(start_sequence(), STEPS, 1)
-    step = start_sequence()
-    return {"decode": decode, "prefill": speed(step, 1, PROMPT), "decode_after_prompt": speed(step, STEPS, 1)}
+    def note_memory(self) -> None:
+        self.facts["anonymous_bytes"] = self._anonymous_bytes() - self._idle_bytes
 
+    def _anonymous_bytes(self) -> int:
+        memory = psutil.Process(self._process.pid).memory_info()
+        return int(memory.rss - memory.shared)
 
-def anonymous_bytes() -> int:
-    memory = psutil.Process().memory_info()
-    return int(memory.rss - memory.shared)
+    def _answer(self) -> Any:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"{self.label} ended with status {self._process.wait()}")
+        return json.loads(line)
 
 
-def run_export(folder: str, threads: int, kernels: bool) -> Run:
-    before = anonymous_bytes()
-    model = TextModel(folder, threads=threads, kernels=kernels)
-    run = speeds(lambda: model.decoder().step, model.manifest.vocab_size)
-    return run | {
-        "anonymous_bytes": anonymous_bytes() - before,
-        "weight_bytes": Path(folder, DATA_FILE).stat().st_size,
-        "version": f"moespec {version('moespec')}, onnxruntime {version('onnxruntime')}",
+def in_pieces(ids: Ids, length: int) -> list[Ids]:
+    return [ids[first : first + length] for first in range(0, len(ids), length)]
+
+
+def perplexity(contender: Contender, windows: list[Ids]) -> float:
+    """Of the second half of each window, fed in small pieces and singly, which have their own kernels."""
+    losses = []
+    for ids in windows:
+        contender.ask("start", PROMPT)
+        contender.ask("step", ids[: PROMPT // 2])
+        scored, following = ids[PROMPT // 2 : -1], ids[PROMPT // 2 + 1 :]
+        pieces = in_pieces(scored[:-15], 48) + in_pieces(scored[-15:], 1)
+        losses.append(contender.ask("loss", pieces, following))
+    return math.exp(statistics.mean(losses))
+
+
+def fresh_rate(pieces: list[Ids], contender: Contender, turn: int) -> float:
+    contender.ask("start", PROMPT)
+    return float(contender.ask("rate", pieces))
+
+
+def continued_rate(ids: Ids, contender: Contender, turn: int) -> float:
+    own = [ids[(turn * DEEP_STEPS + step) % len(ids)] for step in range(DEEP_STEPS)]
+    return float(contender.ask("rate", in_pieces(own, 1)))
+
+
+def take_turns(
+    contenders: list[Contender], phase: str, rounds: int, rate: Callable[[Contender, int], float]
+) -> None:
+    for turn in range(rounds):
+        for contender in contenders[:: -1 if turn % 2 else 1]:
+            time.sleep(SETTLING_SECONDS)
+            contender.rates.setdefault(phase, []).append(rate(contender, turn))
+        print(phase, *(f"{each.rates[phase][-1]:.1f}" for each in contenders), file=sys.stderr)
+
+
+def measure(contenders: list[Contender], windows: list[Ids], depths: list[int], rounds: int) -> None:
+    for contender in contenders:
+        contender.facts["perplexity"] = own = perplexity(contender, windows)
+        print(f"{contender.label}: perplexity {own:.2f}", file=sys.stderr)
+    best = min(each.facts["perplexity"] for each in contenders)
+    for contender in contenders:
+        if not contender.facts["perplexity"] < WORST_PERPLEXITY * best:
+            sys.exit(f"{contender.label} does not compute the model, so its speed would mean nothing")
+    if not rounds:
+        return
+    ids = windows[0]
+    for contender in contenders:
+        fresh_rate([ids], contender, 0)  # Working memory of this size is touched for the first time.
+    take_turns(contenders, f"Prefill of {PROMPT}", rounds, partial(fresh_rate, [ids]))
+    take_turns(contenders, "Decode, empty context", rounds, partial(fresh_rate, in_pieces(ids[:STEPS], 1)))
+    for contender in contenders:
+        contender.note_memory()
+    for depth in sorted(depths):
+        for contender in contenders:
+            positions = depth + 1 + rounds * DEEP_STEPS
+            contender.facts["cache_bytes"] = contender.ask("start_at", depth, positions, ids[:SEED])
+            contender.ask("step", ids[:1])
+        take_turns(contenders, f"Decode at {depth:,}", rounds, partial(continued_rate, ids))
+
+
+def spread(values: list[float], digits: int) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def markdown(rows: list[dict[str, str]]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def row_of(contender: Contender, depths: list[int]) -> dict[str, str]:
+    facts = contender.facts
+    row = {"Runtime": contender.label, "Perplexity": f"{facts['perplexity']:.2f}"}
+    row |= {phase: spread(rates, 1) for phase, rates in contender.rates.items()}
+    if "cache_bytes" in facts:
+        row[f"Cache at {max(depths):,}, MB"] = f"{facts['cache_bytes'] / 1e6:,.0f}"
+    if memory := facts.get("anonymous_bytes"):
+        row["Anonymous memory, MB"] = f"{memory / 1e6:,.0f}"
+        row["Of the weights"] = f"{memory / facts['weight_bytes']:.2f}x"
+    return row
+
+
+def ratios(first: Contender, other: Contender) -> dict[str, str]:
+    """Round by round, which cancels a machine's slow spells."""
+    return {f"{first.label} over": other.label} | {
+        phase: spread([ours / theirs for ours, theirs in zip(rates, other.rates[phase], strict=True)], 2)
+        for phase, rates in first.rates.items()
     }
 
 
-def run_transformers(name: str, threads: int) -> Run:
-    import torch
-    import transformers
-
-    torch.set_num_threads(threads)
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-
-    def start_sequence() -> Step:
-        cache = transformers.DynamicCache(config=model.config)
-        return lambda ids: model(torch.from_numpy(ids), cache=cache, logits_to_keep=1)
-
-    with torch.inference_mode():
-        run = speeds(start_sequence, model.config.vocab_size)
-    return run | {"version": f"transformers {version('transformers')}, torch {version('torch')}"}
-
-
-def run_llama_cpp(file: str, threads: int) -> Run:
-    def bench(*test: object) -> Any:
-        command = ["llama-bench", "-m", file, "-t", threads, "-r", 1, "--no-warmup", "-o", "json", *test]
-        return json.loads(subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout)
-
-    _, prefill, decode = bench("-p", f"{WARM_PROMPT},{PROMPT}", "-n", STEPS)
-    (later,) = bench("-p", 0, "-n", STEPS, "-d", PROMPT)
-    run = {phase: test["avg_ts"] for phase, test in zip(PHASES, (prefill, decode, later), strict=True)}
-    return run | {"version": f"llama.cpp {prefill['build_commit']}"}
-
-
-RUNTIMES: dict[str, Callable[[str, int], Run]] = {
-    "moespec": partial(run_export, kernels=True),
-    "onnxruntime": partial(run_export, kernels=False),
-    "transformers": run_transformers,
-    "llama.cpp": run_llama_cpp,
-}
-
-
-def table(runs: dict[str, list[Run]]) -> str:
-    rows = [["Runtime", *PHASES.values(), "Anonymous memory, MB", "Of the weights"]]
-    rows.append(["---"] * len(rows[0]))
-    for label, own in runs.items():
-        rounds = [[run[phase] for run in own] for phase in PHASES]
-        cells = [f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in rounds]
-        memory = ["", ""]
-        if "weight_bytes" in own[0]:
-            most = max(run["anonymous_bytes"] for run in own)
-            memory = [f"{most / 1e6:,.0f}", f"{most / own[0]['weight_bytes']:.2f}x"]
-        rows.append([label, *cells, *memory])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def ratios(runs: dict[str, list[Run]]) -> str:
-    """Each runtime over the first, round by round, which cancels a machine's slow spells."""
-    (first, baseline), *others = runs.items()
-    lines = []
-    for label, own in others:
-        for phase, title in PHASES.items():
-            each = [run[phase] / base[phase] for run, base in zip(own, baseline, strict=True)]
-            spread = f"{statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})"
-            lines.append(f"{title}: {label} over {first} is {spread}")
-    return "\n".join(lines)
+def named(given: str) -> tuple[str, str]:
+    name, _, value = given.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {given!r}")
+    return name, value
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("contenders", nargs="+", metavar="RUNTIME=MODEL")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", type=Path, help="receives every run")
+    add, repeated = parser.add_argument, partial(parser.add_argument, action="append", default=[])
+    add(
+        "contenders",
+        nargs="+",
+        type=named,
+        metavar="RUNTIME=MODEL",
+        help="the first is compared with the rest",
+    )
+    repeated("--release", type=named, metavar="NAME=PYTHON", help="a Python that has another moespec")
+    repeated("--shim", type=named, metavar="NAME=LIBRARY", help="a build of benchmarks/llama_shim.cc")
+    repeated("--depth", type=int, help=f"also decode after this many positions, a multiple of {SEED}")
+    add("--threads", type=int, default=2)
+    add("--rounds", type=int, default=5, help="0 gives the perplexities alone")
+    add("--windows", type=int, default=1, help=f"of {PROMPT} tokens, for the perplexity")
+    add("--tokenizer", type=Path, help="a tokenizer.json; by default that of the first export")
+    add("--json", type=Path, help="receives every timing")
     arguments = parser.parse_args()
-    contenders = [given.partition("=")[::2] for given in arguments.contenders]
-    labels = [f"{runtime}, {Path(model).name}" for runtime, model in contenders]
-    if unknown := [runtime for runtime, _ in contenders if runtime not in RUNTIMES]:
-        parser.error(f"unknown runtime {unknown[0]!r}: choose from {', '.join(RUNTIMES)}")
+
+    worker = str(HERE / "whole_model_worker.py")
+    commands = {kind: [sys.executable, worker, kind] for kind in ("moespec", "onnxruntime", "transformers")}
+    commands |= {name: [python, worker, "moespec"] for name, python in arguments.release}
+    commands |= {
+        name: [sys.executable, worker, "shim", os.path.abspath(path)] for name, path in arguments.shim
+    }
+    labels = [f"{runtime}, {Path(model).name}" for runtime, model in arguments.contenders]
+    tokenizers = [Path(model, "tokenizer.json") for _, model in arguments.contenders]
+    tokenizer = next(filter(Path.is_file, [arguments.tokenizer] if arguments.tokenizer else tokenizers), None)
+    if unknown := [runtime for runtime, _ in arguments.contenders if runtime not in commands]:
+        parser.error(f"unknown runtime {unknown[0]!r}: choose from {', '.join(commands)}")
+    if missing := [path for _, path in arguments.release + arguments.shim if not Path(path).is_file()]:
+        parser.error(f"{missing[0]} is not a file")
     if len(set(labels)) < len(labels):
         parser.error("two models of one runtime have the same name")
-    if "llama.cpp" in dict(contenders) and not shutil.which("llama-bench"):
-        parser.error("llama-bench is not on PATH")
+    if any(depth < SEED or depth % SEED for depth in arguments.depth):
+        parser.error(f"a depth is a multiple of {SEED}")
+    if not tokenizer:
+        parser.error("no tokenizer.json was found: name one with --tokenizer")
+    ids = Tokenizer.from_file(str(tokenizer)).encode((HERE / "export" / "text.txt").read_text("utf-8")).ids
+    if not 1 <= arguments.windows <= len(ids) // PROMPT:
+        parser.error(f"the text has 1 to {len(ids) // PROMPT} windows")
 
-    runs: dict[str, list[Run]] = {label: [] for label in labels}
-    for _ in range(arguments.rounds):
-        for label, (runtime, model) in zip(labels, contenders, strict=True):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                run = process.submit(RUNTIMES[runtime], model, arguments.threads).result()
-            runs[label].append(run)
-            print(label, *(f"{phase} {run[phase]:.1f}" for phase in PHASES), sep="; ", file=sys.stderr)
-            if arguments.json:
-                document = {"threads": arguments.threads, "runs": runs}
-                arguments.json.write_text(json.dumps(document, indent=1) + "\n")
-    print(table(runs), ratios(runs), sep="\n\n")
+    with ExitStack() as processes:
+        contenders = []
+        for label, (runtime, model) in zip(labels, arguments.contenders, strict=True):
+            contenders.append(contender := processes.enter_context(Contender(label, commands[runtime])))
+            contender.facts |= contender.ask("load", model, arguments.threads)
+        depths = list(set(arguments.depth))
+        measure(contenders, in_pieces(ids, PROMPT)[: arguments.windows], depths, arguments.rounds)
+    first, *others = contenders
+    print(markdown([row_of(each, depths) for each in contenders]))
+    if others and first.rates:
+        print(f"\n{markdown([ratios(first, other) for other in others])}")
+    if arguments.json:
+        runs = {each.label: each.facts | {"rates": each.rates} for each in contenders}
+        arguments.json.write_text(json.dumps({"threads": arguments.threads, "runs": runs}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

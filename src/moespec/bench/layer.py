@@ -152,7 +152,8 @@ class Projection:
             yield rows[own.reshape(2, -1).T.reshape(-1) if interleave else own]
 
     def stacked(self, rows: Array) -> Array:
-        return rows[np.stack([self._rows_of(expert, len(rows)) for expert in range(self._experts)])]
+        own = np.stack([self._rows_of(expert, len(rows)) for expert in range(self._experts)])
+        return np.asarray(rows[own])
 
     def _rows_of(self, expert: int, period: int) -> Array:
         in_each = len(self.stored) // period
