@@ -32,8 +32,9 @@ class TorchBackend(TorchDeviceBackend):
             }
             self.limits = {"DispatchFFNCombine": ["world_size == 1"]}
             if self.opset > 1:
-                quantized = [op for op in self.supports if op.startswith("Quantized")]
-                self.limits |= {op: ["block_size != 16 and activation_scheme != 'nvfp4'"] for op in quantized}
+                no_nvfp4 = "block_size != 16 and activation_scheme != 'nvfp4'"
+                self.limits |= {op: [no_nvfp4] for op in self.supports if op.startswith("Quantized")}
+                self.limits |= {"ExpertParallelExperts": ["world_size == 1", no_nvfp4]}
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
         return plain.run(op, tensors, attrs, self.groups)

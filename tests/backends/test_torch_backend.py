@@ -58,7 +58,7 @@ def test_a_missing_library_gives_the_install_command(missing, adapter, extra):
         f"print(len({adapter}.supports)); {adapter}()"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout == "13\n"
+    assert done.stdout == f"{len(operators())}\n"
     assert f"Unavailable: {missing} cannot be imported" in done.stderr
     assert f"pip install '.[{extra}]'" in done.stderr
 
@@ -156,7 +156,7 @@ def test_equal_logits_tie_exactly_wherever_they_stand(score):
 
 
 def test_an_unknown_group_or_one_of_the_wrong_size_is_named():
-    from moespec.kernels.exchange import process_group
+    from moespec.kernels.collectives import process_group
 
     groups = {"ep": torch.distributed.ProcessGroup(0, 2)}
     assert process_group(groups, "ep", 2) is groups["ep"]

@@ -1,6 +1,9 @@
 """torch.ops.moespec.*: eager, traced and exported."""
 
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,7 @@ from moespec.torch.signature import torch_name  # noqa: E402
 # The calls here are small or empty on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::moespec.conformance.judge.ConformanceWarning")
 
-NAMES = {op.name: torch_name(op) for op in operators() if not op.is_distributed}
+NAMES = {op.name: torch_name(op) for op in operators() if hasattr(torch.ops.moespec, torch_name(op))}
 
 
 def torch_op(op):
@@ -46,6 +49,7 @@ def call(op, tensors, attrs):
 
 
 def test_the_signatures_are_the_specification_s():
+    assert set(NAMES) == {op.name for op in operators() if not op.is_distributed} | {"ExpertParallelExperts"}
     for op in map(operator, NAMES):
         arguments = torch_op(op.name).default._schema.arguments
         assert {argument.name for argument in arguments} == {*op.inputs, *op.attributes}
@@ -102,7 +106,8 @@ def test_each_broken_constraint_is_named(op):
     schema = operator(op)
     # torch's own parser refuses an unknown name, a missing input and an attribute of another type.
     kinds = {constraint.id: constraint.check for constraint in schema.constraints}
-    examples = [each for each in counterexamples(op) if kinds[each.constraint] not in ("names", "attribute")]
+    beyond_one_call = ("names", "attribute", "ranks")
+    examples = [each for each in counterexamples(op) if kinds[each.constraint] not in beyond_one_call]
     assert examples
     for example in examples:
         with pytest.raises(moespec.ConstraintError) as refusal:
@@ -149,7 +154,15 @@ def test_the_cuda_kernel_checks_shapes_and_then_calls_triton(monkeypatch):
     with pytest.raises(moespec.ConstraintError):
         library.run_on_cuda(operator("Combine"), tensors | {"index": tensors["index"][:1]}, {})
     library.run_on_cuda(operator("Combine"), tensors, {})
-    assert calls == [("Combine", tensors, {})]
+    assert calls == [("Combine", tensors, {}, None)]
+
+
+def test_experts_on_two_ranks():
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [sys.executable, *launcher, str(Path(__file__).with_name("two_ranks.py"))]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 class EveryOperator(torch.nn.Module):
@@ -181,7 +194,7 @@ def test_every_operator_exports_to_its_node_with_a_dynamic_number_of_tokens():
     example = {op: tensors_of(inputs) for op, (inputs, _) in traced.items()}
     model = torch.onnx.export(module, (example, {}), dynamo=True, dynamic_shapes=(dynamic,)).model_proto
 
-    ours = [node for node in model.graph.node if node.domain == "ai.moespec"]
+    ours = [node for node in model.graph.node if node.domain.startswith("ai.moespec")]
     assert [(node.op_type, operator(node.op_type).with_defaults(node_attrs(node))) for node in ours] == [
         (op, operator(op).with_defaults(attrs)) for op, (_, attrs) in traced.items()
     ]

@@ -1,19 +1,16 @@
 """The operators on several ranks: their exchanges over torch.distributed, around any local compute."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from moespec.errors import MoespecError
 from moespec.spec.tensors import Attrs
+from .collectives import Groups, all_gather, all_to_all, process_group, reduce_scatter
 from .tensors import TorchTensors
-
-Groups: TypeAlias = Mapping[str, dist.ProcessGroup]
 
 # By act_type: none, GELU, SiLU, ReLU, FastGELU.
 _ACTIVATIONS: tuple[Callable[[Tensor], Tensor], ...] = (
@@ -38,20 +35,14 @@ class LocalCompute:
     int8_ffn: Callable[[Tensor, Tensor, Tensor, TorchTensors, Attrs], Tensor]
     """(codes, scales, each row's local expert, DispatchFFNCombine's inputs and attributes) -> y."""
 
+    experts: Callable[[TorchTensors, Attrs, torch.dtype], Tensor]
+    """(the inputs and attributes of Experts or QuantizedExperts, a type) -> their output in that type."""
+
     combine: Callable[[Tensor, Tensor, Tensor], Tensor]
     """(rows, weights, index) -> Combine's output."""
 
     bmm: Callable[[Tensor, Tensor], Tensor]
     """[L, rows, K] x [L, K, N] -> float32 [L, rows, N]. The second factor may be a transposed view."""
-
-
-def process_group(groups: Groups, name: str, size: int) -> dist.ProcessGroup:
-    """The group that an attribute names, checked against the size that another attribute gives it."""
-    if name not in groups:
-        raise MoespecError(f"no process group is named {name!r}; known groups: {sorted(groups) or 'none'}")
-    if groups[name].size() != size:
-        raise MoespecError(f"process group {name!r} has {groups[name].size()} ranks, not {size}")
-    return groups[name]
 
 
 def dispatch_ffn_combine(
@@ -66,20 +57,20 @@ def dispatch_ffn_combine(
 
     # Every rank learns every count, and so knows before sending which of its slots the receiver would cut.
     index, counts = local.sort(ids, ranks * held)
-    asked = _all_gather(counts, group).view(ranks, ranks, held)  # by source, receiver, local expert
+    asked = all_gather(counts, group).view(ranks, ranks, held)  # by source, receiver, local expert
     taken = _cut(asked, attrs["max_output_size"])
     ends = counts.cumsum(0) - counts + taken[rank].flatten()
     ids = torch.where(index < ends[ids.clamp(min=0).long()], ids, -1)
     index, _ = local.sort(ids, ranks * held)
 
     sent, received = taken[rank].sum(1).tolist(), taken[:, rank].sum(1).tolist()
-    token = _tokens_by_row(index, sum(sent))
+    token = tokens_by_row(index, sum(sent))
     codes, scales = local.quantize(tensors["x"])
-    codes = _all_to_all(codes[token], group, sent, received)
-    scales = _all_to_all(scales[token], group, sent, received)
+    codes = all_to_all(codes[token], group, sent, received)
+    scales = all_to_all(scales[token], group, sent, received)
     expert = torch.arange(held, dtype=torch.int32, device=ids.device).repeat(ranks)
     expert = expert.repeat_interleave(taken[:, rank].flatten(), output_size=sum(received))
-    y = _all_to_all(local.int8_ffn(codes, scales, expert, tensors, attrs), group, received, sent)
+    y = all_to_all(local.int8_ffn(codes, scales, expert, tensors, attrs), group, received, sent)
     return {
         "out": local.combine(y, tensors["probs"], index),
         "expert_token_nums": asked[:, rank].sum(0).to(torch.int32),
@@ -93,7 +84,7 @@ def _cut(asked: Tensor, limit: int) -> Tensor:
     return torch.minimum(queues, room).view(len(asked), -1, len(asked)).permute(2, 0, 1)
 
 
-def _tokens_by_row(index: Tensor, rows: int) -> Tensor:
+def tokens_by_row(index: Tensor, rows: int) -> Tensor:
     """Invert `index`. Slots without a row all land on one spare entry."""
     token = torch.empty(rows + 1, dtype=torch.int64, device=index.device)
     token[index.long()] = torch.arange(len(index), device=index.device)[:, None]
@@ -105,8 +96,8 @@ def all_to_all_all_gather_bmm(
 ) -> TorchTensors:
     x, weight = tensors["x"], _weight(tensors, attrs)
     ep, tp = _grid(groups, attrs)
-    received = _all_to_all(x, ep).view(ep.size(), len(weight), *x.shape[1:])
-    gathered = _all_gather(received, tp)  # by tp rank, ep rank, local expert, row, column
+    received = all_to_all(x, ep).view(ep.size(), len(weight), *x.shape[1:])
+    gathered = all_gather(received, tp)  # by tp rank, ep rank, local expert, row, column
     # The tp ranks hold parts of each row (shard type 0) or parts of each expert's rows (1).
     axes = (2, 1, 0, 3, 4) if attrs["x_shard_type"] else (2, 1, 3, 0, 4)
     y2 = gathered.permute(axes).reshape(len(weight), -1, weight.shape[1])
@@ -130,9 +121,9 @@ def bmm_reduce_scatter_all_to_all(
         parts = partial.view(held, ep.size(), tp.size(), -1, hidden).movedim(2, 0).flatten(2, 3)
     else:
         parts = partial.view(held, rows, tp.size(), -1).movedim(2, 0)
-    summed = _add_bias(_reduce_scatter(parts, tp), tensors).to(x.dtype)
+    summed = _add_bias(reduce_scatter(parts, tp), tensors).to(x.dtype)
     by_receiver = torch.unflatten(summed, 1, (ep.size(), -1)).transpose(0, 1).flatten(0, 1)
-    return {"y": _all_to_all(by_receiver, ep)}
+    return {"y": all_to_all(by_receiver, ep)}
 
 
 def _grid(groups: Groups, attrs: Attrs) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
@@ -148,33 +139,3 @@ def _weight(tensors: TorchTensors, attrs: Attrs) -> Tensor:
 
 def _add_bias(values: Tensor, tensors: TorchTensors) -> Tensor:
     return values + tensors["bias"].float().view(len(values), 1, -1) if "bias" in tensors else values
-
-
-def _all_gather(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Every rank's tensor, along a new first axis."""
-    if group is None:
-        return tensor[None]
-    gathered = tensor.new_empty(group.size(), *tensor.shape)
-    dist.all_gather(list(gathered), tensor.contiguous(), group)
-    return gathered
-
-
-def _reduce_scatter(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """The sum over all ranks of the part that bears this rank's number."""
-    summed = parts.new_empty(parts.shape[1:])
-    dist.reduce_scatter(summed, list(parts.contiguous()), group=group)
-    return summed
-
-
-def _all_to_all(
-    rows: Tensor,
-    group: dist.ProcessGroup | None,
-    sent: list[int] | None = None,
-    received: list[int] | None = None,
-) -> Tensor:
-    """Exchange runs of rows of the given lengths, or equal runs."""
-    if group is None:
-        return rows
-    arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
-    return arrived

@@ -40,24 +40,28 @@ def register_translation(op: Operator, overload: Any) -> None:
     onnx_impl(overload, no_compile=True)(translate)
 
 
-def register_widening() -> None:
-    """Add `widen` to the passes that torch runs between tracing and translating."""
+def register_passes() -> None:
+    """Add ours to the passes that torch runs between tracing and translating."""
     if find_spec("onnxscript") is None:
         return
     try:
+        from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
         from torch.onnx._internal.exporter import _core
 
         prepare = _core._prepare_exported_program_for_export
     except (ImportError, AttributeError) as error:
-        warnings.warn(f"with this torch, an exported bfloat16 module will not load: {error}", stacklevel=1)
+        warnings.warn(f"this torch cannot export bfloat16 or expert-parallel modules: {error}", stacklevel=1)
         return
 
-    def prepare_and_widen(*args: Any, **kwargs: Any) -> Any:
+    def prepare_further(*args: Any, **kwargs: Any) -> Any:
         program = prepare(*args, **kwargs)
+        if program.graph_signature.input_tokens:
+            # They keep the calls on several ranks in order, and torch cannot translate them.
+            program = _remove_effect_tokens(program)
         widen(program.graph_module)
         return program
 
-    _core._prepare_exported_program_for_export = prepare_and_widen
+    _core._prepare_exported_program_for_export = prepare_further
 
 
 def _info(value: Any) -> TensorInfo:

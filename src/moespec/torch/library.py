@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
+from moespec.distributed.groups import registered_communicators
 from moespec.errors import MoespecError
 from moespec.kernels import triton
+from moespec.kernels.collectives import Groups
 from moespec.kernels.tensors import TorchTensors, dtype_name
 from moespec.spec.call import TensorInfo
 from moespec.spec.opsets import lowest_opset
 from moespec.spec.schema import Operator
 from moespec.spec.tensors import Attrs
 from .cpu import run_on_cpu
-from .shapes import check_static, empty_outputs
+from .shapes import check_one_device, check_static, empty_outputs
 from .signature import bind, torch_name, torch_schema
 
 
@@ -34,20 +36,29 @@ def define(op: Operator) -> Any:
     )
     definition.register_kernel("cuda", kernel(run_on_cuda))
     definition.register_fake(kernel(empty_outputs))
+    if op.is_distributed:
+        # Other ranks wait for the call, so a compiler may neither drop it for an unused result nor move it.
+        definition.register_effect(torch.library.EffectType.ORDERED)
     return getattr(torch.ops.moespec, name).default
 
 
 def run_on_cuda(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    # The Triton kernels trust their shapes, and would read out of bounds.
-    check_static(op, tensors, attrs)
+    check_one_device(op, tensors)
+    # The Triton kernels trust their shapes, and would read out of bounds. Several ranks check together.
+    if not op.is_distributed:
+        check_static(op, tensors, attrs)
     if not _has_cuda_kernel(op, tensors, attrs):
         raise MoespecError(f"there is no CUDA kernel for this call of {op.name}")
     try:
-        return triton.run(op.name, tensors, attrs)
+        return triton.run(op.name, tensors, attrs, _process_groups() if op.is_distributed else None)
     except ImportError as error:
-        raise MoespecError(
-            f"{op.name} on CUDA needs Triton ({error}): pip install 'moespec[cuda]'"
-        ) from error
+        raise MoespecError(f"{op.name} on CUDA needs Triton ({error}): pip install triton") from error
+
+
+def _process_groups() -> Groups:
+    """Those of `register_group` that torch can use. MPI's move only the host's memory."""
+    registered = registered_communicators().items()
+    return {name: each for name, each in registered if isinstance(each, torch.distributed.ProcessGroup)}
 
 
 def _has_cuda_kernel(op: Operator, tensors: TorchTensors, attrs: Attrs) -> bool:

@@ -12,14 +12,17 @@ from moespec.spec.schema import Operator
 from moespec.spec.tensors import Attrs
 
 
+def check_one_device(op: Operator, tensors: TorchTensors) -> None:
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
+        raise MoespecError(f"the inputs of {op.name} must be on one device; got {places}")
+
+
 def check_static(op: Operator, tensors: TorchTensors, attrs: Attrs) -> dict[str, TensorType]:
     """Raise for a broken static constraint, and return the outputs' types.
 
     A symbolic size counts as unknown: comparing it would tie a traced graph to the example's value.
     """
-    if len({tensor.device for tensor in tensors.values()}) > 1:
-        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
-        raise MoespecError(f"the inputs of {op.name} must be on one device; got {places}")
     known = {
         name: (dtype_name(tensor), [size if type(size) is int else None for size in tensor.shape])
         for name, tensor in tensors.items()
@@ -29,6 +32,7 @@ def check_static(op: Operator, tensors: TorchTensors, attrs: Attrs) -> dict[str,
 
 def empty_outputs(op: Operator, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     """The fake kernel: evaluates the schema's output shapes on torch's symbolic sizes."""
+    check_one_device(op, tensors)
     types = check_static(op, tensors, attrs)
     layouts = Call(op, {}, attrs)
     sizes: dict[str, Any] = {}

@@ -19,6 +19,7 @@ _LEVELS = {
     "e2m1": torch.cat([_E2M1, -_E2M1]),
     "e8m0": _BYTES.view(torch.float8_e8m0fnu).float(),
 }
+_E4M3_NAN = 0x7F
 # The bits of the mantissa, and the smallest normal level.
 _PRECISION = {"e4m3": (3, 2.0**-6), "e2m1": (1, 1.0)}
 
@@ -80,6 +81,21 @@ def _power_of_two(positive: Tensor, *, up: bool) -> Tensor:
 
 def coarsen(rows: Tensor, scheme: Scheme, calibrated: Tensor | float) -> Tensor:
     """What float32 rows stand for once the scheme has quantised them."""
+    levels, scales = _quantize(rows, scheme, calibrated)
+    return (levels * scales).flatten(1)[:, : rows.shape[1]]
+
+
+def encode_rows(rows: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The E4M3 codes of float32 rows, and their float32 scales, as `decode_rows` takes them."""
+    levels, scales = _quantize(rows, scheme, 1.0)
+    levels = levels.flatten(1)[:, : rows.shape[1]]
+    magnitudes = torch.bucketize(levels.abs(), _LEVELS["e4m3"][:_E4M3_NAN].to(rows.device))
+    codes = torch.where(levels.isnan(), _E4M3_NAN, magnitudes + 128 * (levels < 0))
+    return codes.to(torch.uint8), scales.flatten(1)
+
+
+def _quantize(rows: Tensor, scheme: Scheme, calibrated: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Levels by row, block and column, and each block's scale. Zeros fill up the last block."""
     width = rows.shape[1]
     block = scheme.block or width
     blocks = torch.unflatten(functional.pad(nan_unless_finite(rows), (0, -width % block)), 1, (-1, block))
@@ -93,5 +109,4 @@ def coarsen(rows: Tensor, scheme: Scheme, calibrated: Tensor | float) -> Tensor:
         case "e4m3":
             scale = _nearest(scale, "e4m3")
     scale = scale * calibrated
-    levels = _nearest(blocks / torch.where(scale == 0, 1, scale), scheme.element)
-    return (levels * scale).flatten(1)[:, :width]
+    return _nearest(blocks / torch.where(scale == 0, 1, scale), scheme.element), scale

@@ -4,7 +4,7 @@ Everything is computed in float32 and rounded once. That is slow but right on an
 a library's 16-bit product may add its partial sums in 16 bits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import torch
@@ -17,8 +17,6 @@ from moespec.spec.tensors import Attrs
 from .codes import coarsen, decode_matrix, decode_rows, nan_unless_finite
 from .routing import best
 
-# (layer 1 or 2, local expert, float32 rows) -> their product with that matrix.
-_Product: TypeAlias = Callable[[int, int, Tensor], Tensor]
 _Run: TypeAlias = slice | tuple[int, slice]
 
 
@@ -68,30 +66,33 @@ def _experts_scale(scales: Tensor | None, expert: int) -> Tensor | float:
 
 
 def experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    return _experts(tensors, attrs, lambda layer, expert, rows: rows @ tensors[f"w{layer}"][expert].float().T)
+    return {"out": layer(tensors, attrs, tensors["x"].dtype)}
 
 
 def quantized_experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    scheme = SCHEMES.get(attrs["activation_scheme"])
+    return experts(tensors, attrs)
 
-    def product(layer: int, expert: int, rows: Tensor) -> Tensor:
-        codes, scales = tensors[f"w{layer}"][expert], tensors[f"s{layer}"][expert]
-        zeros, tensor_scales = (_part(tensors.get(f"{name}{layer}"), expert) for name in "zt")
-        if scheme:
-            rows = coarsen(rows, scheme, _experts_scale(tensors.get(f"a{layer}"), expert))
-        gating = attrs["gating"] if layer == 1 else "none"
-        out = rows.new_empty(len(rows), len(codes))
-        # Gate and up are two matrices, each with its own blocks and tensor scale.
-        for number, (own, blocks) in enumerate(
-            zip(_joined(len(codes), gating), _joined(len(scales), gating), strict=True)
-        ):
-            matrix = decode_matrix(codes[own], scales[blocks], _part(zeros, blocks), attrs)
-            if tensor_scales is not None:
-                matrix *= tensor_scales.flatten()[number]
-            out[:, own] = rows @ matrix.T
-        return out
 
-    return _experts(tensors, attrs, product)
+def _product(tensors: TorchTensors, attrs: Attrs, number: int, expert: int, rows: Tensor) -> Tensor:
+    """float32 rows times the first or second matrix of a local expert."""
+    stored = tensors[f"w{number}"][expert]
+    if f"s{number}" not in tensors:
+        return rows @ stored.float().T
+    scales = tensors[f"s{number}"][expert]
+    zeros, tensor_scales = (_part(tensors.get(f"{name}{number}"), expert) for name in "zt")
+    if scheme := SCHEMES.get(attrs["activation_scheme"]):
+        rows = coarsen(rows, scheme, _experts_scale(tensors.get(f"a{number}"), expert))
+    gating = attrs["gating"] if number == 1 else "none"
+    out = rows.new_empty(len(rows), len(stored))
+    # Gate and up are two matrices, each with its own blocks and tensor scale.
+    for place, (own, blocks) in enumerate(
+        zip(_joined(len(stored), gating), _joined(len(scales), gating), strict=True)
+    ):
+        matrix = decode_matrix(stored[own], scales[blocks], _part(zeros, blocks), attrs)
+        if tensor_scales is not None:
+            matrix *= tensor_scales.flatten()[place]
+        out[:, own] = rows @ matrix.T
+    return out
 
 
 def _joined(size: int, gating: str) -> list[slice]:
@@ -103,7 +104,8 @@ def _joined(size: int, gating: str) -> list[slice]:
     }[gating]
 
 
-def _experts(tensors: TorchTensors, attrs: Attrs, product: _Product) -> TorchTensors:
+def layer(tensors: TorchTensors, attrs: Attrs, out_type: torch.dtype) -> Tensor:
+    """Experts or QuantizedExperts."""
     x, ids = tensors["x"], tensors["ids"]
     if "expert_map" in tensors:
         ids = torch.where(ids < 0, -1, tensors["expert_map"][ids.long()])
@@ -113,13 +115,13 @@ def _experts(tensors: TorchTensors, attrs: Attrs, product: _Product) -> TorchTen
         rows, weight = x[token].float(), tensors["weights"][token, slot, None]
         if attrs["weight_on_input"]:
             rows = rows * weight
-        h = _gate(_add_bias(product(1, expert, rows), tensors.get("b1"), expert), attrs)
-        y = _add_bias(product(2, expert, h), tensors.get("b2"), expert)
+        h = _gate(_add_bias(_product(tensors, attrs, 1, expert, rows), tensors.get("b1"), expert), attrs)
+        y = _add_bias(_product(tensors, attrs, 2, expert, h), tensors.get("b2"), expert)
         if "gamma" in tensors:
             mean_square = nan_unless_finite(y.square().mean(dim=1, keepdim=True))
             y = y / (mean_square + attrs["norm_epsilon"]).sqrt() * tensors["gamma"][expert]
         terms[token, slot] = y if attrs["weight_on_input"] else y * weight
-    return {"out": terms.sum(dim=1).to(x.dtype)}
+    return terms.sum(dim=1).to(out_type)
 
 
 def _by_expert(ids: Tensor, held: int) -> Iterator[tuple[int, Tensor]]:
@@ -194,7 +196,7 @@ def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
 def int8_ffn(codes: Tensor, scales: Tensor, ids: Tensor, tensors: TorchTensors, attrs: Attrs) -> Tensor:
     """DispatchFFNCombine's two layers, on the rows that one rank received."""
 
-    def layer(number: int, expert: int, codes: Tensor, scales: Tensor) -> Tensor:
+    def multiply(number: int, expert: int, codes: Tensor, scales: Tensor) -> Tensor:
         weight = tensors[f"weight{number}"][expert].float()
         product = codes.float() @ (weight.T if attrs["transB"] else weight)
         return product * tensors[f"scale{number}"][expert] * scales[:, None]
@@ -202,9 +204,9 @@ def int8_ffn(codes: Tensor, scales: Tensor, ids: Tensor, tensors: TorchTensors, 
     limit = attrs["swiglu_limit"] if attrs["swiglu_limit"] > 0 else torch.inf
     y = torch.empty_like(codes, dtype=tensors["x"].dtype)
     for expert, rows in _by_expert(ids, len(tensors["weight1"])):
-        gate, up = layer(1, expert, codes[rows], scales[rows]).chunk(2, dim=1)
+        gate, up = multiply(1, expert, codes[rows], scales[rows]).chunk(2, dim=1)
         h = functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
-        y[rows] = layer(2, expert, *quantize_rows(h)).to(y.dtype)
+        y[rows] = multiply(2, expert, *quantize_rows(h)).to(y.dtype)
     return y
 
 

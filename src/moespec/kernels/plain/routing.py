@@ -66,6 +66,14 @@ def sort_slots(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
     return torch.where(live, row, -1).to(torch.int32), counts
 
 
+def routing_map(ids: Tensor, weights: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    """By token and expert, the total weight and whether it was chosen."""
+    column = torch.where(ids < 0, num_experts, ids).long()
+    totals = weights.new_zeros(len(ids), num_experts + 1).scatter_add_(1, column, weights)
+    chosen = torch.zeros_like(totals, dtype=torch.bool).scatter_(1, column, True)
+    return totals[:, :-1].contiguous(), chosen[:, :-1].contiguous()
+
+
 def scatter_rows(x: Tensor, index: Tensor, out: Tensor) -> Tensor:
     """Copy each token's entry of x to the rows of `out` that its slots name."""
     token, slot = (index >= 0).nonzero(as_tuple=True)

@@ -20,7 +20,7 @@ from moespec.spec.registry import operator
 from moespec.spec.tensors import Attrs
 
 if TYPE_CHECKING:
-    from moespec.kernels.exchange import Groups
+    from moespec.kernels.collectives import Groups
     from moespec.kernels.tensors import TorchTensors
 
 OPSET = 2

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-from moespec.kernels import exchange
+from moespec.kernels import exchange, expert_parallel
+from moespec.kernels.collectives import Groups
 from moespec.kernels.tensors import TorchTensors
 from moespec.kernels.triton.groups import equal_groups, group_slots
 from moespec.kernels.triton.matmul import Activation, Weights, grouped_matmul
 from moespec.kernels.triton.operands import Rows
 from moespec.kernels.triton.rows import combine_rows, quantize_rows
 from moespec.spec.tensors import Attrs
+from .experts import layer
 from .routing import index_and_counts
 
 
@@ -38,21 +40,28 @@ def _bmm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 _LOCAL = exchange.LocalCompute(
-    sort=index_and_counts, quantize=quantize_rows, int8_ffn=_int8_ffn, combine=combine_rows, bmm=_bmm
+    sort=index_and_counts,
+    quantize=quantize_rows,
+    int8_ffn=_int8_ffn,
+    experts=layer,
+    combine=combine_rows,
+    bmm=_bmm,
 )
 
 
-def dispatch_ffn_combine(tensors: TorchTensors, attrs: Attrs, groups: exchange.Groups) -> TorchTensors:
+def dispatch_ffn_combine(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> TorchTensors:
     return exchange.dispatch_ffn_combine(_LOCAL, tensors, attrs, groups)
 
 
-def allto_all_all_gather_batch_mat_mul(
-    tensors: TorchTensors, attrs: Attrs, groups: exchange.Groups
-) -> TorchTensors:
+def allto_all_all_gather_batch_mat_mul(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> TorchTensors:
     return exchange.all_to_all_all_gather_bmm(_LOCAL, tensors, attrs, groups)
 
 
 def batch_mat_mul_reduce_scatter_allto_all(
-    tensors: TorchTensors, attrs: Attrs, groups: exchange.Groups
+    tensors: TorchTensors, attrs: Attrs, groups: Groups
 ) -> TorchTensors:
     return exchange.bmm_reduce_scatter_all_to_all(_LOCAL, tensors, attrs, groups)
+
+
+def expert_parallel_experts(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> TorchTensors:
+    return expert_parallel.expert_parallel_experts(_LOCAL, tensors, attrs, groups)

@@ -53,9 +53,13 @@ def _on_fp8_cores(scheme: Scheme, weights: Weights) -> bool:
 
 
 def experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
+    return {"out": layer(tensors, attrs, tensors["x"].dtype)}
+
+
+def layer(tensors: TorchTensors, attrs: Attrs, out_type: torch.dtype) -> torch.Tensor:
     """A sort unless the slots are few, two products and a sum. A map, a scheme and a norm add their steps."""
     x, ids, weights = tensors["x"], tensors["ids"], tensors["weights"]
-    up, down = (_weights(tensors, attrs, *(name + layer for name in "wbszt")) for layer in "12")
+    up, down = (_weights(tensors, attrs, *(name + number for name in "wbszt")) for number in "12")
     held = range(attrs["expert_start"], attrs["expert_start"] + len(up.matrices))
     known = attrs["num_experts"] or held.stop
     if "expert_map" in tensors:
@@ -85,7 +89,7 @@ def experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     y = grouped_matmul(rows, groups, down, dtype=dtype)
     if "gamma" in tensors:
         y = normalize(y, groups, tensors["gamma"], attrs["norm_epsilon"])
-    return {"out": combine_slots(y, weights, ids, held, known, x.dtype, weighted=not on_input)}
+    return combine_slots(y, weights, ids, held, known, out_type, weighted=not on_input)
 
 
 def _quantize_tokens(
