@@ -19,6 +19,7 @@ class AscendBackend(TorchDeviceBackend):
     """With MOESPEC_ASCEND_WEIGHT_LISTS=1, DispatchFFNCombine gets a tensor for each expert, not a stack."""
 
     name = "ascend"
+    opset = 2
     supports = SUPPORTS
     limits = LIMITS
 
@@ -33,6 +34,8 @@ class AscendBackend(TorchDeviceBackend):
         from . import collectives, operators
 
         match op:
+            case "ExpertParallelExperts":
+                return collectives.expert_parallel_experts(tensors, attrs, self.groups)
             case "DispatchFFNCombine":
                 return collectives.dispatch_ffn_combine(tensors, attrs, self.groups, lists=self._weight_lists)
             case "AlltoAllAllGatherBatchMatMul":

@@ -1,6 +1,7 @@
-"""The operators on several ranks, as calls of vllm-ascend and MindSpeed."""
+"""The operators on several ranks, as calls of torch_npu, vllm-ascend and MindSpeed."""
 
 import importlib
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -10,11 +11,52 @@ import torch_npu
 from torch import Tensor
 
 from moespec.conformance import Attrs, Unsupported
-from moespec.kernels.exchange import Groups, process_group
+from moespec.kernels.collectives import Groups, process_group
+from moespec.kernels.plain.routing import routing_map
 from moespec.kernels.tensors import TorchTensors
+from .claims import LEAST_EXCHANGED_WIDTH, MOST_EXCHANGED_TOKENS
+from .operators import feed_forward, has_int8_tokens
 
 _FRACTAL_NZ = 29
 _ACTIVATIONS = ("none", "gelu", "silu", "relu", "fastgelu")
+_UNQUANTISED, _INT8_BY_ROW = 0, 2
+_A3_SOC_VERSIONS = range(250, 256)
+
+
+def expert_parallel_experts(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> TorchTensors:
+    group = process_group(groups, attrs["group"], attrs["world_size"])
+    x, experts = tensors["x"], group.size() * len(tensors["w1"])
+    tokens, hidden = x.shape
+    # With a mask, all ranks need the same number of tokens. Nothing else may run on this communicator, so
+    # they cannot ask each other, and all fill up to the most that is claimed.
+    length, width = MOST_EXCHANGED_TOKENS, -(-max(hidden, LEAST_EXCHANGED_WIDTH) // 32) * 32
+    routing = routing_map(tensors["ids"], tensors["weights"], experts)
+    totals, chosen = (_padded(each, {0: length}) for each in routing)
+    # A token's ids must be valid and distinct, so masked slots name experts that it did not choose.
+    ids = chosen.float().topk(min(tensors["ids"].shape[1], experts)).indices
+    shared = {
+        "expert_ids": ids.to(torch.int32),
+        "x_active_mask": chosen.gather(1, ids),
+        "group_ep": _communicator(group, x.device),
+        "ep_world_size": group.size(),
+        "ep_rank_id": group.rank(),
+        "moe_expert_num": experts,
+    }
+    int8 = has_int8_tokens(tensors, attrs)
+    rows, scales, handle, counts, received, _, expand_scales = torch_npu.npu_moe_distribute_dispatch_v2(
+        _padded(x, {0: length, 1: width}), quant_mode=_INT8_BY_ROW if int8 else _UNQUANTISED, **shared
+    )
+    rows = feed_forward(rows[:, :hidden].contiguous(), scales if int8 else None, counts, tensors, attrs)
+    out = torch_npu.npu_moe_distribute_combine_v2(
+        _padded(rows, {1: width}),
+        assist_info_for_combine=handle,
+        ep_send_counts=received,
+        expert_scales=totals.gather(1, ids),
+        expand_scales=expand_scales,
+        **shared,
+    )
+    # The manual does not say what a token gets whose slots are all masked.
+    return {"out": out.masked_fill(~chosen.any(1, keepdim=True), 0)[:tokens, :hidden]}
 
 
 def dispatch_ffn_combine(tensors: TorchTensors, attrs: Attrs, groups: Groups, *, lists: bool) -> TorchTensors:
@@ -22,6 +64,9 @@ def dispatch_ffn_combine(tensors: TorchTensors, attrs: Attrs, groups: Groups, *,
     kernel = getattr(torch.ops._C_ascend, "dispatch_ffn_combine", None)
     if kernel is None:
         raise Unsupported("this build of vllm-ascend has no dispatch_ffn_combine")
+    declared = {argument.name: argument for argument in kernel.default._schema.arguments}
+    if "expert_token_nums" not in declared:
+        raise Unsupported("dispatch_ffn_combine gives no counts before vllm-ascend 0.15")
     group = process_group(groups, attrs["group"], attrs["world_size"])
     x = tensors["x"]
     tokens, hidden = x.shape
@@ -48,7 +93,7 @@ def dispatch_ffn_combine(tensors: TorchTensors, attrs: Attrs, groups: Groups, *,
     def fractal(stack: Tensor) -> list[Tensor]:
         return [torch_npu.npu_format_cast(part, _FRACTAL_NZ) for part in parts(stack)]
 
-    # By keyword: the positions differ between the two signatures.
+    # By keyword: the positions differ between releases.
     out, counts = kernel(
         x=_padded(x, {0: length, 1: width}),
         weight1=fractal(_padded(weight1, {1: width})),
@@ -62,7 +107,7 @@ def dispatch_ffn_combine(tensors: TorchTensors, attrs: Attrs, groups: Groups, *,
         max_output_size=group.size() * ids.numel(),
         out=x.new_empty(length, width),
         expert_token_nums=ids.new_empty(held),
-        **_later_arguments(kernel, mask, attrs["swiglu_limit"]),
+        **_later_arguments(declared, mask, attrs["swiglu_limit"]),
     )
     if mask is not None:
         # The kernel leaves a masked token's output as it finds it.
@@ -102,14 +147,17 @@ def bmm_reduce_scatter(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> T
     return {"y": y}
 
 
-def _later_arguments(kernel: Any, mask: Tensor | None, limit: float) -> dict[str, Any]:
-    """Those that the first signature of dispatch_ffn_combine lacks."""
-    if any(argument.name == "x_active_mask" for argument in kernel.default._schema.arguments):
-        no_bias = [torch.tensor([])]
-        return {"bias1": no_bias, "bias2": no_bias, "x_active_mask": mask, "swiglu_limit": limit}
-    if mask is not None or limit:
-        raise Unsupported("a mask, a limit or unequal token counts need a later vllm-ascend")
-    return {}
+def _later_arguments(declared: Mapping[str, Any], mask: Tensor | None, limit: float) -> dict[str, Any]:
+    """Those that releases after vllm-ascend 0.15 have added, as far as the installed one declares them."""
+    if mask is not None and "x_active_mask" not in declared:
+        raise Unsupported("a mask or unequal token counts need vllm-ascend 0.19.1 or later")
+    if limit and "swiglu_limit" not in declared:
+        raise Unsupported("a limit needs vllm-ascend 0.20.2 or later")
+    # 0.19.1 takes None for no bias, and later releases an empty tensor.
+    optional = "bias1" in declared and isinstance(declared["bias1"].type, torch.OptionalType)
+    no_bias = None if optional else [torch.tensor([])]
+    later = {"bias1": no_bias, "bias2": no_bias, "x_active_mask": mask, "swiglu_limit": limit}
+    return {name: value for name, value in later.items() if name in declared}
 
 
 def _on_grid(tensors: TorchTensors, attrs: Attrs, groups: Groups) -> dict[str, Any]:
@@ -131,6 +179,9 @@ def _communicator(group: dist.ProcessGroup, device: torch.device) -> str:
 
 
 def _library(module: str, project: str) -> ModuleType:
+    # vllm-ascend registers its operator on an A2 too, although it builds no kernel there.
+    if torch_npu.npu.get_soc_version() not in _A3_SOC_VERSIONS:
+        raise Unsupported(f"this operator's kernel, in {project}, is built only for an Atlas A3")
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,7 +1,7 @@
 """The single-device operators as calls of torch_npu. Index and layout changes stay on the device too."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch_npu
@@ -9,14 +9,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from moespec.conformance import Attrs
-from moespec.kernels.tensors import TorchTensors
+from moespec.kernels.tensors import TorchTensors, torch_dtype
 
 # torch_npu's codes.
-_COUNTS = 1
+_RUNNING_SUMS, _COUNTS = 0, 1
 _ROW_OF_EACH_SLOT = 0
 _UNQUANTISED, _INT8_BY_ROW = -1, 1
 _ONE_OUTPUT, _GROUP_BY_ROWS = 2, 0
 _PADDED_TOKEN_MAJOR = 3
+_DEFAULT_EPSILON = 1e-20
+
+
+class _Matrices(NamedTuple):
+    values: Tensor
+    """[experts, outputs, inputs], or the bytes of their codes."""
+    bias: Tensor | None = None
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    bits: int = 0
 
 
 def top_k_router(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
@@ -36,13 +46,14 @@ def top_k_router(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
             norm_type=int(sigmoid),
             out_flag=sigmoid and not attrs["normalize"],
             routed_scaling_factor=attrs["scale"],
+            eps=attrs["epsilon"] or _DEFAULT_EPSILON,
         )
     # The kernels always normalise sigmoid weights, and never softmax ones.
     if sigmoid and not attrs["normalize"]:
         weights = scores.gather(1, ids.long()) * attrs["scale"]
     elif attrs["normalize"] and not sigmoid:
-        total = weights.sum(1, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
-        weights = weights / total * attrs["scale"]
+        total = weights.sum(1, keepdim=True) + attrs["epsilon"] * attrs["scale"]
+        weights = weights / total.clamp_min(torch.finfo(torch.float32).tiny) * attrs["scale"]
     return {"ids": ids, "weights": weights}
 
 
@@ -52,8 +63,28 @@ def dispatch(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
 
 
 def ragged_matmul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    weights = tensors["weights"].mT if attrs["transB"] else tensors["weights"]
-    return {"out": _float_matmul(tensors["rows"], weights, tensors["counts"], tensors.get("bias"))}
+    rows, weights = tensors["rows"], tensors["weights"]
+    matrices = _Matrices(weights if attrs["transB"] else weights.mT, tensors.get("bias"))
+    out = _product(rows.flatten(0, -2), None, matrices, _counts(tensors, attrs), rows.dtype)
+    return {"out": out.unflatten(0, rows.shape[:-1])}
+
+
+def quantized_ragged_matmul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
+    given = tensors["rows"]
+    matrices = _Matrices(tensors["weights"], *map(tensors.get, ("bias", "scales", "zeros")), attrs["bits"])
+    rows, scales, dtype = given.flatten(0, -2), None, given.dtype
+    if dtype == torch.uint8:
+        rows, scales, dtype = _signed(rows), tensors["row_scales"].flatten(), torch_dtype(attrs["out_type"])
+    elif _takes_int8(matrices, attrs):
+        rows, scales = torch_npu.npu_dynamic_quant(rows)
+    out = _product(rows, scales, matrices, _counts(tensors, attrs), dtype)
+    return {"out": out.unflatten(0, given.shape[:-1])}
+
+
+def _counts(tensors: TorchTensors, attrs: Attrs) -> Tensor:
+    """In the padded layout every expert multiplies all its rows, used or not."""
+    counts = tensors["counts"]
+    return torch.full_like(counts, tensors["rows"].shape[1]) if attrs["padded"] else counts
 
 
 def combine(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
@@ -63,20 +94,39 @@ def combine(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
 
 
 def experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    w1, w2, local = tensors["w1"], tensors["w2"], tensors["ids"] - attrs["expert_start"]
-    rows, index, counts, _ = _route(tensors["x"], local, len(w1), _UNQUANTISED)
-    hidden = _swiglu(_float_matmul(rows, w1.mT, counts, tensors.get("b1")), attrs)
-    rows = _float_matmul(hidden, w2.mT, counts, tensors.get("b2"))
+    ids, int8 = tensors["ids"], has_int8_tokens(tensors, attrs)
+    if "expert_map" in tensors:
+        ids = tensors["expert_map"][ids.clamp(min=0).long()].masked_fill(ids < 0, -1)
+    rows, index, counts, scales = _route(
+        tensors["x"], ids - attrs["expert_start"], len(tensors["w1"]), _INT8_BY_ROW if int8 else _UNQUANTISED
+    )
+    rows = feed_forward(rows, scales if int8 else None, counts, tensors, attrs)
     return {"out": _finalize(rows, tensors["weights"], index)}
 
 
-def quantized_experts(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
-    x, local = tensors["x"], tensors["ids"] - attrs["expert_start"]
-    codes, index, counts, scales = _route(x, local, len(tensors["w1"]), _INT8_BY_ROW)
-    hidden = _swiglu(_int8_matmul(codes, scales, tensors["w1"], tensors["s1"], counts, x.dtype), attrs)
-    codes, scales = torch_npu.npu_dynamic_quant(hidden)
-    rows = _int8_matmul(codes, scales, tensors["w2"], tensors["s2"], counts, x.dtype)
-    return {"out": _finalize(rows, tensors["weights"], index)}
+def has_int8_tokens(tensors: TorchTensors, attrs: Attrs) -> bool:
+    return _takes_int8(_layer(tensors, attrs, 1), attrs)
+
+
+def feed_forward(
+    rows: Tensor, scales: Tensor | None, counts: Tensor, tensors: TorchTensors, attrs: Attrs
+) -> Tensor:
+    """Both products of a layer, on rows that are sorted by expert. Those of int8 have scales."""
+    up, down, dtype = _layer(tensors, attrs, 1), _layer(tensors, attrs, 2), tensors["x"].dtype
+    hidden = _swiglu(_product(rows, scales, up, counts, dtype), attrs)
+    rows, scales = torch_npu.npu_dynamic_quant(hidden) if _takes_int8(down, attrs) else (hidden, None)
+    return _product(rows, scales, down, counts, dtype)
+
+
+def _layer(tensors: TorchTensors, attrs: Attrs, number: int) -> _Matrices:
+    bias, scales, zeros = (tensors.get(f"{name}{number}") for name in "bsz")
+    return _Matrices(tensors[f"w{number}"], bias, scales, zeros, attrs.get("bits", 0))
+
+
+def _takes_int8(matrices: _Matrices, attrs: Attrs) -> bool:
+    """The product of int8 rows has no zero points, and its bias is an integer."""
+    plain = matrices.bits == 8 and matrices.bias is None and matrices.zeros is None
+    return plain and attrs["activation_bits"] == 8
 
 
 ON_ONE_RANK: Mapping[str, Callable[[TorchTensors, Attrs], TorchTensors]] = {
@@ -85,7 +135,8 @@ ON_ONE_RANK: Mapping[str, Callable[[TorchTensors, Attrs], TorchTensors]] = {
     "RaggedMatMul": ragged_matmul,
     "Combine": combine,
     "Experts": experts,
-    "QuantizedExperts": quantized_experts,
+    "QuantizedExperts": experts,
+    "QuantizedRaggedMatMul": quantized_ragged_matmul,
 }
 
 
@@ -106,37 +157,51 @@ def _route(x: Tensor, ids: Tensor, held: int, quant_mode: int) -> tuple[Tensor, 
     return rows, index.view(ids.shape), counts, scales
 
 
-def _grouped_matmul(rows: Tensor, weights: Tensor, counts: Tensor, **options: Any) -> Tensor:
-    # The groups must cover every row. The last expert takes the spare ones, whose results are unspecified.
-    groups = torch.cat([counts[:-1], len(rows) - counts[:-1].sum(0, keepdim=True)])
+def _product(
+    rows: Tensor, row_scales: Tensor | None, matrices: _Matrices, counts: Tensor, dtype: torch.dtype
+) -> Tensor:
+    weights, bias, scales, zeros, bits = matrices
+    options: dict[str, Any] = {}
+    if bias is not None:
+        options["bias"] = [bias if dtype == torch.float16 else bias.float()]
+    if scales is None:
+        weights = weights.mT
+    elif row_scales is not None:
+        weights = _signed(weights).mT
+        scale = scales.squeeze(2).to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+        options |= {"scale": [scale], "per_token_scale": [row_scales], "output_dtype": dtype}
+    else:
+        weights = _signed(weights).mT if bits == 8 else _int4_words(weights)
+        # A weight is (code + offset) * scale. Both are [E, groups, N], or [E, N] for a single group.
+        offsets = torch.zeros_like(scales) if zeros is None else 2 ** (bits - 1) - zeros.to(torch.int16)
+        for name, values in (("antiquant_scale", scales), ("antiquant_offset", offsets)):
+            options[name] = [values.mT.squeeze(1).to(dtype).contiguous()]
+
+    # Running sums, because a list of counts may not have one entry. The groups must cover every row, so the
+    # last expert takes the spare ones, whose results are unspecified.
+    ends = torch.cat([counts[:-1].cumsum(0), counts.new_full([1], len(rows))])
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
         [rows],
         [weights],
-        group_list=groups,
+        group_list=ends,
         split_item=_ONE_OUTPUT,
         group_type=_GROUP_BY_ROWS,
-        group_list_type=_COUNTS,
+        group_list_type=_RUNNING_SUMS,
         **options,
     )
     return products[0]
 
 
-def _float_matmul(rows: Tensor, weights: Tensor, counts: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is None:
-        return _grouped_matmul(rows, weights, counts)
-    return _grouped_matmul(
-        rows, weights, counts, bias=[bias if rows.dtype == torch.float16 else bias.float()]
-    )
+def _signed(codes: Tensor) -> Tensor:
+    return (codes.to(torch.int16) - 128).to(torch.int8)
 
 
-def _int8_matmul(
-    codes: Tensor, row_scales: Tensor, weights: Tensor, scales: Tensor, counts: Tensor, dtype: torch.dtype
-) -> Tensor:
-    signed = (weights.to(torch.int16) - 128).to(torch.int8)
-    scale = scales.squeeze(2).to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
-    return _grouped_matmul(
-        codes, signed.mT, counts, scale=[scale], per_token_scale=[row_scales], output_dtype=dtype
-    )
+def _int4_words(codes: Tensor) -> Tensor:
+    """[E, K, N / 8] in int32: torch_npu packs signed codes along the outputs."""
+    wide = codes.to(torch.int32)
+    levels = torch.stack([wide % 16, wide // 16], dim=-1).flatten(2).mT - 8
+    words: Tensor = torch_npu.npu_convert_weight_to_int4pack(levels.flatten(0, 1).contiguous())
+    return words.view(*levels.shape[:2], -1)
 
 
 def _swiglu(z: Tensor, attrs: Attrs) -> Tensor:

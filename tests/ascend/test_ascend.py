@@ -43,11 +43,10 @@ def test_the_quick_tier_passes_over_the_stand_ins(tmp_path):
 
 
 @needs_wheel
-@pytest.mark.parametrize(("signature", "lists"), [("first", "0"), ("current", "1")])
-def test_translation_on_two_ranks(signature, lists):
+def test_translation_on_two_ranks():
     script = Path(__file__).with_name("two_ranks.py")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    result = python(*launcher, script, signature, MOESPEC_ASCEND_WEIGHT_LISTS=lists)
+    result = python(*launcher, script, MOESPEC_ASCEND_WEIGHT_LISTS="1")
     assert result.returncode == 0, result.stderr
 
 
@@ -55,7 +54,7 @@ def test_translation_on_two_ranks(signature, lists):
 def test_the_wheel_itself_refuses_a_wrong_call():
     script = """if True:
         import pytest, torch, support.ascend
-        support.ascend.install("current")
+        support.ascend.install()
         import torch_npu as npu
         x, counts = torch.ones(2, 2), torch.tensor([2])
         with pytest.raises(RuntimeError, match="group_type"):

@@ -1,5 +1,6 @@
-"""Started by test_ascend.py on two ranks: DispatchFFNCombine through either signature of vllm-ascend."""
+"""Started by test_ascend.py on two ranks: DispatchFFNCombine through each signature of vllm-ascend."""
 
+import itertools
 import sys
 
 import pytest
@@ -7,10 +8,11 @@ import torch.distributed as dist
 
 from moespec.conformance import Unsupported, assert_conforms
 from moespec.spec.registry import operator
-from support.ascend import StandInBackend
+from support.ascend import SIGNATURES, StandInBackend
 from support.bodies import random_call
 
 OP = "DispatchFFNCombine"
+A2 = 220
 
 
 def check(backend, tokens=(5, 5), omit=("x_active_mask",), **attrs):
@@ -28,21 +30,26 @@ def check(backend, tokens=(5, 5), omit=("x_active_mask",), **attrs):
     assert_conforms(OP, inputs, attrs, outputs)
 
 
-def main(signature):
-    StandInBackend.signature = signature
+def main():
     backend = StandInBackend()
     dist.init_process_group("gloo")
     backend.groups = {"ep": dist.group.WORLD}
-    check(backend)
-    check(backend, transB=1)
-    for later in ({"omit": ()}, {"swiglu_limit": 0.01}, {"tokens": (0, 7)}, {"tokens": (0, 0)}):
-        if signature == "current":
-            check(backend, **later)
-        else:
-            with pytest.raises(Unsupported, match="later vllm-ascend"):
-                check(backend, **later)
+    masked = [{"omit": ()}, {"tokens": (0, 7)}, {"tokens": (0, 0)}]
+    since = {"0.15": [{}, {"transB": 1}], "0.19.1": masked, "0.20.2": [{"swiglu_limit": 0.01}]}
+    for release, (needed, calls) in itertools.product(SIGNATURES, since.items()):
+        backend.release = release
+        for call in calls:
+            if release >= needed:
+                check(backend, **call)
+                continue
+            with pytest.raises(Unsupported, match=f"vllm-ascend {needed if release >= '0.15' else '0.15'}"):
+                check(backend, **call)
+
+    sys.modules["torch_npu"].npu.get_soc_version = lambda: A2
+    with pytest.raises(Unsupported, match="only for an Atlas A3"):
+        check(backend)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -4,6 +4,7 @@
 moespec certify --backend tests/support/ascend.py:StandInBackend --tier quick
 """
 
+import contextlib
 import functools
 import os
 import runpy
@@ -23,13 +24,20 @@ HERE = Path(__file__).parent
 WHEEL = Path(os.environ.get("MOESPEC_TORCH_NPU_WHEEL") or HERE.parents[1] / "build" / "torch_npu_wheel")
 MISSING = f"the torch_npu wheel is not unzipped in {WHEEL}: run .ci/fetch-torch-npu"
 
-# vllm-ascend's two signatures, which no wheel that can be loaded here holds.
+# The six signatures of vllm-ascend's dispatch_ffn_combine, by the release that brought each. No wheel that
+# can be loaded here holds them.
 _WEIGHTS = "Tensor x, Tensor[] weight1, Tensor[] weight2, Tensor expert_idx, Tensor[] scale1, Tensor[] scale2"
-_REST = "Tensor probs, str group, int max_output_size, Tensor! out, Tensor! expert_token_nums"
+_REST = "Tensor probs, str group, int max_output_size"
+_OUTS, _MASK = "Tensor! out, Tensor! expert_token_nums", "Tensor? x_active_mask=None"
+_BOTH = "(Tensor out, Tensor expert_token_nums)"
 SIGNATURES = {
-    "first": f"({_WEIGHTS}, {_REST})",
-    "current": f"({_WEIGHTS}, Tensor[] bias1, Tensor[] bias2, {_REST}, "
-    "Tensor? x_active_mask=None, float swiglu_limit=1000000.0)",
+    "0.12.0rc1": f"({_WEIGHTS.replace('[]', '')}, {_REST}, Tensor! out) -> Tensor",
+    "0.13.0rc2": f"({_WEIGHTS}, {_REST}, Tensor! out) -> Tensor",
+    "0.13.0rc3": f"({_WEIGHTS}, {_REST}, float swiglu_limit, Tensor! out) -> Tensor",
+    "0.15.0rc1": f"({_WEIGHTS}, {_REST}, {_OUTS}) -> {_BOTH}",
+    "0.19.1rc1": f"({_WEIGHTS}, Tensor[]? bias1, Tensor[]? bias2, {_REST}, {_OUTS}, {_MASK}) -> {_BOTH}",
+    "0.20.2rc1": f"({_WEIGHTS}, Tensor[] bias1, Tensor[] bias2, {_REST}, {_OUTS}, {_MASK}, "
+    f"float swiglu_limit=1000000.0) -> {_BOTH}",
 }
 
 
@@ -63,50 +71,56 @@ def _install_torch_npu(stand_ins):
     # The shape functions import these. The extra dtypes are plain numbers.
     dtypes = ("int4", "hifloat8", "float8_e5m2", "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2")
     codes = dict(zip((*dtypes, "float4_e1m2fn_x2"), (285, 290, 291, 292, 293, 296, 297), strict=True))
-    npu = _module("torch_npu.npu", config=types.SimpleNamespace(allow_internal_format=False))
+    config = types.SimpleNamespace(allow_internal_format=False)
+    npu = _module("torch_npu.npu", config=config, get_soc_version=lambda: 251)
     torch_npu = _module("torch_npu", npu=npu, **codes)
     error_codes = types.SimpleNamespace(PARAM=1, TYPE=2, VALUE=3, NOT_SUPPORT=4)
     _module("torch_npu.utils._error_code", ErrCode=error_codes, ops_error=lambda code: f" [{code}]")
     _module("torch_npu.npu.utils", get_cann_version=lambda *_, **__: "8.5.0")
-    _module("torch_npu.npu._backends", get_soc_version=lambda: 251)
+    _module("torch_npu.npu._backends", get_soc_version=npu.get_soc_version)
     shape_functions = runpy.run_path(str(root / "op_plugin/meta/_meta_registrations.py"))
 
     # The wheel has this one's shape function under an inner name.
     library.impl("npu_format_cast", torch.ops.npu._npu_format_cast, "Meta")
     for stand_in in stand_ins.TORCH_NPU:
         op = getattr(torch.ops.npu, stand_in.__name__)
-        library.impl(stand_in.__name__, _checked(op, stand_in), "CPU")
+        # The wheel has no shape function for packing int4.
+        packs = stand_in is stand_ins.npu_convert_weight_to_int4pack
+        library.impl(stand_in.__name__, stand_in if packs else _checked(op, stand_in), "CPU")
         setattr(torch_npu, stand_in.__name__, op)
     return library, shape_functions
 
 
-def _install_vllm_ascend(stand_ins, signature):
-    def current(x, weight1, weight2, expert_idx, scale1, scale2, bias1, bias2, *rest):
-        assert [bias.shape for bias in (*bias1, *bias2)] == [(0,), (0,)]
-        return stand_ins.dispatch_ffn_combine(x, weight1, weight2, expert_idx, scale1, scale2, *rest)
+@contextlib.contextmanager
+def vllm_ascend(release):
+    """Its operator is registered for as long as this lasts."""
+    stand_ins, _ = install()
 
-    def first(*args):
-        return stand_ins.dispatch_ffn_combine(*args, swiglu_limit=0)
+    def kernel(*args):
+        names = [each.name for each in torch.ops._C_ascend.dispatch_ffn_combine.default._schema.arguments]
+        # The dispatcher leaves out trailing arguments that have their defaults.
+        given = dict(zip(names, args, strict=False))
+        for bias in (given.pop("bias1", None), given.pop("bias2", None)):
+            assert [each.shape for each in bias or ()] == [(0,)] * (release == "0.20.2rc1")
+        return stand_ins.dispatch_ffn_combine(**given)
 
-    library = torch.library.Library("_C_ascend", "FRAGMENT")
+    with torch.library._scoped_library("_C_ascend", "FRAGMENT") as library:
 
-    @functools.cache
-    def enable_custom_op():
-        library.define(
-            f"dispatch_ffn_combine{SIGNATURES[signature]} -> (Tensor out, Tensor expert_token_nums)"
-        )
-        library.impl("dispatch_ffn_combine", current if signature == "current" else first, "CPU")
+        @functools.cache
+        def enable_custom_op():
+            library.define(f"dispatch_ffn_combine{SIGNATURES[release]}")
+            library.impl("dispatch_ffn_combine", kernel, "CPU")
 
-    _module("vllm_ascend.utils", enable_custom_op=enable_custom_op)
+        _module("vllm_ascend.utils", enable_custom_op=enable_custom_op)
+        yield
 
 
 @functools.cache
-def install(signature):
+def install():
     """Once a process. The registrations last as long as the cache holds the result."""
     if not WHEEL.is_dir():
         raise Unavailable(MISSING)
     stand_ins = types.SimpleNamespace(**runpy.run_path(str(HERE / "ascend_stand_ins.py")))
-    _install_vllm_ascend(stand_ins, signature)
     _module("mindspeed.ops.npu_all_to_all_all_gather_bmm", **vars(stand_ins))
     _module("mindspeed.ops.npu_bmm_reduce_scatter_all_to_all", **vars(stand_ins))
     return stand_ins, _install_torch_npu(stand_ins)
@@ -114,11 +128,12 @@ def install(signature):
 
 class StandInBackend(AscendBackend):
     name = "ascend-stand-in"
+    opset = AscendBackend.opset
     simulated = True
-    signature = "current"
+    release = "0.20.2rc1"
 
     def __init__(self):
-        self._stand_ins, _ = install(self.signature)
+        self._stand_ins, _ = install()
         super().__init__("cpu")
         assert sys.modules["torch_npu"].npu.config.allow_internal_format
 
@@ -133,4 +148,5 @@ class StandInBackend(AscendBackend):
             return name
 
         torch._C._distributed_c10d.Backend.get_hccl_comm_name = get_hccl_comm_name
-        return super().run(op, inputs, attrs)
+        with vllm_ascend(self.release):
+            return super().run(op, inputs, attrs)

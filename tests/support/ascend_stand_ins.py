@@ -10,6 +10,7 @@ from torch.nn import functional
 
 HALF = (torch.float16, torch.bfloat16)
 FLOAT = (torch.float32, *HALF)
+NIBBLES = torch.arange(0, 32, 4)
 
 # HCCL's name of a communicator -> its process group.
 communicators = {}
@@ -80,13 +81,37 @@ def npu_moe_init_routing_v2(
     return rows, index, counts if expert_tokens_num_type == 1 else counts.cumsum(0), scales
 
 
+def npu_convert_weight_to_int4pack(weight):
+    assert (weight.dtype, weight.dim(), weight.shape[1] % 8) == (torch.int32, 2, 0)
+    assert weight.is_contiguous()
+    assert -8 <= weight.min() <= weight.max() <= 7
+    return ((weight.unflatten(1, (-1, 8)) & 15) << NIBBLES).sum(2).int()
+
+
+def dequantized(weights, scale, offset, dtype):
+    assert dtype in HALF
+    assert (scale.dtype, offset.dtype, scale.shape) == (dtype, dtype, offset.shape)
+    if weights.dtype == torch.int32:
+        weights = (((weights[..., None] >> NIBBLES) + 8 & 15) - 8).flatten(2)
+    else:
+        assert (weights.dtype, scale.dim()) == (torch.int8, 2)
+    experts, inputs, outputs = weights.shape
+    scale, offset = (each.view(experts, -1, 1, outputs) for each in (scale, offset))
+    return ((weights.unflatten(1, (scale.shape[1], -1)).to(dtype) + offset) * scale).reshape(
+        experts, inputs, -1
+    )
+
+
 def npu_grouped_matmul(
-    x, weight, *, bias=None, scale=None, per_token_scale=None, group_list=None, split_item=0, group_type=None,
-    group_list_type=0, output_dtype=None,
+    x, weight, *, bias=None, scale=None, antiquant_scale=None, antiquant_offset=None, per_token_scale=None,
+    group_list=None, split_item=0, group_type=None, group_list_type=0, output_dtype=None,
 ):  # fmt: skip
     (rows,), (weights,) = x, weight
     counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
     assert (split_item, group_type, group_list.dtype) == (2, 0, torch.int64)
+    assert group_list_type == 0 or len(group_list) > 1
+    if antiquant_scale:
+        weights = dequantized(weights, *antiquant_scale, *antiquant_offset, rows.dtype)
     assert rows.dtype == weights.dtype
     assert len(counts) == len(weights) <= 1024
     assert max(weights.shape[1:]) < 65536
@@ -147,19 +172,6 @@ def npu_format_cast(tensor, acl_format):
     cast = tensor.clone()
     fractal[cast.data_ptr()] = cast
     return cast
-
-
-TORCH_NPU = (
-    npu_moe_gating_top_k_softmax,
-    npu_moe_gating_top_k,
-    npu_moe_init_routing_v2,
-    npu_grouped_matmul,
-    npu_swiglu,
-    npu_clipped_swiglu,
-    npu_dynamic_quant,
-    npu_moe_finalize_routing,
-    npu_format_cast,
-)
 
 
 def gather(name, value):
@@ -266,3 +278,57 @@ def npu_bmm_reducescatter_alltoall(
     mine = by_source.chunk(group_tp_worldsize, 2 if shard_type else 3)[me]
     y = with_bias(mine.flatten(1, 2), bias).to(x.dtype).view(mine.shape).transpose(0, 1).flatten(0, 1)
     return all_to_all(group_ep, group_ep_worldsize, y).flatten(0, 1)
+
+
+def npu_moe_distribute_dispatch_v2(
+    x, expert_ids, group_ep, ep_world_size, ep_rank_id, moe_expert_num, *, x_active_mask, quant_mode=0
+):
+    """The handle has each row's rank, token and slot. The order within an expert is free, and is reversed."""
+    (tokens, k), (held, left_over) = expert_ids.shape, divmod(moe_expert_num, ep_world_size)
+    assert (x.dtype in HALF, expert_ids.dtype, left_over, x.shape[1] % 32) == (True, torch.int32, 0, 0)
+    assert (1024 <= x.shape[1] <= 7168, 0 < tokens <= 256, k <= 16) == (True, True, True)
+    assert 0 <= expert_ids.min() <= expert_ids.max() < moe_expert_num <= 1024
+    assert expert_ids.sort(1).values.diff(dim=1).all(), "a token repeats an expert"
+    assert (x_active_mask.dtype, x_active_mask.shape) == (torch.bool, expert_ids.shape)
+    ranks, me = gather(group_ep, (x, expert_ids.masked_fill(~x_active_mask, -1)))
+    assert (len(ranks), me) == (ep_world_size, ep_rank_id)
+    xs, ids = (torch.stack(each) for each in zip(*ranks, strict=True))
+    slots = [(ids == me * held + expert).nonzero().flip(0) for expert in range(held)]
+    origins, room = torch.cat(slots), tokens * ep_world_size * min(held, k)
+    rows, handle = x.new_full((room, x.shape[1]), torch.nan), torch.full((room, 128), -1, dtype=torch.int32)
+    rows[: len(origins)], handle[: len(origins), :3] = xs[origins[:, 0], origins[:, 1]], origins
+    rows, scales = quantize(rows) if quant_mode == 2 else (rows, torch.full([room], torch.nan))
+    counts, opaque = torch.tensor([len(each) for each in slots]), handle.new_zeros(moe_expert_num)
+    return rows, scales, handle.flatten(), counts, opaque, opaque[:0], scales[:0]
+
+
+def npu_moe_distribute_combine_v2(
+    expand_x, expert_ids, assist_info_for_combine, ep_send_counts, expert_scales, group_ep, ep_world_size,
+    ep_rank_id, moe_expert_num, *, x_active_mask, expand_scales,
+):  # fmt: skip
+    assert (expand_x.dtype in HALF, expert_scales.dtype) == (True, torch.float32)
+    assert (len(ep_send_counts), len(expand_scales)) == (moe_expert_num, 0)
+    origins = assist_info_for_combine.view(len(expand_x), 128)[:, :3].long()
+    ranks, me = gather(group_ep, (expand_x[origins[:, 0] >= 0], origins[origins[:, 0] >= 0]))
+    assert (len(ranks), me) == (ep_world_size, ep_rank_id)
+    rows, origins = (torch.cat(each) for each in zip(*ranks, strict=True))
+    _, token, slot = origins[origins[:, 0] == me].T
+    terms = rows[origins[:, 0] == me].float() * expert_scales[token, slot, None]
+    out = terms.new_zeros(len(expert_ids), rows.shape[1]).index_add_(0, token, terms)
+    return out.masked_fill(~x_active_mask.any(1, keepdim=True), torch.nan).to(expand_x.dtype)
+
+
+TORCH_NPU = (
+    npu_moe_gating_top_k_softmax,
+    npu_moe_gating_top_k,
+    npu_moe_init_routing_v2,
+    npu_grouped_matmul,
+    npu_swiglu,
+    npu_clipped_swiglu,
+    npu_dynamic_quant,
+    npu_moe_finalize_routing,
+    npu_format_cast,
+    npu_convert_weight_to_int4pack,
+    npu_moe_distribute_dispatch_v2,
+    npu_moe_distribute_combine_v2,
+)
