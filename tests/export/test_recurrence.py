@@ -1,11 +1,15 @@
 """Recurrent layers in onnxruntime against transformers' own steps, on values that no tiny model reaches."""
 
+from copy import deepcopy
 from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
+
+import moespec
+from moespec.runtime.recurrence import with_own_recurrence
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -115,8 +119,11 @@ def graph(layers):
 
 
 @pytest.fixture(scope="module")
-def session(graph):
-    return onnxruntime.InferenceSession(graph.SerializeToString())
+def sessions(graph):
+    return {
+        "stock": onnxruntime.InferenceSession(graph.SerializeToString()),
+        "our kernel": moespec.session(with_own_recurrence(deepcopy(graph)), threads=2),
+    }
 
 
 def ours(session, sequences, states):
@@ -164,22 +171,27 @@ def assert_close(got, expected, what):
 
 
 @pytest.mark.parametrize("values", VALUES)
-def test_every_form_follows_transformers_through_a_carried_state(layers, session, values):
+def test_every_form_follows_transformers_through_a_carried_state(layers, sessions, values):
     steps = [1, 33, 2, 1]
     drawn = draw(sum(steps))
     sequences = list((drawn | VALUES[values](drawn)).values())
-    states, outs = [noise(2, *STATES[kind]) for kind, _ in FORMS], []
-    for part in zip(*(x.split(steps, dim=1) for x in sequences), strict=True):
-        out, states = ours(session, part, states)
-        outs.append(out)
-
     expected = {kind: layers.theirs(kind, noise(2, *shape), sequences) for kind, shape in STATES.items()}
-    for form, parts, state in zip(FORMS, zip(*outs, strict=True), states, strict=True):
-        their_out, their_state = expected[form[0]]
-        assert_close(np.hstack(parts), their_out.numpy(), form)
-        assert_close(state, their_state.numpy(), form)
+
+    for name, session in sessions.items():
+        states, outs = [noise(2, *STATES[kind]) for kind, _ in FORMS], []
+        for part in zip(*(x.split(steps, dim=1) for x in sequences), strict=True):
+            out, states = ours(session, part, states)
+            outs.append(out)
+        for form, parts, state in zip(FORMS, zip(*outs, strict=True), states, strict=True):
+            their_out, their_state = expected[form[0]]
+            assert_close(np.hstack(parts), their_out.numpy(), (name, form))
+            assert_close(state, their_state.numpy(), (name, form))
 
 
-def test_only_the_fused_forms_leave_the_standard_operators(graph):
-    kinds = [node.op_type for node in graph.graph.node if node.domain or node.op_type == "Scan"]
-    assert sorted(kinds) == ["LinearAttention"] * 3 + ["Scan"] * 4
+def test_the_fused_forms_and_mamba_go_to_our_kernel(graph):
+    def recurrences(model):
+        return sorted(node.op_type for node in model.graph.node if node.domain or node.op_type == "Scan")
+
+    assert recurrences(graph) == ["LinearAttention"] * 3 + ["Scan"] * 4
+    rewritten = with_own_recurrence(deepcopy(graph))
+    assert recurrences(rewritten) == ["GatedRecurrence"] * 3 + ["Scan"] * 3 + ["SelectiveScan"]

@@ -10,5 +10,9 @@ MOESPEC_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = multiply
 }  // namespace moespec
 
 #include "microkernels/attention/many_queries.h"
+#include "microkernels/recurrence/strips.h"
 
-void moespec::install_attention_avx512(AttentionKernels& table) { install_many_queries(table); }
+void moespec::install_attention_avx512(AttentionKernels& table) {
+  install_many_queries(table);
+  table.recur = recurrence::recur;
+}

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "microkernels/recurrence/run.h"
+
 namespace moespec {
 
 constexpr int kBlockPositions = 64;
@@ -40,6 +42,7 @@ struct AttentionKernels {
   Attend few[2][kFewRows];  // By whether the block is coded, and by the rows less one.
   Attend many;              // For a block of floats.
   int many_rows;
+  Recur recur;  // Linear attention and state-space layers.
 };
 
 void install_attention_portable(AttentionKernels&);

@@ -22,9 +22,11 @@ MOESPEC_INLINE Quad add_lanes(Floats a, Floats b, Floats c, Floats d) {
 
 #include "microkernels/attention/few_queries.h"
 #include "microkernels/attention/many_queries.h"
+#include "microkernels/recurrence/strips.h"
 
 void moespec::install_attention_neon(AttentionKernels& table) {
   install_coded_rows(table);
   install_few_queries(table);
   install_many_queries(table);
+  table.recur = recurrence::recur;
 }

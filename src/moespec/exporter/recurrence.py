@@ -19,6 +19,7 @@ import torch
 from torch.nn.functional import conv2d, silu, softplus
 from transformers.activations import ACT2FN
 
+from moespec.runtime.recurrence import SELECTIVE_STEP
 from .builder import MICROSOFT, Builder
 from .markers import mark, mark_many
 
@@ -109,12 +110,19 @@ def _mamba(
     module: Any, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, gate: Tensor, cache: Any, **_: Any
 ) -> Tensor:
     """One head, whose decay differs for every element of the state. x, dt and gate have the length last."""
-    x, step = x.mT, softplus(dt.mT + module.dt_proj.bias)
+    x, step = x.mT, _softplus(dt.mT + module.dt_proj.bias)
     past = cache.get_recurrent_state(module.layer_idx)
     rows = (y.unsqueeze(2) for y in (x * step, step))
     out, state = _scan(past, -module.A_log.exp().T, c.unsqueeze(2), b.unsqueeze(3), *rows)
     cache.update_recurrent_state(state, module.layer_idx)
     return torch.mul(out.squeeze(2) + x * module.D, silu(gate.mT)).mT
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """onnxruntime's own is not vectorised. The last term is what rounding took from `total`."""
+    small = (-x.abs()).exp()
+    total = 1 + small
+    return x.relu() + total.log() + (small - (total - 1))
 
 
 def _linear_attention(
@@ -166,7 +174,10 @@ def lower(build: Builder, state: ir.Value, rates: ir.Value, *sequences: ir.Value
         "scan_input_axes": [1] * count,
         "scan_output_axes": [1],
     }
-    return build.many("Scan", [state, *sequences], 2, body=_step(rates, delta_rule=count == 5), **attrs)
+    body = _step(rates, delta_rule=count == 5)
+    if len(state.shape or ()) == 3:
+        body.name = SELECTIVE_STEP
+    return build.many("Scan", [state, *sequences], 2, body=body, **attrs)
 
 
 def _step(rates: ir.Value, delta_rule: bool) -> ir.Graph:

@@ -14,6 +14,7 @@ from onnx import ModelProto
 from moespec.errors import MoespecError
 from moespec.runtime.attention import CacheType, with_own_attention
 from moespec.runtime.folder import MODEL_FILE, read_manifest
+from moespec.runtime.recurrence import with_own_recurrence
 from moespec.runtime.sessions import session_of_checked
 from moespec.runtime.sources import checked_source, rewritten_source
 from moespec.spec.onnx.files import load_model
@@ -104,9 +105,8 @@ class TextModel:
 
     def _graph(self) -> ModelProto:
         """What our kernels run, without its external data."""
-        return with_own_attention(
-            load_model(self._folder / MODEL_FILE), self.manifest.in_place_states, self._cache
-        )
+        model = with_own_recurrence(load_model(self._folder / MODEL_FILE))
+        return with_own_attention(model, self.manifest.in_place_states, self._cache)
 
     def decoder(self, batch: int = 1) -> Decoder:
         """A fresh cache for `batch` sequences."""
