@@ -6,7 +6,7 @@ from driver_backend import DriverBackend
 
 from moespec.conformance import assert_conforms
 from moespec.spec.registry import operator
-from support import attention
+from support import attention, recurrence
 from support.layers import corner_calls
 
 warnings.filterwarnings("ignore", ".*the variance test")  # Some calls hold few distinct values.
@@ -26,5 +26,10 @@ for settings in attention.corner_calls():
         )
     except AssertionError as error:
         raise SystemExit(f"CachedAttention {settings}: {error}") from None
+    passed += 1
+for op, feeds, expected in recurrence.corner_calls():
+    given = [*feeds.values(), None][:6]  # the last may be left out
+    types = [("float32", each.shape) for each in expected]
+    recurrence.assert_close(backend.run_internal(op, given, [], types), expected)
     passed += 1
 print(f"{passed} calls for the corners of the kernels conform")

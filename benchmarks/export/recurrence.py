@@ -4,7 +4,8 @@
     python benchmarks/export/recurrence.py time FOLDER... [--threads N] [--rounds N] [--only NAME...]
 
 Write a folder with each version of moespec that you want to compare. `time` lets them take turns, and
-prints the medians and how many times faster than the first folder the others are.
+prints the medians and how many times faster than the first folder the others are. The last also runs
+as it is stored: with our library, but with onnxruntime's operators for recurrent layers and attention.
 
 A "layer" is one recurrent layer in float32 whose hidden size is cut to 32, so that its projections cost
 next to nothing. What remains is the convolution, the recurrence and the gated norm, all at full width.
@@ -13,7 +14,6 @@ attention, 16 experts in each, and 256 tokens in its vocabulary.
 """
 
 import argparse
-import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -88,18 +88,22 @@ def seconds_a_token(decoder: Decoder) -> tuple[float, float]:
 
 
 def compare(folders: list[Path], name: str, threads: int, rounds: int) -> None:
-    models = [TextModel(folder / name, threads=threads) for folder in folders]
-    runs: list[list[tuple[float, float]]] = [[] for _ in models]
+    decoders = {str(folder): TextModel(folder / name, threads=threads).decoder for folder in folders}
+    as_stored = moespec.session(folders[-1] / name / "model.onnx", threads=threads)
+    decoders["the last, as stored"] = lambda batch=1: Decoder(as_stored, batch=batch)
+    runs: dict[str, list[tuple[float, float]]] = {label: [] for label in decoders}
     for _ in range(1 + rounds):  # the first warms up
-        for model, times in zip(models, runs, strict=True):
-            times.append(seconds_a_token(model.decoder()))
+        for label, decoder in decoders.items():
+            runs[label].append(seconds_a_token(decoder()))
             time.sleep(0.1)  # until this session's threads stop spinning
-    medians = np.array([list(map(statistics.median, zip(*times[1:], strict=True))) for times in runs])
-    for folder, each in zip(folders, medians, strict=True):
-        cells = (
-            f"{ours * 1e6:7,.0f} ({first / ours:.2f}x)" for first, ours in zip(medians[0], each, strict=True)
+    medians = np.median(np.array(list(runs.values()))[:, 1:], axis=1)
+    for label, each in zip(runs, medians, strict=True):
+        pairs = zip(medians[0], each, strict=True)
+        print(
+            f"{name:18} {label:20}",
+            *(f"{t * 1e6:7,.0f} ({first / t:.2f}x)" for first, t in pairs),
+            flush=True,
         )
-        print(f"{name:18} {folder.name:12}", *cells, flush=True)
 
 
 def main() -> None:
