@@ -2,7 +2,7 @@
 // an emulator. driver_backend.py writes the calls to standard input and reads the outputs.
 //
 // It is also a harsher host than onnxruntime: every buffer ends at a page that cannot be touched, outputs and
-// scratch memory start as NaN, and tasks run backwards, as if on five threads.
+// scratch memory start as NaN, and tasks run backwards, as if on five threads. A call whose weights can be packed runs both ways, and must give the same bits.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -25,6 +25,7 @@ namespace {
 class GuardedContext final : public Context {
  public:
   std::vector<OutputTensor> outputs;
+  bool keeps_copies = false, was_asked_for_copy = false;
 
   ~GuardedContext() { release_scratch(0); }
 
@@ -45,6 +46,14 @@ class GuardedContext final : public Context {
       munmap(mappings_.back().first, mappings_.back().second);
   }
   void abandon_scratch() override { mappings_.clear(); }
+
+  const uint8_t* kept_copy(const CopyRequest& request, const std::function<void(uint8_t*)>& fill) override {
+    was_asked_for_copy = true;
+    if (!keeps_copies) return nullptr;
+    auto* copy = static_cast<uint8_t*>(guarded(request.bytes));
+    fill(copy);
+    return copy;
+  }
 
   OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) override {
     OutputTensor& output = outputs[index];
@@ -108,6 +117,8 @@ Tensor read_tensor(GuardedContext& context) {
   return tensor;
 }
 
+std::string bytes_of(const OutputTensor& tensor) { return {tensor.data<char>(), tensor.bytes()}; }
+
 void run_internal(const InternalOperator& op, GuardedContext& context) {
   std::vector<double> attributes;
   while (attributes.size() < op.attributes.size()) attributes.push_back(read_number<double>());
@@ -133,6 +144,14 @@ void run_standard(const Schema& schema, GuardedContext& context) {
   RankGroup alone(context);
   const Arguments arguments{scope, context.outputs, {&alone}};
   schema.compute(arguments, context);
+  if (context.was_asked_for_copy) {
+    const OutputTensor& out = context.outputs[0];
+    const std::string unpacked = bytes_of(out);
+    std::memset(out.memory, 0xff, out.bytes());
+    context.keeps_copies = true;
+    schema.compute(arguments, context);
+    if (bytes_of(out) != unpacked) fail("packed weights give other bits");
+  }
 }
 
 void serve_call() {

@@ -18,7 +18,10 @@ POOL_THREADS = 3
 
 
 def share_a_session(op: str, calls: list[Tensors], attrs: Attrs) -> None:
-    model = moespec.make_model(op, calls[0], attrs)
+    # The callers race to pack the weights of QuantizedExperts.
+    constants = {"w1", "s1"} if op == "QuantizedExperts" else set()
+    model = moespec.make_model(op, calls[0], attrs, constants)
+    calls = [{name: call[name] for name in call if name not in constants} for call in calls]
     for value in model.graph.input:
         value.type.tensor_type.ClearField("shape")  # The kernel, not onnxruntime, shall refuse a wrong one.
     first = next(iter(calls[0]))
@@ -29,6 +32,7 @@ def share_a_session(op: str, calls: list[Tensors], attrs: Attrs) -> None:
         # The arena hands memory from one caller to the next behind a lock that the sanitizer cannot see.
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("moespec.pack_weights", "always")
         return moespec.session(model, options, threads=POOL_THREADS)
 
     def outcome(session: onnxruntime.InferenceSession, feed: Tensors) -> str:

@@ -11,7 +11,7 @@ from moespec import OPSET_VERSION
 from moespec.conformance.cases import suite
 from moespec.runtime import instruction_set
 from support.binding import run_kernel
-from support.layers import corner_calls
+from support.layers import WEIGHT_INPUTS, corner_calls
 from support.ranks import run_on_ranks
 
 
@@ -26,6 +26,7 @@ def main(tier: str, part: str) -> None:
         counts.update(all=1, negative=bool(case.breaks), ranks=case.ranks > 1)
     for _, (op, inputs, attrs) in islice(corner_calls(), index - 1, None, parts):
         run_kernel(op, inputs, attrs, threads=2)
+        run_kernel(op, inputs, attrs, threads=2, constants=WEIGHT_INPUTS & inputs.keys())
         counts.update(corners=1)
     print(
         f"{counts['all']} cases of the {tier} tier on {instruction_set()}: {counts['negative']} negative, "

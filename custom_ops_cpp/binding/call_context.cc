@@ -1,52 +1,30 @@
 #include "binding/call_context.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
-#include <fstream>
 #include <thread>
 #include <utility>
 
 #include "binding/ort_api.h"
 #include "binding/sanitizers.h"
+#include "binding/system_memory.h"
 
 namespace moespec::ort {
 namespace {
 
 constexpr size_t kScratchAlignment = 64;
 
-// The machine's memory, or a container's limit if that is lower.
-double memory_limit() {
-  double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (double limit; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
-}
-
-template <class View>
-void describe(const OrtValue* value, View& view) {
-  int dtype = 0;
-  const int64_t* extents = nullptr;
-  size_t rank = 0;
-  require(api.GetTensorElementTypeAndShapeDataReference(value, &dtype, &extents, &rank));
-  view.dtype = static_cast<DType>(dtype);
-  view.shape.assign(extents, extents + rank);
-}
+// Small requests share a block, as each visit to the arena takes a lock and searches.
+constexpr size_t kSharedBlockBytes = 128 << 10;
 
 // onnxruntime does not tell the size of its pool, so moespec.session repeats it in a configuration entry.
 // Without one, work is cut for every processor, which a smaller pool then takes in turn.
 int threads_of_session(const OrtKernelInfo* info) {
-  OrtKeyValuePairs* entries = nullptr;
-  require(api.KernelInfo_GetConfigEntries(info, &entries));
-  const char* entry = api.GetKeyValue(entries, "moespec.threads");
-  const long stated = entry ? std::strtol(entry, nullptr, 10) : 0;
-  api.ReleaseKeyValuePairs(entries);
+  const long stated = std::strtol(configuration_entry(info, "moespec.threads").c_str(), nullptr, 10);
   constexpr long kMostThreads = 1024;
   return static_cast<int>(
       std::clamp<long>(stated > 0 ? stated : std::thread::hardware_concurrency(), 1, kMostThreads));
@@ -69,9 +47,10 @@ void CallContext::release_scratch(size_t mark) {
   for (; scratch_.size() > mark; scratch_.pop_back()) {
     const Block& block = scratch_.back();
     bytes_taken_ -= static_cast<double>(block.bytes);
+    room_ = block.room_before;
     if (kSanitized) {
       operator delete(block.memory, std::align_val_t{kScratchAlignment});
-    } else {
+    } else if (block.memory) {
       succeeded(api.AllocatorFree(session_.allocator.get(), block.memory));
     }
   }
@@ -82,11 +61,7 @@ Tensor CallContext::input(size_t index) const {
   require(api.KernelContext_GetInputCount(call_, &count));
   const OrtValue* value = nullptr;
   if (index < count) require(api.KernelContext_GetInput(call_, index, &value));
-  Tensor tensor;
-  if (value == nullptr) return tensor;
-  describe(value, tensor);
-  require(api.GetTensorData(value, &tensor.memory));
-  return tensor;
+  return value ? view_of(value) : Tensor{};
 }
 
 // A system that overcommits grants such requests, and kills the process when the pages are written.
@@ -110,17 +85,16 @@ OutputTensor CallContext::allocate_output(size_t index, DType dtype, const Shape
   OrtValue* value = nullptr;
   if (index < count) require(api.KernelContext_GetOutput(call_, index, shape.data(), shape.size(), &value));
   OutputTensor tensor;
+  tensor.dtype = dtype;
+  tensor.shape = shape;
   if (value == nullptr) {
     // The node does not name this output. Kernels need not know.
-    tensor.dtype = dtype;
-    tensor.shape = shape;
     tensor.memory = allocate_block(tensor.bytes());
     return tensor;
   }
   // onnxruntime takes the type from the graph, which may be wrong.
-  describe(value, tensor);
-  if (tensor.dtype != dtype) {
-    fail("the graph declares output ", index, " as ", name_of(tensor.dtype), ", but it is ", name_of(dtype));
+  if (const DType declared = view_of(value).dtype; declared != dtype) {
+    fail("the graph declares output ", index, " as ", name_of(declared), ", but it is ", name_of(dtype));
   }
   require(api.GetTensorMutableData(value, &tensor.memory));
   if (kSanitized) {
@@ -136,19 +110,30 @@ void* CallContext::allocate_scratch(size_t bytes) {
 }
 
 void* CallContext::allocate_block(size_t bytes) {
-  void*& block = scratch_.emplace_back(Block{nullptr, bytes}).memory;
+  void*& block = scratch_.emplace_back(Block{nullptr, bytes, room_}).memory;
   if (kSanitized) return block = operator new(bytes, std::align_val_t{kScratchAlignment});
-  size_t room = bytes + kScratchAlignment;
-  require(api.AllocatorAlloc(session_.allocator.get(), room, &block));
-  if (block == nullptr) throw std::bad_alloc();
-  void* start = block;
-  return std::align(kScratchAlignment, bytes, start, room);
+  Room room = room_;
+  if (!room.start || !std::align(kScratchAlignment, bytes, room.start, room.bytes)) {
+    room.bytes = std::max(bytes + kScratchAlignment, kSharedBlockBytes);
+    if (!succeeded(api.AllocatorAlloc(session_.allocator.get(), room.bytes, &block)) || block == nullptr)
+      fail("out of memory: ", bytes, " bytes more of working memory could not be had");
+    room.start = block;
+    std::align(kScratchAlignment, bytes, room.start, room.bytes);
+    if (room.bytes - bytes < room_.bytes) return room.start;
+  }
+  room_ = {static_cast<char*>(room.start) + bytes, room.bytes - bytes};
+  return room.start;
+}
+
+const uint8_t* CallContext::kept_copy(const CopyRequest& request, const std::function<void(uint8_t*)>& fill) {
+  return copies_ ? copies_->find_or_make(request, fill) : nullptr;
 }
 
 void CallContext::abandon_scratch() {
   // The arena must outlive the session too.
   new std::shared_ptr(session_.allocator);
   scratch_.clear();
+  room_ = {};
 }
 
 void CallContext::run_tasks(int64_t tasks, const void* closure, Task task) {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "binding/kept_copies.h"
 #include "binding/ort_abi.h"
 #include "core/context.h"
 
@@ -20,7 +21,10 @@ struct SessionResources {
 // A Context on top of one onnxruntime call.
 class CallContext final : public Context {
  public:
-  CallContext(OrtKernelContext* call, const SessionResources& session) : call_(call), session_(session) {}
+  CallContext(OrtKernelContext* call, const SessionResources& session, KeptCopies* copies = nullptr)
+      : call_(call), session_(session), copies_(copies) {
+    scratch_.reserve(32);
+  }
   CallContext(const CallContext&) = delete;
   CallContext& operator=(const CallContext&) = delete;
   ~CallContext();
@@ -32,12 +36,20 @@ class CallContext final : public Context {
   size_t scratch_mark() const override { return scratch_.size(); }
   void release_scratch(size_t mark) override;
   void abandon_scratch() override;
+  const uint8_t* kept_copy(const CopyRequest& request, const std::function<void(uint8_t*)>& fill) override;
   OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) override;
 
  private:
+  // The unused end of a block.
+  struct Room {
+    void* start = nullptr;
+    size_t bytes = 0;
+  };
+
   struct Block {
-    void* memory;
+    void* memory;  // Null if it lies in an earlier one.
     size_t bytes;
+    Room room_before;
   };
 
   // In a sanitized build, a kernel writes to `watched` in place of an output.
@@ -54,6 +66,8 @@ class CallContext final : public Context {
 
   OrtKernelContext* call_;
   const SessionResources& session_;
+  KeptCopies* copies_;
+  Room room_;
   std::vector<Block> scratch_;
   std::vector<StandIn> stand_ins_;
   double bytes_taken_ = 0;

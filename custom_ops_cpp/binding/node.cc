@@ -25,8 +25,24 @@ OutputTensor allocate_if_known(const Scope& scope, size_t index, Context& contex
   return depends_on_data ? OutputTensor{} : context.allocate_output(index, scope.type(output), shape);
 }
 
-Arguments check_and_allocate(const Scope& scope, Context& context) {
-  if (const auto violation = first_violation(scope)) throw ConstraintError(*violation);
+bool is_alike(const Tensor& a, const Tensor& b) { return a.dtype == b.dtype && a.shape == b.shape; }
+
+}  // namespace
+
+Arguments Node::check_and_allocate(const Scope& scope, Context& context) const {
+  const std::vector<Tensor>& inputs = scope.inputs();
+  std::unique_lock lock(mutex_);
+  const bool is_known =
+      std::equal(inputs.begin(), inputs.end(), accepted_.begin(), accepted_.end(), is_alike);
+  lock.unlock();
+  if (const auto violation = first_violation(scope, is_known ? Checks::kOfData : Checks::kAll))
+    throw ConstraintError(*violation);
+  if (!is_known) {
+    std::vector<Tensor> copy = inputs;
+    lock.lock();
+    accepted_.swap(copy);
+    lock.unlock();
+  }
   Arguments arguments{scope, {}, {}};
   for (size_t index = 0; index < scope.schema().outputs.size(); ++index) {
     arguments.outputs.push_back(allocate_if_known(scope, index, context));
@@ -34,7 +50,7 @@ Arguments check_and_allocate(const Scope& scope, Context& context) {
   return arguments;
 }
 
-void compute_with_other_ranks(const Scope& scope, Context& context) {
+void Node::compute_with_other_ranks(const Scope& scope, Context& context) const {
   const Schema& schema = scope.schema();
   std::vector<Meeting::Request> requests;
   for (const GroupSchema& group : schema.groups) {
@@ -59,15 +75,14 @@ void compute_with_other_ranks(const Scope& scope, Context& context) {
   }
 }
 
-}  // namespace
-
 Node::Node(const Schema& schema, const OrtKernelInfo* info)
     : schema_(schema),
       attributes_(schema, read_attributes(schema, info), find_stray_attribute(schema, info)),
-      session_(info) {}
+      session_(info),
+      copies_(info, schema.inputs.size()) {}
 
 void Node::compute(OrtKernelContext* call) const {
-  CallContext context(call, session_);
+  CallContext context(call, session_, &copies_);
   std::vector<Tensor> inputs(schema_.inputs.size());
   for (size_t index = 0; index < inputs.size(); ++index) inputs[index] = context.input(index);
   const Scope scope(schema_, attributes_, std::move(inputs), Stage::kRun);

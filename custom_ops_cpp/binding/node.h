@@ -1,5 +1,8 @@
 #pragma once
 
+#include <mutex>
+#include <vector>
+
 #include "binding/call_context.h"
 #include "schema/scope.h"
 
@@ -16,9 +19,16 @@ class Node {
   void compute(OrtKernelContext* call) const;
 
  private:
+  Arguments check_and_allocate(const Scope& scope, Context& context) const;
+  void compute_with_other_ranks(const Scope& scope, Context& context) const;
+
   const Schema& schema_;
   const Attributes attributes_;
   const SessionResources session_;
+  mutable KeptCopies copies_;
+  // The types and shapes of the last valid call. Another like it need only have its data checked.
+  mutable std::vector<Tensor> accepted_;
+  mutable std::mutex mutex_;
 };
 
 }  // namespace moespec::ort

@@ -59,6 +59,8 @@ enum MemoryType : int { kDefaultMemory = 0 };
   X(93, void, ReleaseStatus, OrtStatus*)                                                                    \
   X(99, void, ReleaseTensorTypeAndShapeInfo, OrtTensorTypeAndShapeInfo*)                                    \
   X(132, void, ReleaseAllocator, OrtAllocator*)                                                             \
+  X(249, OrtStatus*, KernelInfoGetConstantInput_tensor, const OrtKernelInfo*, size_t, int*,                 \
+    const OrtValue**)                                                                                       \
   X(267, OrtStatus*, ShapeInferContext_GetInputCount, const OrtShapeInferContext*, size_t*)                 \
   X(268, OrtStatus*, ShapeInferContext_GetInputTypeShape, const OrtShapeInferContext*, size_t,              \
     OrtTensorTypeAndShapeInfo**)                                                                            \

@@ -27,4 +27,25 @@ void require(OrtStatus* status) {
   throw Error(api.GetErrorMessage(status));
 }
 
+Tensor view_of(const OrtValue* value) {
+  int dtype = 0;
+  const int64_t* extents = nullptr;
+  size_t rank = 0;
+  require(api.GetTensorElementTypeAndShapeDataReference(value, &dtype, &extents, &rank));
+  Tensor tensor;
+  tensor.dtype = static_cast<DType>(dtype);
+  tensor.shape.assign(extents, extents + rank);
+  require(api.GetTensorData(value, &tensor.memory));
+  return tensor;
+}
+
+std::string configuration_entry(const OrtKernelInfo* info, const char* key) {
+  OrtKeyValuePairs* entries = nullptr;
+  require(api.KernelInfo_GetConfigEntries(info, &entries));
+  const std::unique_ptr<OrtKeyValuePairs, void (*)(OrtKeyValuePairs*)> owner(entries,
+                                                                             api.ReleaseKeyValuePairs);
+  const char* entry = api.GetKeyValue(entries, key);
+  return entry ? entry : "";
+}
+
 }  // namespace moespec::ort

@@ -3,9 +3,11 @@
 
 #include <exception>
 #include <new>
+#include <string>
 
 #include "binding/ort_abi.h"
 #include "core/error.h"
+#include "core/tensor.h"
 
 namespace moespec::ort {
 
@@ -19,6 +21,11 @@ bool succeeded(OrtStatus* status);
 
 // Takes ownership of the status, and throws its message.
 void require(OrtStatus* status);
+
+Tensor view_of(const OrtValue* value);
+
+// An entry of the session's configuration, which is empty if it was not set.
+std::string configuration_entry(const OrtKernelInfo* info, const char* key);
 
 // The body of every function that onnxruntime calls: no exception may cross the ABI.
 template <class Body>

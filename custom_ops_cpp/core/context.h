@@ -1,13 +1,22 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <type_traits>
 
 #include "core/error.h"
 #include "core/tensor.h"
 
 namespace moespec {
+
+// Names a rearranged copy of some of a node's inputs.
+struct CopyRequest {
+  std::array<const void*, 3> inputs;  // The memory of each, or null.
+  int form;                           // Tells two copies of the same inputs apart.
+  size_t bytes;
+};
 
 // What the runtime lends to one call: threads and memory. Concurrent calls have separate contexts.
 // Use it only from the thread that entered the kernel, never from inside a parallel_for.
@@ -46,6 +55,10 @@ class Context {
 
   // Never frees this call's scratch memory. For when a transfer was given up and may still be using it.
   virtual void abandon_scratch() = 0;
+
+  // The node's copy, which `fill` writes when it is first asked for. Null if an input may change from call to
+  // call, or if the runtime does not spare the memory.
+  virtual const uint8_t* kept_copy(const CopyRequest& request, const std::function<void(uint8_t*)>& fill) = 0;
 
   // Only for an output whose shape depends on data. The others arrive allocated.
   virtual OutputTensor allocate_output(size_t index, DType dtype, const Shape& shape) = 0;

@@ -25,6 +25,11 @@ MOESPEC_INLINE UnsignedShorts add_shorts(UnsignedShorts sum, UnsignedShorts valu
   return sum;
 }
 
+MOESPEC_INLINE Ints add_ints(Ints sum, Ints values) {
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(values));
+  return sum;
+}
+
 template <class Vector>
 MOESPEC_INLINE void pin(Vector& value) {
   asm volatile("" : "+x"(value));
@@ -52,6 +57,11 @@ MOESPEC_INLINE Shorts load_signed_bytes(const uint8_t* from) {
   return as<Shorts>(_mm256_cvtepi8_epi16(load_half(from)));
 }
 
+// Not by shifts, which on a Zen 2 wait for the same unit as float16's conversions.
+MOESPEC_INLINE Shorts bytes_times_128(Ints bytes, int parity) {
+  return as<Shorts>(_mm256_maddubs_epi16(_mm256_set1_epi16(parity ? INT16_MIN : 128), as<__m256i>(bytes)));
+}
+
 MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) {
   first = _mm256_cvtph_ps(_mm256_castsi256_si128(as<__m256i>(values)));
   second = _mm256_cvtph_ps(_mm256_extracti128_si256(as<__m256i>(values), 1));
@@ -67,11 +77,6 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
 MOESPEC_INLINE Ints e2m1_bytes(Ints nibbles) {
   return as<Ints>(
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_half(kE2m1Bytes)), as<__m256i>(nibbles)));
-}
-
-MOESPEC_INLINE Floats interleave_first_halves(Floats a, Floats b) {
-  const __m128 first = _mm256_castps256_ps128(a), second = _mm256_castps256_ps128(b);
-  return _mm256_set_m128(_mm_unpackhi_ps(first, second), _mm_unpacklo_ps(first, second));
 }
 
 // The loads put rows r and r + 4 side by side, which leaves only shuffles within 128 bits.
@@ -121,7 +126,7 @@ MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {
 }  // namespace moespec
 
 #include "microkernels/shared/install.h"
-#include "microkernels/shared/plain_integers.h"
+#include "microkernels/shared/integers/plain.h"
 
 void moespec::install_avx2(Microkernels& table) {
   install_float_kernels(table);

@@ -8,6 +8,8 @@ MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {
   return as<Ints>(_mm512_madd_epi16(as<__m512i>(codes), as<__m512i>(row)));
 }
 
+MOESPEC_INLINE Ints add_ints(Ints sum, Ints values) { return sum + values; }
+
 MOESPEC_INLINE UnsignedShorts add_shorts(UnsignedShorts sum, UnsignedShorts values) { return sum + values; }
 
 MOESPEC_INLINE UnsignedShorts dot_byte_pairs(Ints codes, Ints row) {
@@ -18,7 +20,7 @@ MOESPEC_INLINE UnsignedShorts dot_byte_pairs(Ints codes, Ints row) {
 }  // namespace moespec
 
 #include "microkernels/shared/install.h"
-#include "microkernels/shared/plain_integers.h"
+#include "microkernels/shared/integers/plain.h"
 
 void moespec::install_avx512(Microkernels& table) {
   install_float_kernels(table);

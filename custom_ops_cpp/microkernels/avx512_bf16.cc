@@ -5,7 +5,7 @@
 namespace moespec {
 namespace {
 
-struct BFloat16Pairs : FloatArithmetic {
+struct BFloat16Pairs {
   static MOESPEC_INLINE Floats step(Floats sum, Ints weights, Ints row) {
     return _mm512_dpbf16_ps(sum, as<__m512bh>(weights), as<__m512bh>(row));
   }

@@ -53,6 +53,10 @@ MOESPEC_INLINE Shorts load_signed_bytes(const uint8_t* from) {
   return as<Shorts>(_mm512_cvtepi8_epi16(load_half(from)));
 }
 
+MOESPEC_INLINE Shorts bytes_times_128(Ints bytes, int parity) {
+  return as<Shorts>(as<UnsignedShorts>(bytes) << (parity ? 0 : 8)) >> 1;
+}
+
 MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) {
   first = _mm512_cvtph_ps(_mm512_castsi512_si256(as<__m512i>(values)));
   second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(as<__m512i>(values), 1));
@@ -67,11 +71,6 @@ MOESPEC_INLINE void split_float16(Ints pairs, Floats& low, Floats& high) {
 MOESPEC_INLINE Ints e2m1_bytes(Ints nibbles) {
   return as<Ints>(
       _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(kE2m1Bytes)), as<__m512i>(nibbles)));
-}
-
-MOESPEC_INLINE Floats interleave_first_halves(Floats a, Floats b) {
-  const Ints in_turn = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-  return _mm512_permutex2var_ps(a, as<__m512i>(in_turn), b);
 }
 
 MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {

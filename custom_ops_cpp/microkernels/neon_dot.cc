@@ -41,6 +41,10 @@ MOESPEC_INLINE Shorts load_signed_bytes(const uint8_t* from) {
   return vmovl_s8(vreinterpret_s8_u8(vld1_u8(from)));
 }
 
+MOESPEC_INLINE Shorts bytes_times_128(Ints bytes, int parity) {
+  return as<Shorts>(as<UnsignedShorts>(bytes) << (parity ? 0 : 8)) >> 1;
+}
+
 MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) {
   first = vcvt_f32_f16(vget_low_f16(vreinterpretq_f16_s16(values)));
   second = vcvt_high_f32_f16(vreinterpretq_f16_s16(values));
@@ -49,8 +53,6 @@ MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) 
 MOESPEC_INLINE Ints e2m1_bytes(Ints nibbles) {
   return as<Ints>(vqtbl1q_u8(vld1q_u8(kE2m1Bytes), as<uint8x16_t>(nibbles)));
 }
-
-MOESPEC_INLINE Floats interleave_first_halves(Floats a, Floats b) { return vzip1q_f32(a, b); }
 
 MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {
   low = vzip1q_s32(a, b);

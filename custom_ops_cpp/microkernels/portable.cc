@@ -46,6 +46,10 @@ MOESPEC_INLINE Shorts load_signed_bytes(const uint8_t* from) {
   return __builtin_convertvector(load<HalfOfBytes>(from), Shorts);
 }
 
+MOESPEC_INLINE Shorts bytes_times_128(Ints bytes, int parity) {
+  return as<Shorts>(as<UnsignedShorts>(bytes) << (parity ? 0 : 8)) >> 1;
+}
+
 MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) {
   first = load_float16(reinterpret_cast<const uint8_t*>(&values));
   second = load_float16(reinterpret_cast<const uint8_t*>(&values) + kVectorBytes / 2);
@@ -53,13 +57,11 @@ MOESPEC_INLINE void widen_float16(Shorts values, Floats& first, Floats& second) 
 
 // Without a byte shuffle: the doubled magnitudes are 0 to 4, and then 6, 8 and 12.
 MOESPEC_INLINE Ints e2m1_bytes(Ints nibbles) {
-  typedef int8_t Bytes __attribute__((vector_size(kVectorBytes)));
-  const Bytes codes = as<Bytes>(nibbles), index = codes & 7, is_negative = codes > 7;
-  const Bytes magnitude = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
+  typedef int8_t Signed __attribute__((vector_size(kVectorBytes)));
+  const Signed codes = as<Signed>(nibbles), index = codes & 7, is_negative = codes > 7;
+  const Signed magnitude = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
   return as<Ints>((magnitude ^ is_negative) - is_negative + 12);
 }
-
-MOESPEC_INLINE Floats interleave_first_halves(Floats a, Floats b) { return Floats{a[0], b[0], a[1], b[1]}; }
 
 MOESPEC_INLINE void interleave_words(Ints a, Ints b, Ints& low, Ints& high) {
   low = Ints{a[0], b[0], a[1], b[1]};
@@ -86,6 +88,8 @@ MOESPEC_INLINE Ints dot_short_pairs(Ints codes, Ints row) {
   return (as<Ints>(as<Words>(products) << 16) >> 16) + (products >> 16);
 }
 
+MOESPEC_INLINE Ints add_ints(Ints sum, Ints values) { return sum + values; }
+
 MOESPEC_INLINE UnsignedShorts add_shorts(UnsignedShorts sum, UnsignedShorts values) { return sum + values; }
 
 MOESPEC_INLINE UnsignedShorts dot_byte_pairs(Ints codes, Ints row) {
@@ -98,7 +102,7 @@ MOESPEC_INLINE UnsignedShorts dot_byte_pairs(Ints codes, Ints row) {
 }  // namespace moespec
 
 #include "microkernels/shared/install.h"
-#include "microkernels/shared/plain_integers.h"
+#include "microkernels/shared/integers/plain.h"
 
 void moespec::install_portable(Microkernels& table) {
   install_float_kernels(table);

@@ -33,7 +33,10 @@ void multiply(const Call& call, const Weights& weights, const Tensor* row_scales
 }  // namespace
 
 void compute(const RaggedMatMul& call, Context& context) {
-  multiply(call, Weights::floats(call.weights, call.attrs.transB != 0), nullptr, context);
+  Weights weights = Weights::floats(call.weights, call.attrs.transB != 0);
+  if (weights.scheme == kBFloat16Weights && call.rows.dtype == DType::kFloat32)
+    weights.scheme = kBFloat16ByFloats;
+  multiply(call, weights, nullptr, context);
 }
 
 void compute(const QuantizedRaggedMatMul& call, Context& context) {

@@ -129,8 +129,9 @@ const Constraint& ranks_constraint(const Schema& schema) {
 
 }  // namespace
 
-std::optional<std::string> first_violation(const Scope& scope) {
+std::optional<std::string> first_violation(const Scope& scope, Checks checks) {
   for (const Constraint& constraint : scope.schema().constraints) {
+    if (checks == Checks::kOfData && constraint.check != Constraint::Check::kData) continue;
     const std::string values = offence(scope, constraint);
     if (!values.empty()) return rule(constraint) + values;
   }

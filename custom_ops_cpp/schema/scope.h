@@ -45,6 +45,7 @@ class Scope {
   const Schema& schema() const { return schema_; }
   const Attributes& attributes() const { return attributes_; }
   const Tensor& input(size_t index) const { return inputs_[index]; }
+  const std::vector<Tensor>& inputs() const { return inputs_; }
   Stage stage() const { return stage_; }
 
   // Null if the call does not tell which one applies.

@@ -17,6 +17,7 @@ def run_kernel(op, inputs, attrs=None, *, threads=1, constants=()):
     options = onnxruntime.SessionOptions()
     # Idle threads would spin for longer than this one call works.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("moespec.pack_weights", "always")
     return moespec.run(moespec.session(model, options, threads=threads), feeds)
 
 

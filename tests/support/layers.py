@@ -55,6 +55,10 @@ SCHEMES = {
     "nvfp4": Quantized("nvfp4", 8),
 }
 
+# The inputs that a model holds as constants. Experts' `weights` are a call's own, but may be constant too.
+WEIGHT_INPUTS = {name + part for name in ("w", "s", "z", "weight", "scale") for part in "12"}
+WEIGHT_INPUTS |= {"weights", "scales", "zeros"}
+
 
 def width_for(scheme, least):
     """The first width from `least` on that the scheme's blocks allow."""

@@ -15,8 +15,7 @@ namespace {
 template <class D, class Unit>
 constexpr int pass_rows() {
   if (!D::kCodes) return 3 * kTileVectors / 2;
-  if (!D::kInteger) return Unit::kHasZeros ? 2 : D::kLargeBlocks ? 4 : 3;
-  return kSplitsQuads<D> ? 4 : Unit::kIsSmall ? 5 : 6;
+  return Unit::kHasZeros ? 2 : D::kLargeBlocks ? 4 : 3;
 }
 
 // Some rows, and some consecutive columns of each stream.
@@ -27,22 +26,13 @@ struct Pass {
   int64_t fetch_from;  // In bytes from the start of a stream.
 };
 
-// Vectors of running totals for each row.
-template <class D>
-constexpr int kTotals = kSplitsQuads<D> ? 2
-                        : D::kInteger   ? 1
-                                        : kStreams;
-
 // Multiplies one column of each stream, and prefetches from `ahead` on.
 template <class D, class Unit, int kRows>
-MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kTotals<D>], Places weights, Places scales,
-                                     const uint8_t* const* rows, const Streams& streams, uintptr_t ahead,
-                                     bool is_last) {
+MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], Places weights, Places scales,
+                                     const uint8_t* const* rows, const Streams& streams, uintptr_t ahead) {
   constexpr int64_t kBytes = Unit::kVectors * kVectorBytes;
-  // A last, short unit of integers may run on into the next column, where it meets the row's zeros. Otherwise
-  // it is read from a padded copy, made first because a call would spill the totals.
-  const bool runs_on = D::kInteger && !is_last && streams.bytes >= kBytes;
-  const int64_t whole_bytes = (streams.bytes + (runs_on ? kBytes - 1 : 0)) & -kBytes;
+  // A last, short unit is read from a padded copy, made first because a call would spill the totals.
+  const int64_t whole_bytes = streams.bytes & -kBytes;
   alignas(kLineBytes) uint8_t tails[kStreams][kBytes];
   if (__builtin_expect(whole_bytes < streams.bytes, 0)) {
     for (int c = 0; c < kStreams; ++c) {
@@ -50,7 +40,8 @@ MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kTotals<D>], Places
     }
   }
   MOESPEC_UNROLL
-  for (int index = 0; index < kRows * kTotals<D>; ++index) totals[index % kRows][index / kRows] = Floats{};
+  for (int index = 0; index < kRows * kStreams; ++index) totals[index % kRows][index / kRows] = Floats{};
+  [[maybe_unused]] Bytes peaks{};
   for (int64_t at = 0, end = whole_bytes * D::kSteps;; end += kBytes * D::kSteps) {
     for (; at < end; at = afresh(at + kBytes * D::kSteps), weights.advance(kBytes)) {
       MOESPEC_UNROLL
@@ -58,20 +49,25 @@ MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kTotals<D>], Places
         Places{ahead, weights.gap}.fetch();
         ahead = afresh(ahead + static_cast<uintptr_t>(streams.fetch_step / divide_up(kLineBytes, kBytes)));
       }
-      if constexpr (kSplitsQuads<D>) {
-        add_split_quads<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
-      } else if constexpr (D::kInteger) {
-        add_codes<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
-      } else if constexpr (D::kE4m3) {
-        add_e4m3<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
+      if constexpr (D::kE4m3) {
+        add_e4m3<D, Unit, kRows>(totals, peaks, weights, scales, rows, at, streams);
       } else if constexpr (D::kCodes) {
         add_codes_as_floats<D, Unit, kRows>(totals, weights, scales, rows, at, streams);
       } else {
         add_floats<D, kRows>(totals, weights, rows, at);
       }
     }
-    if (__builtin_expect(at >= streams.bytes * D::kSteps, 1)) return;
+    if (__builtin_expect(at >= streams.bytes * D::kSteps, 1)) break;
     weights = {address_of(tails), kBytes};
+  }
+  if constexpr (D::kE4m3) {
+    // It is not known which of the columns held it.
+    const Ints is_nan = as<Ints>(peaks == kDoubledE4m3Nan) != 0;
+    MOESPEC_UNROLL
+    for (int index = 0; index < kRows * kStreams; ++index) {
+      Floats& total = totals[index % kRows][index / kRows];
+      total = as<Floats>(as<Ints>(total) | is_nan);
+    }
   }
 }
 
@@ -85,22 +81,15 @@ void run_pass(const Streams& streams, const Pass& pass) {
     if constexpr (D::kCodes) (scales + (4 * streams.scale_bytes + 2 * kLineBytes)).fetch();
     const uintptr_t ahead =
         (streams.weights + (pass.fetch_from + (t - pass.first) * fetched_per_column)).first;
-    Floats totals[kRows][kTotals<D>];
+    Floats totals[kRows][kStreams];
     multiply_columns<D, Unit, kRows>(totals, streams.weights + t * streams.bytes, scales, rows, streams,
-                                     ahead, t + 1 == streams.length);
+                                     ahead);
     float* out = pass.out + t;
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r, out = afresh(out + streams.out_stride)) {
       float sums[kStreams];
-      if constexpr (kSplitsQuads<D>) {
-        sum_quads(merge_pairs(totals[r][0], totals[r][1]), sums);
-      } else if constexpr (D::kInteger) {
-        sum_quads(totals[r][0], sums);
-      } else {
-        sum_quads(
-            merge_pairs(merge_words(totals[r][0], totals[r][1]), merge_words(totals[r][2], totals[r][3])),
-            sums);
-      }
+      sum_quads(merge_pairs(merge_words(totals[r][0], totals[r][1]), merge_words(totals[r][2], totals[r][3])),
+                sums);
       MOESPEC_UNROLL
       for (int c = 0; c < kStreams; ++c) out[c * streams.gap] = sums[c];
     }
@@ -117,7 +106,6 @@ MOESPEC_INLINE auto pass_for(int64_t rows) -> void (*)(const Streams&, const Pas
 
 template <class D>
 Streams streams_of(const Product& product, int64_t passes) {
-  static constexpr float kOne = 1.0f;
   const Matrix& weights = product.weights;
   Streams streams{};
   streams.gap = product.columns / kStreams;
@@ -125,8 +113,7 @@ Streams streams_of(const Product& product, int64_t passes) {
   streams.bytes = weights.stride;
   streams.weights = {address_of(weights.data + product.column * weights.stride),
                      static_cast<uintptr_t>(streams.gap * weights.stride)};
-  streams.scales = {address_of(&kOne), 0};
-  if (D::kCodes && !scales_come_last<D>(weights)) {
+  if constexpr (D::kCodes) {
     streams.scale_bytes = 4 * weights.blocks;
     streams.scales = {address_of(product.scales), static_cast<uintptr_t>(streams.gap * streams.scale_bytes)};
   }
@@ -134,9 +121,6 @@ Streams streams_of(const Product& product, int64_t passes) {
     streams.zeros_from_scales = static_cast<int64_t>(address_of(product.zeros) - address_of(product.scales));
   streams.last_block = weights.blocks - 1;
   streams.block_shift = weights.block ? __builtin_ctzll(weights.block / D::kSmallestBlock) : kOneBlockShift;
-  const RowLayout<D> layout(weights);
-  streams.units_at = layout.units_at;
-  streams.sums_at = layout.sums_at;
   streams.out_stride = product.out_stride;
   streams.fetch_step = divide_up(kLineBytes, passes);
   return streams;
@@ -166,10 +150,12 @@ void stream_columns(const Product& product) {
 
 template <class D>
 void multiply_few_rows(const Product& product) {
-  if constexpr (D::kStoredZeros && !D::kInteger) {
+  if constexpr (D::kStoredZeros) {
     if (product.weights.has_zeros) return stream_columns<D, UnitWithZeros<D>>(product);
   }
-  with_unit<D>(product.weights.block, [&](auto unit) { stream_columns<D, decltype(unit)>(product); });
+  product.weights.block == 32 || product.weights.block == 64
+      ? stream_columns<D, UnitOf<D, D::kSmallBlocks>>(product)
+      : stream_columns<D, UnitOf<D, !D::kLargeBlocks>>(product);
 }
 
 }  // namespace

@@ -3,16 +3,16 @@
 #pragma once
 
 #include "microkernels/shared/lookahead.h"
+#include "microkernels/shared/prepared_row.h"
 
 namespace moespec {
 namespace {
 
 constexpr int kMostRowsAcross = 12;
-constexpr int kMostColumnsAcross = 512;
 
 template <class D>
 struct Band {
-  static constexpr int kWords = D::kInteger ? 4 : 8 / D::kSteps;
+  static constexpr int kWords = 8 / D::kSteps;
   static constexpr int kSteps = kWords * D::kSteps;
   static constexpr int kDepth = kWords * D::kWeightsPerWord;
   static constexpr int kValueBytes = D::kBits / 8;
@@ -48,19 +48,16 @@ struct Band {
 // Where a prepared row holds the step that goes with a word of weights.
 template <class D>
 MOESPEC_INLINE int64_t step_at(int64_t word, int step) {
-  if (D::kPlanes == 1) return 4 * (word * D::kSteps + step);
-  return 4 * (word / kLanes * kLanes * D::kSteps + step * kLanes + word % kLanes);
+  return 4 * (word / kLanes * kLanes * D::kSteps + D::place_of(static_cast<int>(word % kLanes), step));
 }
 
-// Adds one band of `columns` columns to `sums`, which holds a Sum for each.
+// Adds one band to the results.
 template <class D>
-void add_band(const Product& product, int64_t column, int64_t columns, int64_t first_word, uint8_t* sums,
-              int64_t sums_stride) {
+void add_band(const Product& product, int64_t first_word) {
   using B = Band<D>;
-  using Sum = typename D::Arithmetic::Sum;
   const Matrix& weights = product.weights;
   const int64_t first_row = first_word * D::kWeightsPerWord, rows = product.row_count,
-                stride = weights.stride;
+                stride = weights.stride, columns = product.columns;
   int32_t values[kMostRowsAcross][B::kSteps];
   for (int64_t r = 0; r < rows; ++r) {
     for (int step = 0; step < B::kSteps; ++step) {
@@ -68,7 +65,7 @@ void add_band(const Product& product, int64_t column, int64_t columns, int64_t f
           load<int32_t>(product.rows[r] + step_at<D>(first_word + step / D::kSteps, step % D::kSteps));
     }
   }
-  const uint8_t* start = weights.data + first_row * stride + (product.column + column) * B::kValueBytes;
+  const uint8_t* start = weights.data + first_row * stride + product.column * B::kValueBytes;
   for (int64_t at = 0; at < columns; at += kColumnPadding) {
     const uint8_t* from = start + at * B::kValueBytes;
     alignas(kLineBytes) B band;
@@ -91,42 +88,14 @@ void add_band(const Product& product, int64_t column, int64_t columns, int64_t f
       for (int word = 0; word < B::kWords; ++word)
         D::decode(load<Ints>(band.words[word] + lane), Block{}, steps[word]);
       for (int64_t r = 0; r < rows; ++r) {
-        Sum sum{};
+        Floats sum{};
         MOESPEC_UNROLL
         for (int step = 0; step < B::kSteps; ++step) {
           sum = D::Arithmetic::step(sum, steps[step / D::kSteps][step % D::kSteps], splat(values[r][step]));
         }
-        uint8_t* total = sums + r * sums_stride + 4 * (at + lane);
-        store(total, load<Sum>(total) + sum);
+        float* total = product.out + r * product.out_stride + at + lane;
+        store(total, load<Floats>(total) + sum);
       }
-    }
-  }
-}
-
-// Integer sums are kept apart for one segment at a time, so that they cannot overflow. The row is one block.
-template <class D>
-void multiply_codes_across(const Product& product, int64_t column, int64_t columns) {
-  const RowLayout<D> layout(product.weights);
-  alignas(kLineBytes) int32_t sums[kMostRowsAcross][kMostColumnsAcross];
-  const int64_t padded = round_up(columns, kColumnPadding);
-  for (int64_t first = 0; first < layout.words; first += layout.segment_words) {
-    for (int64_t r = 0; r < product.row_count; ++r) {
-      // A Segment's start may serve crossed steps. These are plain, as are those of a unit.
-      int32_t start = 0;
-      const uint8_t* lanes =
-          product.rows[r] + layout.units_at + layout.segment_of(first) * int64_t{sizeof(UnitLanes)};
-      for (int lane = 0; lane < kLanes; lane += 4)
-        start += load<int32_t>(lanes + offsetof(UnitLanes, starts) + 4 * lane);
-      for (int64_t at = 0; at < padded; at += kLanes) store(sums[r] + at, splat(start));
-    }
-    for (int64_t word = first; word < smaller(first + layout.segment_words, layout.words);
-         word += Band<D>::kWords) {
-      add_band<D>(product, column, columns, word, reinterpret_cast<uint8_t*>(sums), sizeof sums[0]);
-    }
-    for (int64_t r = 0; r < product.row_count; ++r) {
-      float* out = product.out + r * product.out_stride + column;
-      for (int64_t at = 0; at < padded; at += kLanes)
-        store(out + at, load<Floats>(out + at) + to_floats(load<Ints>(sums[r] + at)));
     }
   }
 }
@@ -137,16 +106,8 @@ void multiply_few_rows_across(const Product& product) {
     __builtin_memset(product.out + r * product.out_stride, 0,
                      sizeof(float) * round_up(product.columns, kColumnPadding));
   }
-  if constexpr (D::kInteger) {
-    for (int64_t column = 0; column < product.columns; column += kMostColumnsAcross) {
-      multiply_codes_across<D>(product, column, smaller(kMostColumnsAcross, product.columns - column));
-    }
-  } else {
-    for (int64_t word = 0; word * D::kWeightsPerWord < product.weights.depth; word += Band<D>::kWords) {
-      add_band<D>(product, 0, product.columns, word, reinterpret_cast<uint8_t*>(product.out),
-                  4 * product.out_stride);
-    }
-  }
+  for (int64_t word = 0; word * D::kWeightsPerWord < product.weights.depth; word += Band<D>::kWords)
+    add_band<D>(product, word);
 }
 
 }  // namespace

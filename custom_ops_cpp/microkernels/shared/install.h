@@ -7,55 +7,32 @@
 //   load_bytes(p), load_shorts(p)      kLanes unsigned values, widened to 32 bits
 //   load_float16(p), store_float16(p, values), split_float16(pairs, low, high)
 //   load_signed_bytes(p)               2 kLanes values, widened to 16 bits
+//   bytes_times_128(bytes, parity)     the even or the odd signed bytes; the low 7 bits may be anything
 //   widen_float16(values, first, second)
 //   e2m1_bytes(nibbles)                looks each byte up in kE2m1Bytes
-//   interleave_first_halves(a, b)      a[0], b[0], a[1], b[1] and so on
 //   load_transposed(p, stride, square) kLanes rows of kLanes 32-bit words
 //   interleave_words(a, b, low, high)  within each quad of lanes, 32 bits at a time; interleave_pairs, 64
 //   sum_quads(vector, sums)            adds up its quads
 //
-// plain_integers.h also needs dot_short_pairs, dot_byte_pairs and add_shorts.
+// integers/plain.h also needs dot_short_pairs, dot_byte_pairs, add_ints and add_shorts.
 #pragma once
 
 #include "microkernels/microkernels.h"
 #include "microkernels/shared/activations.h"
 #include "microkernels/shared/few_rows.h"
 #include "microkernels/shared/few_rows_across.h"
+#include "microkernels/shared/integers/products.h"
 #include "microkernels/shared/many_rows.h"
-#include "microkernels/shared/prepare.h"
 #include "microkernels/shared/routing.h"
 
 namespace moespec {
 namespace {
 
-static_assert(kColumnPadding % kPanelColumns == 0);
-
-// `scale_at` is where a prepared row holds its own.
-inline void apply_whole_row_scales(const Product& product, int64_t scale_at) {
-  const float* column_scales = product.scales;
-  for (int64_t r = 0; r < product.row_count; ++r) {
-    float* out = product.out + r * product.out_stride;
-    const float row_scale = load<float>(product.rows[r] + scale_at);
-    for_each_vector(
-        product.columns, MOESPEC_VECTOR_BODY {
-          write(out, i, lanes, read(out, i, lanes) * (read(column_scales, i, lanes) * row_scale));
-        });
-  }
-}
-
-// Another core may have written the rows. The kernels would wait for one line of them after another.
-template <class D>
-void fetch_rows(const Product& product) {
-  const RowLayout<D> layout(product.weights);
-  const int64_t bytes = product.few_rows ? layout.bytes : layout.units_at;
-  for (int64_t r = 0; r < product.row_count; ++r) {
-    for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch(address_of(product.rows[r] + at));
-  }
-}
+static_assert(kColumnPadding % (kStreams * kLanes) == 0 && kStreams % kTileVectors == 0);
 
 template <class D>
 void multiply(const Product& product, const Product* previous, const Product* next) {
-  if (!previous || previous->rows != product.rows) fetch_rows<D>(product);
+  if (!previous || previous->rows != product.rows) fetch_rows(product, step_bytes<D>(product.weights));
   const auto is_tiled = [](const Product* p) { return p && !p->few_rows; };
   if (is_tiled(&product)) {
     multiply_many_rows<D>(product, is_tiled(previous), is_tiled(next) ? next : nullptr);
@@ -64,10 +41,7 @@ void multiply(const Product& product, const Product* previous, const Product* ne
   } else if constexpr (D::kEitherLayout) {
     multiply_few_rows_across<D>(product);
   }
-  if constexpr (D::kInteger) {
-    if (scales_come_last<D>(product.weights))
-      apply_whole_row_scales(product, RowLayout<D>(product.weights).row_scale_at());
-  } else if constexpr (D::kE4m3) {
+  if constexpr (D::kE4m3) {
     for (int64_t r = 0; r < product.row_count; ++r) {
       scale_and_shift(product.out + r * product.out_stride, 1 / kE4m3InFloat16, nullptr, product.columns);
     }
@@ -79,15 +53,18 @@ template <class D>
 int64_t most_few_rows(const Matrix& weights) {
   if (!weights.transposed) return kMostRowsAcross;
   if (!D::kCodes) return kLanes == 16 ? 12 : 21;
-  if (!D::kInteger) return weights.has_zeros ? 2 : D::kLargeBlocks ? 4 : 3;
-  if (weights.block == 16) return 4;
-  if (weights.block == 32 || weights.block == 64) return 5;
-  return (D::kBits == 8 ? 11 : 9) - (kLanes == 16 ? 3 : 0);
+  return weights.has_zeros ? 2 : D::kLargeBlocks ? 4 : 3;
 }
 
 template <class D>
 ProductKernels product_kernels() {
-  return {prepared_bytes<D>, prepare<D>, multiply<D>, most_few_rows<D>, D::kInteger, kPanelColumns};
+  return {prepared_bytes<D>, prepare<D>, multiply<D>, most_few_rows<D>, kPanelColumns, nullptr, nullptr, 0};
+}
+
+template <class C>
+ProductKernels integer_kernels() {
+  return {quantized_row_bytes<C>, quantize_row<C>, multiply_codes<C>, nullptr,
+          kStreams * kLanes,      strip_bytes<C>,  pack_strips<C>,    kLanes};
 }
 
 template <class Values>
@@ -114,7 +91,7 @@ inline void install_stored_types(RowKernels& rows) {
 inline void install_float_kernels(Microkernels& table) {
   table.products[kFloat32Weights] = product_kernels<Float32AsFloats>();
   table.products[kFloat16Weights] = product_kernels<Float16AsFloats>();
-  table.products[kBFloat16Weights] = product_kernels<BFloat16AsFloats>();
+  table.products[kBFloat16Weights] = table.products[kBFloat16ByFloats] = product_kernels<BFloat16AsFloats>();
   table.products[kCodes8ByFloats] = product_kernels<CodesAsFloats<8>>();
   table.products[kCodes4ByFloats] = product_kernels<CodesAsFloats<4>>();
   table.products[kE4m3ByFloats] = product_kernels<E4m3AsFloats>();
@@ -130,11 +107,9 @@ inline void install_float_kernels(Microkernels& table) {
 
 template <class ForBytes, class ForNibbles>
 void install_integer_kernels(Microkernels& table) {
-  table.products[kCodes8ByCodes] = product_kernels<CodesAsIntegers<ForBytes, 8>>();
-  table.products[kInt8ByCodes] = product_kernels<CodesAsIntegers<ForBytes, 8, true>>();
-  table.products[kCodes4ByCodes] = product_kernels<CodesAsIntegers<ForNibbles, 4>>();
-  table.products[kMxfp4ByCodes] = product_kernels<E2m1AsIntegers<ForNibbles, 32>>();
-  table.products[kNvfp4ByCodes] = product_kernels<E2m1AsIntegers<ForNibbles, 16>>();
+  table.products[kCodes8ByCodes] = integer_kernels<Codes<ForBytes, 8>>();
+  table.products[kCodes4ByCodes] = integer_kernels<Codes<ForNibbles, 4>>();
+  table.products[kE2m1ByCodes] = integer_kernels<Codes<ForNibbles, 4, true>>();
 }
 
 }  // namespace

@@ -9,6 +9,9 @@ namespace {
 
 constexpr int kPanelColumns = kTileVectors * kLanes;
 
+// Products of many rows decode this many steps of a panel of columns at a time: at most 32 KiB.
+constexpr int kChunkSteps = kLanes == 16 ? 128 : 256;
+
 // One core reads memory about 1.4 times as fast from four places in turn as from one.
 constexpr int kStreams = 4;
 
@@ -20,6 +23,32 @@ MOESPEC_INLINE void prefetch_near(uintptr_t address) {
 }
 MOESPEC_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// A place in each stream. They are evenly spaced, so that few registers hold them all.
+struct Places {
+  uintptr_t first;
+  uintptr_t gap;
+
+  MOESPEC_INLINE const uint8_t* operator[](int stream) const {
+    return reinterpret_cast<const uint8_t*>(first + static_cast<uintptr_t>(stream) * gap);
+  }
+  MOESPEC_INLINE Places operator+(int64_t bytes) const {
+    return {first + static_cast<uintptr_t>(bytes), gap};
+  }
+  MOESPEC_INLINE void advance(int64_t bytes) { first = afresh(first + static_cast<uintptr_t>(bytes)); }
+  template <int kCount = kStreams>
+  MOESPEC_INLINE void fetch() const {
+    MOESPEC_UNROLL
+    for (int stream = 0; stream < kCount; ++stream) prefetch_near(address_of((*this)[stream]));
+  }
+};
+
+// Another core may have written the rows. The kernels would wait for one line of them after another.
+inline void fetch_rows(const Product& product, int64_t bytes) {
+  for (int64_t r = 0; r < product.row_count; ++r) {
+    for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch(address_of(product.rows[r] + at));
+  }
 }
 
 // Some words of some columns, counted from the product's first.
@@ -39,7 +68,7 @@ struct Slab {
       full_columns = product->columns;
       full_words = chunk_words;
     } else {
-      full_columns = round_up(divide_up(kPackedBytes, weights.stride), kPanelColumns);
+      full_columns = round_up(divide_up(kPackedBytes, weights.stride), kStreams * kLanes);
       if (kPanelColumns * weights.stride > 2 * kPackedBytes) {
         full_words = round_up(2 * kPackedBytes / (4 * kPanelColumns), chunk_words);
       }
@@ -69,12 +98,20 @@ struct Pace {
 // in turn.
 class Lookahead {
  public:
+  // Fetches nothing new. An address that is not mapped would walk the page tables at each visit.
+  Lookahead() : at_(address_of(this)) {}
+
+  Lookahead(const uint8_t* start, int64_t bytes)
+      : at_(address_of(start)),
+        run_(static_cast<uintptr_t>(divide_up(bytes, kStreams))),
+        gap_(run_),
+        runs_(1) {
+    end_ = at_ + run_;
+  }
+
   // Also fetches the slab's scales, all at once.
-  explicit Lookahead(const Slab& slab) {
-    if (!slab.product) {
-      at_ = address_of(this);  // An address that is not mapped would walk the page tables at each visit.
-      return;
-    }
+  explicit Lookahead(const Slab& slab) : Lookahead() {
+    if (!slab.product) return;
     const Matrix& weights = slab.product->weights;
     const int64_t column = slab.product->column + slab.column;
     int64_t start, run = 0;
@@ -140,6 +177,24 @@ class Lookahead {
   uintptr_t run_ = 0, stride_ = 0, gap_ = 0;
   int64_t runs_ = 0;
 };
+
+// Calls visit(slab, ahead), where `ahead` covers the slab after it. `fetched` says that the first slab was
+// fetched while the previous product ran.
+template <class Visit>
+MOESPEC_INLINE void for_each_slab(const Product& product, int64_t bits, int64_t chunk_words, bool fetched,
+                                  const Product* next, const Visit& visit) {
+  Slab slab(&product, bits, chunk_words);
+  if (!fetched) {
+    Lookahead own(slab);
+    own.fetch(own.pace(1, 1));
+  }
+  while (slab.product == &product) {
+    const Slab following = slab.following(next);
+    Lookahead ahead(following);
+    visit(slab, ahead);
+    slab = following;
+  }
+}
 
 }  // namespace
 }  // namespace moespec

@@ -3,7 +3,7 @@
 // read.
 #pragma once
 
-#include "microkernels/shared/prepared_row.h"
+#include "microkernels/shared/rows.h"
 
 namespace moespec {
 namespace {
@@ -50,26 +50,19 @@ MOESPEC_INLINE Floats gather(const float* from, int64_t step, int64_t columns) {
   return values;
 }
 
-// Where a row is one block, the integer kernels leave the scales out, so that the sum before them is a whole
-// number. Zero points lie beside the scales, and are read with them.
+// Up to kLanes neighbouring columns of a product.
 template <class D>
-bool scales_come_last(const Matrix& weights) {
-  return D::kInteger && weights.block == 0 && !weights.has_zeros;
-}
-
-// A strip is up to kLanes neighbouring columns of a product.
-template <class D>
-class Strip {
+class ColumnReader {
  public:
-  // `offset` counts from the product's first column. A strip past its last one reads as zeros.
-  Strip(const Product& product, int64_t offset) {
+  // `offset` counts from the product's first column. Those past its last one read as zeros.
+  ColumnReader(const Product& product, int64_t offset) {
     const Matrix& weights = product.weights;
     columns_ = larger(0, smaller(kLanes, product.columns - offset));
     const int64_t column = product.column + (columns_ ? offset : 0);
     data_ = weights.data + (weights.transposed ? column * weights.stride : column * D::kBits / 8);
     stride_ = weights.stride;
     depth_ = weights.depth;
-    if constexpr (D::kCodes) {
+    if constexpr (D::kBits <= 8) {
       block_shift_ = weights.block ? __builtin_ctzll(weights.block / D::kWeightsPerWord) : kOneBlockShift;
       blocks_ = weights.blocks;
       scales_ = product.scales + (column - product.column) * blocks_;
@@ -126,9 +119,8 @@ class Strip {
 
   // The middle code less the zero points.
   MOESPEC_INLINE Floats shifts(int64_t block) const {
-    return D::kStoredZeros && zeros_ && block < blocks_
-               ? float{D::kMiddle} - gather(zeros_ + block, blocks_, columns_)
-               : Floats{};
+    return zeros_ && block < blocks_ ? float{D::kMiddle} - gather(zeros_ + block, blocks_, columns_)
+                                     : Floats{};
   }
 
  private:
@@ -138,17 +130,6 @@ class Strip {
   int64_t blocks_;
   int block_shift_;
 };
-
-// Adds an integer sum to a float total. The scales meet first: a huge one may be offset by a tiny one.
-MOESPEC_INLINE Floats fold(Floats total, Floats sum, Floats column_scales, Floats row_scales) {
-  return multiply_add(sum, column_scales * row_scales, total);
-}
-
-// Turns a sum that took the middle code for zero into one with the stored zero point. `shifts` is the middle
-// less that point. All of these are integers below 2^24, so it is exact.
-MOESPEC_INLINE Floats with_zero_points(Floats sum, Floats shifts, Floats row_sums) {
-  return multiply_add(shifts, row_sums, sum);
-}
 
 }  // namespace
 }  // namespace moespec

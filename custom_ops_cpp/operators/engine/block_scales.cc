@@ -28,6 +28,11 @@ class ScaleRows {
     return gating_ == Gating::kInterleaved ? 2 * block_of(column / 2) + part
                                            : part * part_rows_ + block_of(column - part * part_columns_);
   }
+  int64_t columns_left_in_block(int64_t column) const {
+    if (block_rows_ == 0) return INT64_MAX;
+    if (gating_ == Gating::kInterleaved) return 2 * kTallBlock - column % (2 * kTallBlock);
+    return kTallBlock - (column - part_of(column) * part_columns_) % kTallBlock;
+  }
 
  private:
   int64_t block_of(int64_t row) const {
@@ -38,9 +43,9 @@ class ScaleRows {
   int64_t block_rows_, part_columns_, part_rows_;
 };
 
-// Of a product's scales, which its zero points follow.
-int64_t padded_floats(int64_t columns, int64_t blocks) {
-  return (columns * blocks + 2 * kScalePadding - 1) / kScalePadding * kScalePadding;
+// Fills `total` values with copies of the first `count`.
+void repeat(float* values, int64_t count, int64_t total) {
+  for (; count < total; count *= 2) std::copy_n(values, std::min(count, total - count), values + count);
 }
 
 }  // namespace
@@ -67,8 +72,13 @@ int64_t BlockScales::most_columns() const {
 }
 
 int64_t BlockScales::buffer_floats() const {
-  return are_read_in_place() ? 0
-                             : (zeros ? 2 : 1) * padded_floats(std::min(columns, 2 * most_columns()), blocks);
+  return are_read_in_place() ? 0 : (zeros ? 2 : 1) * std::min(columns, 2 * most_columns()) * blocks;
+}
+
+float BlockScales::factor_of(int64_t expert, int64_t column) const {
+  if (!tensor_scales) return factor;
+  const ScaleRows rows(*this);
+  return factor * tensor_scales[expert * rows.parts() + rows.part_of(column)];
 }
 
 void BlockScales::locate(int64_t expert, const float* buffer, Product& product) const {
@@ -76,7 +86,7 @@ void BlockScales::locate(int64_t expert, const float* buffer, Product& product) 
   product.scales = are_read_in_place()
                        ? static_cast<const float*>(values) + (expert * columns + product.column) * blocks
                        : buffer;
-  if (zeros) product.zeros = buffer + padded_floats(product.columns, blocks);
+  if (zeros) product.zeros = buffer + product.columns * blocks;
 }
 
 void BlockScales::decode(int64_t expert, float* buffer, const Product& product) const {
@@ -86,24 +96,24 @@ void BlockScales::decode(int64_t expert, float* buffer, const Product& product) 
   const int64_t period = gating == Gating::kInterleaved ? 2 : 1;
   // So many columns have consecutive rows of scales, and one tensor scale.
   const int64_t run = block_rows == 1 && !(tensor_scales && period == 2) ? product.columns : 1;
-  for (int64_t index = 0; index < product.columns; index += run) {
+  for (int64_t index = 0; index < product.columns;) {
     const int64_t column = product.column + index, row = rows.row_of(column);
     float* to = buffer + index * blocks;
     if (index >= period && row == rows.row_of(column - period)) {
-      for (int64_t block = 0; block < blocks; ++block) to[block] = to[block - period * blocks];
-      continue;
+      // The rest of a tall block repeats the columns before it.
+      const int64_t same = std::min(product.columns - index, rows.columns_left_in_block(column));
+      repeat(to - period * blocks, period * blocks, (period + same) * blocks);
+      index += same;
+    } else {
+      kernels.decode[scale_type_of(dtype)](element_at(values, dtype, (expert * rows.count() + row) * blocks),
+                                           factor_of(expert, column), to, run * blocks);
+      index += run;
     }
-    const float tensor_scale =
-        tensor_scales ? tensor_scales[expert * rows.parts() + rows.part_of(column)] : 1.0f;
-    kernels.decode[scale_type_of(dtype)](element_at(values, dtype, (expert * rows.count() + row) * blocks),
-                                         factor * tensor_scale, to, run * blocks);
   }
-  const int64_t count = product.columns * blocks;
-  std::fill_n(buffer + count, kScalePadding, 0.0f);
   if (!zeros) return;
-  float* own_zeros = buffer + padded_floats(product.columns, blocks);
-  kernels.decode[kStoredByte](zeros + (expert * columns + product.column) * blocks, 1.0f, own_zeros, count);
-  std::fill_n(own_zeros + count, kScalePadding, 0.0f);
+  const int64_t count = product.columns * blocks;
+  kernels.decode[kStoredByte](zeros + (expert * columns + product.column) * blocks, 1.0f, buffer + count,
+                              count);
 }
 
 }  // namespace moespec

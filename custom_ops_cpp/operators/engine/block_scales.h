@@ -35,6 +35,9 @@ struct BlockScales {
   // The size of a buffer for any product of up to twice that many, as interleaved gates and ups have.
   int64_t buffer_floats() const;
 
+  // What multiplies the stored scales of a column.
+  float factor_of(int64_t expert, int64_t column) const;
+
   // Points the product at its scales: where they lie, or in the buffer, where `decode` must then put them.
   void locate(int64_t expert, const float* buffer, Product& product) const;
   // The product's columns must not run from concatenated gates into their ups.

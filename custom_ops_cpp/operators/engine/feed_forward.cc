@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "operators/engine/packed_weights.h"
 #include "operators/engine/prepared_rows.h"
 #include "operators/engine/schedule.h"
 
@@ -369,7 +370,12 @@ class Run {
 
 void run_feed_forward(const FeedForward& layer, const Tokens& tokens, const Routing& routing, DType out_type,
                       void* out, Context& context) {
-  if (tokens.count > 0) Run(layer, tokens, routing, out_type, out, context).all_chunks();
+  if (tokens.count == 0) return;
+  FeedForward packed = layer;
+  packed.first.scales.gating = layer.gating;
+  packed.first = packed_if_possible(packed.first, context);
+  packed.second = packed_if_possible(layer.second, context);
+  Run(packed, tokens, routing, out_type, out, context).all_chunks();
 }
 
 }  // namespace moespec

@@ -6,7 +6,6 @@ namespace {
 struct Element {
   std::string_view weight_type;
   int64_t bits;
-  int64_t block_size;  // 0: any
   Scheme by_floats;
   Scheme by_rounded_rows;  // with activation_bits=8, which is a permission
   Scheme by_given_codes;   // with int8_token. Its -128 would overflow the narrow sums of 4-bit integers.
@@ -14,11 +13,10 @@ struct Element {
 };
 
 constexpr Element kElements[] = {
-    {"int", 8, 0, kCodes8ByFloats, kCodes8ByCodes, kCodes8ByCodes, 1.0f},
-    {"int", 4, 0, kCodes4ByFloats, kCodes4ByCodes, kCodes4ByFloats, 1.0f},
-    {"e4m3", 8, 0, kE4m3ByFloats, kE4m3ByFloats, kE4m3ByFloats, 1.0f},
-    {"e2m1", 4, 32, kE2m1ByFloats, kMxfp4ByCodes, kMxfp4ByCodes, 0.5f},
-    {"e2m1", 4, 16, kE2m1ByFloats, kNvfp4ByCodes, kNvfp4ByCodes, 0.5f},
+    {"int", 8, kCodes8ByFloats, kCodes8ByCodes, kCodes8ByCodes, 1.0f},
+    {"int", 4, kCodes4ByFloats, kCodes4ByCodes, kCodes4ByFloats, 1.0f},
+    {"e4m3", 8, kE4m3ByFloats, kE4m3ByFloats, kE4m3ByFloats, 1.0f},
+    {"e2m1", 4, kE2m1ByFloats, kE2m1ByCodes, kE2m1ByCodes, 0.5f},
 };
 
 constexpr struct {
@@ -37,9 +35,7 @@ constexpr struct {
 
 const Element& element_of(const Format& format) {
   for (const Element& each : kElements) {
-    if (each.weight_type == format.weight_type && each.bits == format.bits &&
-        (each.block_size == 0 || each.block_size == format.block_size))
-      return each;
+    if (each.weight_type == format.weight_type && each.bits == format.bits) return each;
   }
   fail("the library has no kernel for weights of type ", in_quotes(format.weight_type));
 }

@@ -2,15 +2,17 @@
 
 #include <numeric>
 
+#include "operators/engine/packed_weights.h"
 #include "operators/engine/prepared_rows.h"
 #include "operators/engine/schedule.h"
 
 namespace moespec {
 
-void grouped_matmul(const Weights& weights, const int64_t* counts, const GroupedRows& rows, DType out_type,
+void grouped_matmul(const Weights& stored, const int64_t* counts, const GroupedRows& rows, DType out_type,
                     void* out, Context& context) {
-  const int64_t total = std::accumulate(counts, counts + weights.experts, int64_t{0});
+  const int64_t total = std::accumulate(counts, counts + stored.experts, int64_t{0});
   if (total == 0) return;
+  const Weights weights = packed_if_possible(stored, context);
   const Microkernels& kernels = microkernels();
   const int64_t depth = weights.depth(), width = weights.width;
 

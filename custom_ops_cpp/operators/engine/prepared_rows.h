@@ -63,7 +63,7 @@ class PreparedRows {
     const float calibrated = weights_.calibrated_scale(expert);
     rows.decode[quantizer.codes](codes + source * (quantizer.codes == kStoredE2m1 ? depth / 2 : depth),
                                  scales.present() ? 1.0f : calibrated, buffer, depth);
-    if (kernels_.takes_codes) return prepare(index, buffer, scales.data<float>() + source);
+    if (kernels_.pack) return prepare(index, buffer, scales.data<float>() + source);
     constexpr int64_t kAtOnce = 64;
     for (int64_t first = 0; scales.present() && first < blocks; first += kAtOnce) {
       const int64_t count = std::min(kAtOnce, blocks - first);

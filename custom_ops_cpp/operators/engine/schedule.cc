@@ -20,6 +20,7 @@ int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t efficient_columns(const Weights& weights) {
   constexpr int64_t kEfficientRun = 512;  // In [K,N] weights, a range of columns is a stretch of each row.
   const int64_t stride = weights.first.stride;
+  if (weights.strips.data) return divide_up(kEfficientBytes * weights.strips.columns, weights.strips.bytes);
   return weights.first.transposed ? divide_up(kEfficientBytes, stride)
                                   : kEfficientRun * weights.width / stride;
 }
@@ -32,7 +33,7 @@ int64_t wave_capacity(int64_t row_bytes, int64_t threads) {
 
 int64_t column_unit(const Weights& weights, int64_t rows) {
   constexpr int64_t kFloatsInLine = 16;  // Threads should not write to the same cache line.
-  if (!weights.first.transposed) return kColumnPadding;
+  if (!weights.has_whole_columns()) return kColumnPadding;
   return weights.counts_as_few(rows)
              ? kFloatsInLine
              : std::max(kFloatsInLine, microkernels().products[weights.scheme].panel_columns);

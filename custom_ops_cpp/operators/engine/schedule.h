@@ -79,7 +79,7 @@ class ResultBuffers {
 
   // The widest product for so many rows. A row of the buffer has room for two such, side by side.
   static int64_t columns_for(int64_t rows, const Weights& weights) {
-    return std::min(room_for(rows), weights.scales.most_columns());
+    return std::min(room_for(rows), weights.most_columns());
   }
   static int64_t stride_for(int64_t rows) { return 2 * room_for(rows) + kSkew; }
 
@@ -115,15 +115,25 @@ class Pipeline {
  public:
   Pipeline(const Weights& weights, float* scale_buffer, const Finish& finish)
       : kernels_(microkernels().products[weights.scheme]),
-        scales_(weights.scales),
+        weights_(weights),
         scale_buffer_(scale_buffer),
         finish_(finish) {}
 
-  // The product lacks only its scales.
+  // The product lacks only its scales and its strips.
   void push(int64_t expert, Product product, const Tag& tag) {
-    scales_.locate(expert, scale_buffer_, product);
-    run_pending(&product);
-    scales_.decode(expert, scale_buffer_, product);
+    const BlockScales& scales = weights_.scales;
+    const Strips& strips = weights_.strips;
+    if (strips.data) product.strips = strips.data + strips.offset(expert, product.column);
+    if (weights_.has_packed_scales()) {
+      for (int parity = 0; parity < 2; ++parity)
+        product.factors[parity] =
+            scales.factor_of(expert, product.column + (product.columns > 1 ? parity : 0));
+      run_pending(&product);
+    } else {
+      scales.locate(expert, scale_buffer_, product);
+      run_pending(&product);
+      scales.decode(expert, scale_buffer_, product);
+    }
     pending_ = product;
     tag_ = tag;
   }
@@ -139,7 +149,7 @@ class Pipeline {
   }
 
   const ProductKernels& kernels_;
-  const BlockScales& scales_;
+  const Weights& weights_;
   float* const scale_buffer_;
   const Finish& finish_;
   Product previous_{}, pending_{};

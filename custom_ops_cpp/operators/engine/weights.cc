@@ -31,7 +31,8 @@ Weights Weights::codes(Scheme scheme, const Tensor& codes, int64_t bits, int64_t
 }
 
 Weights Weights::int8(const Tensor& values, const Tensor& scales, bool transposed) {
-  Weights weights = dense(kInt8ByCodes, values, transposed);
+  Weights weights = dense(kCodes8ByCodes, values, transposed);
+  weights.first.is_signed = true;
   weights.scales = {scales.memory, DType::kFloat32, weights.width};
   return weights;
 }
@@ -50,7 +51,8 @@ Matrix Weights::matrix(int64_t expert) const {
 }
 
 bool Weights::counts_as_few(int64_t rows) const {
-  return rows <= microkernels().products[scheme].most_few_rows(first);
+  const auto most_few_rows = microkernels().products[scheme].most_few_rows;
+  return most_few_rows && rows <= most_few_rows(first);
 }
 
 const float* Weights::read_bias(int64_t expert, int64_t column, int64_t columns, float* buffer) const {

@@ -8,8 +8,19 @@
 
 namespace moespec {
 
-// A view of one projection of every local expert. The engine reads the weights where they lie and never
-// copies them.
+// Where a packed copy holds each strip. Concatenated gates and ups each start with a strip of their own.
+struct Strips {
+  const uint8_t* data = nullptr;   // Null if there is no copy.
+  int64_t bytes = 0, columns = 0;  // of a strip
+  int64_t parts = 1, part_columns = 0, part_strips = 0;
+
+  int64_t offset(int64_t expert, int64_t column) const {
+    const int64_t part = column >= part_columns;
+    return ((expert * parts + part) * part_strips + (column - part * part_columns) / columns) * bytes;
+  }
+};
+
+// A view of one projection of every local expert.
 struct Weights {
   Scheme scheme;
   Matrix first;  // Expert 0. The others follow without gaps.
@@ -21,6 +32,7 @@ struct Weights {
   const Quantizer* quantizer = nullptr;  // The scheme of the rows that meet these weights, if they have one.
   const float* calibrated_scales = nullptr;
   bool is_calibrated_by_expert = false;
+  Strips strips{};
 
   // Float weights [E,K,N], or [E,N,K] if `transposed`.
   static Weights floats(const Tensor& values, bool transposed);
@@ -34,6 +46,12 @@ struct Weights {
 
   int64_t depth() const { return first.depth; }
   Matrix matrix(int64_t expert) const;
+  // Whether a range of columns is one stretch of memory.
+  bool has_whole_columns() const { return first.transposed || strips.data; }
+  // Whether products take their scales from the strips.
+  bool has_packed_scales() const { return strips.data && (first.block || first.has_zeros); }
+  // The widest product whose scales can be decoded at once.
+  int64_t most_columns() const { return has_packed_scales() ? INT32_MAX : scales.most_columns(); }
   float calibrated_scale(int64_t expert) const {
     return calibrated_scales ? calibrated_scales[is_calibrated_by_expert ? expert : 0] : 1.0f;
   }

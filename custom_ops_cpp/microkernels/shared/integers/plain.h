@@ -1,7 +1,7 @@
 // Integer arithmetic for processors with no instruction that sums four byte products.
 #pragma once
 
-#include "microkernels/shared/arithmetic.h"
+#include "microkernels/shared/integers/arithmetic.h"
 
 namespace moespec {
 namespace {
@@ -11,7 +11,7 @@ struct ShortPairs : IntegerArithmetic {
   static constexpr bool kAddsApart = true;
   static constexpr int kCodesPerStep = 2;
   static MOESPEC_INLINE Ints products(Ints codes, Ints row) { return dot_short_pairs(codes, row); }
-  static MOESPEC_INLINE Ints add(Ints sum, Ints products) { return sum + products; }
+  static MOESPEC_INLINE Ints add(Ints sum, Ints products) { return add_ints(sum, products); }
   static MOESPEC_INLINE Ints step(Ints sum, Ints codes, Ints row) { return add(sum, products(codes, row)); }
 };
 
