@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "collectives/group.h"
+#include "collectives/meeting.h"
 #include "internal/operators.h"
 #include "microkernels/isa.h"
 #include "schema/scope.h"
@@ -141,8 +141,8 @@ void run_standard(const Schema& schema, GuardedContext& context) {
     const Shape shape = scope.shape(*scope.layout(schema.outputs[index]));
     context.allocate_output(index, scope.type(schema.outputs[index]), shape);
   }
-  RankGroup alone(context);
-  const Arguments arguments{scope, context.outputs, {&alone}};
+  Meeting alone(context, {{"", 1}}, "");
+  const Arguments arguments{scope, context.outputs, alone.groups()};
   schema.compute(arguments, context);
   if (context.was_asked_for_copy) {
     const OutputTensor& out = context.outputs[0];
