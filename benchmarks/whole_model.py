@@ -39,7 +39,8 @@ class Contender(ExitStack):
         self.label = label
         self.facts: dict[str, Any] = {}
         self.rates: dict[str, list[float]] = {}
-        environment = dict(os.environ)
+        # Two of OpenMP's threads that wake on one core wait for each other, at a fraction of the speed.
+        environment = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads", **os.environ}
         if command[0] != sys.executable:
             environment.pop("MOESPEC_LIBRARY", None)  # Another release runs its own.
         pipe = subprocess.PIPE
@@ -114,8 +115,6 @@ def measure(contenders: list[Contender], windows: list[Ids], depths: list[int], 
     if not rounds:
         return
     ids = windows[0]
-    for contender in contenders:
-        fresh_rate([ids], contender, 0)  # Working memory of this size is touched for the first time.
     take_turns(contenders, f"Prefill of {PROMPT}", rounds, partial(fresh_rate, [ids]))
     take_turns(contenders, "Decode, empty context", rounds, partial(fresh_rate, in_pieces(ids[:STEPS], 1)))
     for contender in contenders:
