@@ -121,8 +121,8 @@ _LONG: Factor = {
 }
 # Thousands of rows from one rank for one expert, and every rank as busy as a low-latency buffer allows.
 _BUSY: Factor = {
-    "hot": {"T": past(4096), "load": "last_busy", "route": "hot", "k": 2, "H": 8, "I": 8},
-    "flood": {"T": past(2048), "load": "first_busy", "route": "to_last", "k": 2, "L": 2, "H": 8, "I": 8},
+    "hot": {"T": past(4096), "load": "first_busy", "route": "hot", "k": 2, "H": 8, "I": 8},
+    "flood": {"T": past(2048), "load": "last_busy", "route": "to_first", "k": 2, "L": 2, "H": 8, "I": 8},
     "full": {"T": past(256), "load": "equal", "k": 4, "L": 2, "H": 16, "I": 8},
 }
 _CROWDED: Settings = {"T": past(65536), "H": 2, "I": 2, "k": 1, "world_size": 4, "route": "hot"}
