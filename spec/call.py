@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,12 @@ _KEYWORDS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
+@lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy puts it together anew each time, in Python."""
+    return dtype.name
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     """What is known of a tensor. None means unknown."""
@@ -36,7 +43,7 @@ class TensorInfo:
 
     @staticmethod
     def of(array: Array) -> "TensorInfo":
-        return TensorInfo(array.dtype.name, array.shape, np.asarray(array))
+        return TensorInfo(_name_of(array.dtype), array.shape, np.asarray(array))
 
 
 UNKNOWN = TensorInfo(None, None)
@@ -82,6 +89,14 @@ class Call:
                     self._dim_names.setdefault(expression.text, dim)
                 elif dim is not None and dim >= 0:
                     self._dims.setdefault(expression.text, dim)
+
+    def signature(self) -> Hashable:
+        """All that the constraints read apart from data. None if an input or an attribute is malformed."""
+        if len(self.inputs) < len(self.given) or len(self._valid_attrs) < len(self.attrs):
+            return None
+        # As text, since equal numbers of two types need not be read alike.
+        tensors = ((name, each.dtype, repr(each.shape)) for name, each in self.inputs.items())
+        return self.op, tuple(tensors), tuple(self._valid_attrs.items()), tuple(self._dims.items())
 
     def evaluate(self, expression: Expression) -> Any:
         return evaluate(expression.tree, self)
@@ -153,6 +168,9 @@ def require_dicts(op: Operator, inputs: object, attrs: object) -> None:
 
 
 def attribute_is_valid(op: Operator, name: str, value: object) -> bool:
+    default = op.attributes[name].default
+    if default is not None and type(value) is type(default) and value == default:
+        return True
     # JSON Schema takes 2.0 for an integer and knows neither NaN nor ONNX's 64 bits.
     match op.attributes[name].type, value:
         case _, bool():

@@ -3,7 +3,7 @@
 import ast
 import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -20,6 +20,10 @@ from .tensors import Attrs
 
 # One rank's tensors by name, or a list of those, one a rank.
 Inputs: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+# Those of recent calls that broke no constraint but on data. One call is often checked several times.
+_sound_signatures: set[Hashable] = set()
+_MOST_SIGNATURES = 256
 
 
 def validate(op: str, inputs: Inputs, attrs: Attrs | None = None) -> None:
@@ -65,9 +69,16 @@ def holds(expression: str, op: str, inputs: Mapping[str, Any], attrs: Attrs | No
 
 def broken_constraints(call: Call) -> Iterator[ConstraintError]:
     """The constraints that one rank's call is known to break."""
+    signature = call.signature()
+    known_sound, sound = signature in _sound_signatures, signature is not None
     for constraint in call.op.constraints:
-        if offence := _offence(call, constraint):
+        if (constraint.check == "data" or not known_sound) and (offence := _offence(call, constraint)):
+            sound &= constraint.check == "data"
             yield ConstraintError(constraint.id, f"{constraint.text}; {offence}")
+    if sound and not known_sound:
+        if len(_sound_signatures) >= _MOST_SIGNATURES:
+            _sound_signatures.clear()
+        _sound_signatures.add(signature)
 
 
 def _violations(op: Operator, inputs: Inputs, attrs: Attrs | None) -> Iterator[ConstraintError]:

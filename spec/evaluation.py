@@ -47,6 +47,7 @@ _OPERATIONS: _Operations = {
     "min": min,
     "max": max,
 }
+_PLAIN = frozenset({bool, int, float, str})
 
 
 def evaluate(node: ast.expr, scope: Scope) -> Any:
@@ -104,6 +105,11 @@ def _links(left: Any, chain: Iterable[tuple[ast.cmpop, ast.expr]], scope: Scope)
 
 def _apply(operation: type[ast.AST] | str, *operands: Any) -> Any:
     """Unknown after a division by zero, or on tensors of two shapes: another constraint reports the cause."""
+    if _PLAIN.issuperset(map(type, operands)):
+        try:
+            return _OPERATIONS[operation](*operands)
+        except ArithmeticError:
+            return None
     shapes = {operand.shape for operand in operands if _is_array(operand)}
     if len(shapes) > 1 or any(operand is None for operand in operands):
         return None
@@ -154,9 +160,11 @@ def _junction(is_or: bool, operands: Iterable[Any]) -> Any:
             arrays.append(operand.astype(bool, copy=False))
         elif bool(operand) == is_or:
             return is_or
+    if not arrays:
+        return None if unknown else not is_or
     if unknown or len({array.shape for array in arrays}) > 1:
         return None
-    return reduce(np.logical_or if is_or else np.logical_and, arrays) if arrays else not is_or
+    return reduce(np.logical_or if is_or else np.logical_and, arrays)
 
 
 def _elements(data: Array | None) -> Array | None:

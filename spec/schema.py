@@ -13,6 +13,7 @@ from .expressions import Expression, Kind
 
 DOMAIN = "ai.moespec"
 DISTRIBUTED_DOMAIN = "ai.moespec.dist"
+_STORED_AS_GIVEN = {"integer": int, "string": str}
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Attribute:
 
     def as_stored(self, value: Any) -> Any:
         """The value as ONNX would store it. One that ONNX could not is returned as it is."""
+        if type(value) is _STORED_AS_GIVEN.get(self.type):
+            return value
         if getattr(value, "shape", None) == ():
             value = value.item()
         if self.type == "string":

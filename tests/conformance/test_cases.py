@@ -228,6 +228,8 @@ def test_the_large_tier_passes_two_to_the_31_elements():
 def test_ranks_and_grids():
     assert {case.ranks for case in suite("quick")} == {1, 2, 4}
     assert {case.ranks for case in valid_cases("DispatchFFNCombine")} == {1, 2, 4, 8}
+    assert {case.ranks for case in valid_cases("ExpertParallelExperts")} == {1, 2, 3, 4, 8}
+    assert {case.ranks for case in valid_cases("ExpertParallelExperts", "large")} >= {16, 18}
     for op in ("AlltoAllAllGatherBatchMatMul", "BatchMatMulReduceScatterAlltoAll"):
         grids = {(case.attrs["ep_world_size"], case.attrs["tp_world_size"]) for case in valid_cases(op)}
         assert grids == {(2, 2), (4, 2), (2, 4)}

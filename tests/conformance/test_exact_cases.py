@@ -65,7 +65,7 @@ class Liberties:
 
     def step(self, rows):
         step = self.nudged(super().step(rows))
-        return self.intermediate(step) if self.op == "QuantizedExperts" else step
+        return self.intermediate(step) if "bits" in self.attrs and "ids" in self.inputs else step
 
     def peaks(self, blocks):
         """In place of the allowances of the scale and of the quotient."""
@@ -92,6 +92,7 @@ def differing_outputs(case, liberties=Liberties):
     inputs, attrs = case.inputs(), operator(case.op).with_defaults(case.attrs)
     golden, kernel = reference(case.op, inputs, attrs), type("Liberal", (liberties, KERNELS[case.op]), {})
     styles = [FLOAT32, *SCHEME_STYLES * (attrs.get("activation_scheme", "none") != "none")]
+    styles += [replace(FLOAT32, weighs_hidden=True, sums_by_rank=True)] * ("transport_scheme" in attrs)
     with np.errstate(all="ignore"):
         results = [kernel(inputs, attrs, style, {}).run_ranks() for style in styles]
     pairs = [pair for ranks in results for pair in zip(ranks, golden, strict=True)]

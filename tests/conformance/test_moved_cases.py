@@ -100,6 +100,8 @@ def test_no_case_is_lost_to_a_move_and_suite_1_has_none():
         ("RandomRouting", "k == 7 and T % 10 == 0"),
         ("ExpertChoiceMoE", "S % 128 == 0 and C == 8"),
         ("DispatchFFNCombine", "world_size == 4 and T % 8 == 0 and max_output_size >= world_size * T * k"),
+        ("ExpertParallelExperts", "world_size == 4 and E == 64 and not present(placement) and all(ids >= 0)"),
+        ("ExpertParallelExperts", "block_size == 16 and present(placement) and L == 3 and T % 2 == 0"),
         ("AlltoAllAllGatherBatchMatMul", "H % 32 == 0 and c == 5 and present(bias) and rank(bias) == 3"),
         ("BatchMatMulReduceScatterAlltoAll", "h % 32 == 0 and c == 5 and tp_world_size == 4"),
     ],

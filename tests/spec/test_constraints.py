@@ -112,6 +112,26 @@ def test_ranks_may_differ_in_tokens_and_mask_only():
         moespec.reference(op, first, attrs)
 
 
+def test_a_valid_call_vouches_for_no_other():
+    inputs, attrs = example("Experts", attrs={"num_experts": 4})
+    for _ in range(2):
+        assert violations("Experts", inputs, attrs) == []
+        assert refusal("Experts", inputs | {"ids": inputs["ids"] + 4}, attrs).constraint == "Experts.C30"
+        assert refusal("Experts", inputs, {"num_experts": 4.0}).constraint == "Experts.C10"
+        assert refusal("Experts", inputs, {"num_experts": 3}).constraint == "Experts.C29"
+        assert refusal("Experts", inputs | {"w2": inputs["w2"][1:]}, attrs).constraint == "Experts.C22"
+        assert refusal("Experts", inputs | {"gamma": [1]}, attrs).constraint == "Experts.C1"
+
+
+@each_operator
+def test_only_a_constraint_on_data_reads_data(op):
+    # The others are checked once for each signature.
+    conditions = [each.expression for each in op.constraints if each.check == "static"]
+    conditions += [each.value for each in op.sizes.values() if each.value]
+    conditions += [dim for each in op.inputs.values() for layout in each.layouts for dim in layout.shape]
+    assert [str(each) for each in conditions if "all(" in str(each) or "sum(" in str(each)] == []
+
+
 def test_an_unknown_operator_gets_a_suggestion():
     with pytest.raises(moespec.MoespecError, match="did you mean TopKRouter"):
         moespec.validate("topk_router", {}, {})
