@@ -16,6 +16,7 @@ pytest.importorskip("transformers")
 pytest.importorskip("onnxscript")
 
 from support.genai import genai_error  # noqa: E402
+from support.split_models import split_logits  # noqa: E402
 from support.tiny_models import compare, tiny_model, with_our_attention  # noqa: E402
 
 LONGROPE = {
@@ -65,6 +66,9 @@ def test_a_family_matches_torch(family, settings, router, experts, other_ops, tm
 
     for session in (onnxruntime.InferenceSession(path), moespec.session(path), with_our_attention(path)):
         assert max(compare(model, session).values()) < 1e-4
+    ids = np.arange(1, 25).reshape(2, 12)
+    expected = model(torch.tensor(ids)).logits.detach().numpy()
+    assert np.abs(split_logits(tmp_path, 3, ids) - expected).max() < 1e-4 * np.abs(expected).max()
     onnx.checker.check_model(path, full_check=True)
     nodes = list(graphs.nodes(onnx.load(path, load_external_data=False).graph))
     attrs = {n.op_type: {a.name: onnx.helper.get_attribute_value(a) for a in n.attribute} for n in nodes}

@@ -11,6 +11,7 @@ import pytest
 import moespec
 from moespec.generation import TextModel
 from support.pages import VECTORS
+from support.split_models import split_logits
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -50,7 +51,7 @@ def logits_as_read(folder, ids=IDS):
         return twin.model(torch.tensor(ids), use_cache=False).logits, "\n".join(notes)
 
 
-def test_a_checkpoint_of_many_formats_is_kept(tmp_path):
+def test_a_checkpoint_of_many_formats_is_kept(tmp_path, caplog):
     """The experts differ, and so do the other layers. Experts 3 and 4 have two formats, and 5 floats too."""
     schemes = {
         r"experts\.0\.|q_a_proj": (
@@ -77,6 +78,8 @@ def test_a_checkpoint_of_many_formats_is_kept(tmp_path):
 
     report = moespec.export(tmp_path / "in", tmp_path / "out", activations="float32")
     assert max(errors_of(report.folder, reference)) < 1e-5
+    assert error(split_logits(report.folder, 3, IDS), reference(torch.tensor(IDS)).logits) < 1e-5
+    assert "so rank 0 holds them all" in caplog.text
     manifest = report.manifest
     assert (
         manifest.experts
