@@ -46,7 +46,7 @@ MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], Places w
     for (; at < end; at = afresh(at + kBytes * D::kSteps), weights.advance(kBytes)) {
       MOESPEC_UNROLL
       for (int64_t line = 0; line < kBytes; line += kLineBytes) {
-        Places{ahead, weights.gap}.fetch();
+        Places{ahead, weights.gap}.fetch(streams.bypasses_caches);
         ahead = afresh(ahead + static_cast<uintptr_t>(streams.fetch_step / divide_up(kLineBytes, kBytes)));
       }
       if constexpr (D::kE4m3) {
@@ -123,6 +123,7 @@ Streams streams_of(const Product& product, int64_t passes) {
   streams.block_shift = weights.block ? __builtin_ctzll(weights.block / D::kSmallestBlock) : kOneBlockShift;
   streams.out_stride = product.out_stride;
   streams.fetch_step = divide_up(kLineBytes, passes);
+  streams.bypasses_caches = passes == 1 && may_bypass_caches();
   return streams;
 }
 

@@ -25,6 +25,16 @@ MOESPEC_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+// Weights that are read once would push the rest of a model's step out of the outer caches. A hint prevents
+// that at no cost on AMD's processors. On Intel's it also gives up the second cache's prefetcher.
+MOESPEC_INLINE bool may_bypass_caches() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // A place in each stream. They are evenly spaced, so that few registers hold them all.
 struct Places {
   uintptr_t first;
@@ -38,9 +48,14 @@ struct Places {
   }
   MOESPEC_INLINE void advance(int64_t bytes) { first = afresh(first + static_cast<uintptr_t>(bytes)); }
   template <int kCount = kStreams>
-  MOESPEC_INLINE void fetch() const {
-    MOESPEC_UNROLL
-    for (int stream = 0; stream < kCount; ++stream) prefetch_near(address_of((*this)[stream]));
+  MOESPEC_INLINE void fetch(bool bypasses_caches = false) const {
+    if (bypasses_caches) {
+      MOESPEC_UNROLL
+      for (int stream = 0; stream < kCount; ++stream) __builtin_prefetch((*this)[stream], 0, 0);
+    } else {
+      MOESPEC_UNROLL
+      for (int stream = 0; stream < kCount; ++stream) __builtin_prefetch((*this)[stream]);
+    }
   }
 };
 

@@ -17,6 +17,7 @@ struct Streams {
   int block_shift;  // From the index of a smallest block to that of their scale.
   int64_t out_stride;
   int64_t fetch_step;  // How far the prefetching advances for each line that is read.
+  bool bypasses_caches;
 };
 
 // From a place in a prepared row.

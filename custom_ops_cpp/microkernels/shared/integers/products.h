@@ -85,6 +85,7 @@ class Walk {
     const int64_t strips = divide_up(product_.columns, kLanes), gap = strips / strips_,
                   length = strips - (strips_ - 1) * gap, bytes = layout_.strip_bytes(layout_.ticks);
     stretch_.out_gap = gap * kLanes;
+    stretch_.bypasses_caches = tiles_ == 1 && may_bypass_caches();
     Lookahead nothing;
     for (int64_t strip = 0; strip < length; ++strip) {
       if (next && strip + 1 == length) fetch_stream_starts(*next, bytes);

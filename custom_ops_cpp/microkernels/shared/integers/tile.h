@@ -31,6 +31,7 @@ struct Stretch {
   int64_t out_stride, out_gap;  // From a row to the next, and from a strip to the next.
   Floats factors;
   Pace pace;  // of the lookahead at each segment, if it has visits
+  bool bypasses_caches = false;
 };
 
 template <class C, int kStrips>
@@ -65,7 +66,7 @@ MOESPEC_INLINE void read_scales(Places from, const Stretch& stretch, Floats (&sc
 // Advances `weights` past the tick.
 template <class Source, int kRows, int kStrips, class Sum>
 MOESPEC_INLINE void add_tick(Sum (&sums)[kRows][kStrips], Places& weights, const uint8_t* const* rows,
-                             int64_t at) {
+                             int64_t at, [[maybe_unused]] bool bypasses_caches) {
   using A = typename Source::Arithmetic;
   constexpr int kSteps = kStepsInTick<A>;
   if constexpr (kIsDecoded<Source> && A::kCrossed) {
@@ -110,7 +111,7 @@ MOESPEC_INLINE void add_tick(Sum (&sums)[kRows][kStrips], Places& weights, const
     MOESPEC_UNROLL
     for (int word = 0; word < kWords; ++word) {
       if (word * kVectorBytes % kLineBytes == 0)
-        (weights + (kFetchDistance + word * kVectorBytes)).template fetch<kStrips>();
+        (weights + (kFetchDistance + word * kVectorBytes)).template fetch<kStrips>(bypasses_caches);
       MOESPEC_UNROLL
       for (int s = 0; s < kStrips; s += 2) {
         Ints words[2];
@@ -179,7 +180,7 @@ MOESPEC_INLINE void multiply_tile(const Stretch& stretch, Places weights, const 
       const int64_t part_end = A::kNarrow ? smaller(at + stretch.part_bytes, segment_end) : segment_end;
       at += sizeof(Part);
       do {
-        add_tick<Source>(sums, weights, rows, at);
+        add_tick<Source>(sums, weights, rows, at, stretch.bypasses_caches);
         at = afresh(at + 4 * kStepsInTick<A>);
       } while (at < part_end);
       if (!A::kNarrow || at == segment_end) break;
