@@ -43,7 +43,7 @@ def test_each_kernel_conforms_at_each_height_and_limit(call):
 
 @pytest.mark.parametrize("scheme", ["float32", "int8", "int4-block64"])
 def test_tall_experts_are_cut_into_groups_waves_and_shares(scheme):
-    call = experts_call(scheme, [700, 2, 257, 0, 26, 256], 128, 128, slots=3, dtype="float32")
+    call = experts_call(scheme, [1900, 2, 257, 0, 26, 256], 128, 128, slots=3, dtype="float32")
     first = run(*call, threads=1)
     assert_conforms(*call, first)
     assert run(*call, threads=24)["out"].tobytes() == first["out"].tobytes()

@@ -94,9 +94,12 @@ MOESPEC_INLINE float largest_magnitude(const void* row, int64_t count) {
         const Ints magnitudes = as<Ints>(read<Values>(row, i, lanes)) & INT32_MAX;
         peaks = magnitudes > peaks ? magnitudes : peaks;
       });
-  int32_t lanes[kLanes], peak = 0;
-  store(lanes, peaks);
-  _Pragma("GCC unroll 1") for (int32_t lane : lanes) peak = lane > peak ? lane : peak;
+  typedef int32_t Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4], best{};
+  store(quads, peaks);
+  MOESPEC_UNROLL
+  for (const Quad& quad : quads) best = quad > best ? quad : best;
+  const auto peak = static_cast<int32_t>(larger(larger(best[0], best[1]), larger(best[2], best[3])));
   return load<float>(&peak);
 }
 

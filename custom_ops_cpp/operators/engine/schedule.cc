@@ -26,7 +26,9 @@ int64_t efficient_columns(const Weights& weights) {
 }
 
 int64_t wave_capacity(int64_t row_bytes, int64_t threads) {
-  const int64_t wanted = std::min<int64_t>(ResultBuffers::kMostRows * std::max<int64_t>(threads, 2), 8192);
+  // Threads wait for each other twice in a wave.
+  constexpr int64_t kRowsPerThread = 4 * ResultBuffers::kMostRows;
+  const int64_t wanted = std::min<int64_t>(kRowsPerThread * std::max<int64_t>(threads, 2), 8192);
   const int64_t affordable = (int64_t{64} << 20) / row_bytes;
   return std::max<int64_t>(1, std::min(wanted, affordable));
 }
