@@ -1,6 +1,6 @@
-"""DispatchFFNCombine on two ranks of one thread, beside one rank and beside torch, on the same total work.
+"""A layer on two ranks of one thread, beside one rank on the same total work.
 
-    mpiexec -n 2 python benchmarks/expert_parallel.py [--tokens 16 512] [--rounds 21]
+    mpiexec -n 2 python benchmarks/expert_parallel.py [--op OP] [--tokens 1 16 512] [--rounds 21] [--torch]
 
 The layer has granite's shape, with random weights and uniform routing. Needs the `mpi` and `torch` extras.
 """
@@ -12,8 +12,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
+import onnxruntime
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
@@ -25,99 +28,106 @@ from moespec.kernels.tensors import to_numpy, to_torch
 from moespec.spec.registry import operator
 from moespec.spec.tensors import BFLOAT16, Array, Tensors
 
-OP = "DispatchFFNCombine"
 HIDDEN, INNER, EXPERTS, SLOTS, RANKS = 1024, 512, 32, 8, 2
 LOCAL = EXPERTS // RANKS
-OF_EXPERTS = ("weight1", "weight2", "scale1", "scale2")
 ALONE = "moespec, 1 rank"
 OVER_MPI = "moespec, 2 ranks, MPI"
 
 Run = Callable[[], Array | None]
 
 
-def whole_layer(tokens: int) -> Tensors:
+@cache
+def float_weights() -> Tensors:
+    random = np.random.default_rng(0)
+    shapes = {"w1": (EXPERTS, 2 * INNER, HIDDEN), "w2": (EXPERTS, HIDDEN, INNER)}
+    return {
+        name: (random.standard_normal(shape, np.float32) / 32).astype(BFLOAT16)
+        for name, shape in shapes.items()
+    }
+
+
+@cache
+def int8_weights() -> Tensors:
     random = np.random.default_rng(0)
     return {
-        "x": random.normal(size=(tokens, HIDDEN)).astype(BFLOAT16),
         "weight1": random.integers(-127, 128, (EXPERTS, 2 * INNER, HIDDEN), np.int8),
         "weight2": random.integers(-127, 128, (EXPERTS, HIDDEN, INNER), np.int8),
-        "expert_idx": random.random((tokens, EXPERTS)).argsort(axis=1)[:, :SLOTS].astype(np.int32),
         "scale1": np.full((EXPERTS, 2 * INNER), 4e-4, np.float32),
         "scale2": np.full((EXPERTS, HIDDEN), 6e-4, np.float32),
-        "probs": random.dirichlet(np.ones(SLOTS), tokens).astype(np.float32),
     }
 
 
-def attributes(group: str = "") -> dict[str, object]:
-    return {"max_output_size": 2**30, "transB": 1, "group": group, "world_size": RANKS if group else 1}
+@dataclass(frozen=True)
+class Layer:
+    op: str
+    ids: str
+    slot_weights: str
+    weights: Callable[[], Tensors]
+    attrs: dict[str, int]
+
+    def attributes(self, group: str) -> dict[str, object]:
+        return {**self.attrs, "group": group, "world_size": RANKS if group else 1}
 
 
-def ours(inputs: Tensors, group: str = "") -> Run:
-    session = moespec.session(moespec.make_model(OP, inputs, attributes(group)), threads=1)
-    return lambda: moespec.run(session, inputs)["out"]
+LAYERS = {
+    layer.op: layer
+    for layer in (
+        Layer("ExpertParallelExperts", "ids", "weights", float_weights, {}),
+        Layer(
+            "DispatchFFNCombine", "expert_idx", "probs", int8_weights, {"max_output_size": 2**30, "transB": 1}
+        ),
+    )
+}
 
 
-def torch_int8(inputs: Tensors) -> Run:
-    """The same arithmetic, by the torch adapter."""
+def routed_tokens(layer: Layer, count: int) -> Tensors:
+    random = np.random.default_rng(0)
+    return {
+        "x": random.normal(size=(count, HIDDEN)).astype(BFLOAT16),
+        layer.ids: random.random((count, EXPERTS)).argsort(axis=1)[:, :SLOTS].astype(np.int32),
+        layer.slot_weights: random.dirichlet(np.ones(SLOTS), count).astype(np.float32),
+    }
+
+
+def ours(layer: Layer, tokens: Tensors, weights: Tensors, group: str = "") -> Run:
+    model = moespec.make_model(layer.op, tokens | weights, layer.attributes(group), list(weights))
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("moespec.pack_weights", "always")  # As those of a saved model are.
+    session = moespec.session(model, options, threads=1)
+    return lambda: moespec.run(session, tokens)["out"]
+
+
+def in_torch(layer: Layer, inputs: Tensors) -> Run:
     tensors = {name: to_torch(array) for name, array in inputs.items()}
-    attrs = operator(OP).with_defaults(attributes("world"))
+    attrs = operator(layer.op).with_defaults(layer.attributes("world"))
     assert dist.group.WORLD is not None
     groups = {"world": dist.group.WORLD}
-    return lambda: to_numpy(plain.run(OP, tensors, attrs, groups)["out"])
+    return lambda: to_numpy(plain.run(layer.op, tensors, attrs, groups)["out"])
 
 
-def torch_float32(inputs: Tensors) -> Run:
-    """The layer as one would write it in torch: float32 products, and bfloat16 rows on the wire."""
-    tensors = {name: to_torch(array) for name, array in inputs.items()}
-    w1, w2 = (tensors[f"weight{n}"] * tensors[f"scale{n}"][..., None] for n in (1, 2))
-    x, ids = tensors["x"], tensors["expert_idx"].flatten()
-
-    def exchange(rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(arrived, rows, received, sent)
-        return arrived
-
-    def run() -> Array:
-        order = ids.argsort(stable=True)
-        asked = torch.bincount(ids, minlength=EXPERTS)
-        taken = exchange(asked, [LOCAL] * RANKS, [LOCAL] * RANKS)
-        sent, received = (counts.view(RANKS, LOCAL).sum(1).tolist() for counts in (asked, taken))
-        rows = exchange(x[order // SLOTS], sent, received)
-        experts = torch.arange(LOCAL).repeat(RANKS).repeat_interleave(taken)
-        for expert in experts.unique():
-            own = (experts == expert).nonzero()[:, 0]
-            gate, up = (rows[own].float() @ w1[expert].T).chunk(2, dim=1)
-            rows[own] = ((torch.nn.functional.silu(gate) * up) @ w2[expert].T).to(rows.dtype)
-        terms = exchange(rows, received, sent) * tensors["probs"].flatten()[order, None]
-        return to_numpy(torch.zeros(x.shape).index_add_(0, order // SLOTS, terms).to(x.dtype))
-
-    return run
-
-
-def contestants(layer: Tensors, rank: int) -> dict[str, Run]:
-    own = {name: np.array_split(array, RANKS)[rank] for name, array in layer.items()}
+def contestants(layer: Layer, tokens: Tensors, rank: int, with_torch: bool) -> dict[str, Run]:
+    own_tokens, own_weights = (
+        {name: np.array_split(array, RANKS)[rank] for name, array in whole.items()}
+        for whole in (tokens, layer.weights())
+    )
     # What two processes gain on this machine at best: the same products, and nothing to wait for.
-    local_ids = layer["expert_idx"] - rank * LOCAL
-    unconnected = layer | {name: own[name] for name in OF_EXPERTS}
-    unconnected["expert_idx"] = np.where((local_ids >= 0) & (local_ids < LOCAL), local_ids, -1)
+    local_ids = tokens[layer.ids] - rank * LOCAL
+    unconnected = tokens | {layer.ids: np.where((local_ids >= 0) & (local_ids < LOCAL), local_ids, -1)}
     return {
-        ALONE: ours(layer) if rank == 0 else lambda: None,
-        "moespec, 2 halves, no exchange": ours(unconnected),
-        OVER_MPI: ours(own, "mpi"),
-        "moespec, 2 ranks, gloo": ours(own, "gloo"),
-        "torch int8, 2 ranks, gloo": torch_int8(own),
-        "torch float32, 2 ranks, gloo": torch_float32(own),
-    }
+        ALONE: ours(layer, tokens, layer.weights()) if rank == 0 else lambda: None,
+        "moespec, 2 halves, no exchange": ours(layer, unconnected, own_weights),
+        OVER_MPI: ours(layer, own_tokens, own_weights, "mpi"),
+        "moespec, 2 ranks, gloo": ours(layer, own_tokens, own_weights, "gloo"),
+    } | ({"torch, 2 ranks, gloo": in_torch(layer, own_tokens | own_weights)} if with_torch else {})
 
 
 def check(runs: dict[str, Run]) -> None:
     expected = np.asarray(runs[OVER_MPI](), np.float32)
     for name, run in runs.items():
         if "2 ranks" in name:
-            error = np.linalg.norm(np.asarray(run(), np.float32) - expected) / np.linalg.norm(expected)
-            # The two quantisations alone move the result by about 2%.
-            if not error < 0.05:
-                raise AssertionError(f"{name} is {error:.1%} away")
+            error = np.linalg.norm(np.asarray(run(), np.float32) - expected)
+            if not error <= 0.05 * np.linalg.norm(expected):
+                raise AssertionError(f"{name} gives another result")
 
 
 def median_times(runs: dict[str, Run], rounds: int) -> dict[str, float]:
@@ -135,26 +145,20 @@ def median_times(runs: dict[str, Run], rounds: int) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def traffic(layer: Tensors, run: Run, group: Group) -> str:
+def traffic(run: Run, group: Group) -> str:
     before = group.bytes_sent
     run()
-    sent = MPI.COMM_WORLD.allreduce(group.bytes_sent - before)
-    homes = np.array_split(layer["expert_idx"] // LOCAL, RANKS)
-    is_remote = np.concatenate([owners != home for home, owners in enumerate(homes)])
-    tokens, slots = int(is_remote.any(axis=1).sum()), int(is_remote.sum())
-    least = tokens * (HIDDEN + 4) + slots * HIDDEN * BFLOAT16.itemsize
-    presummed = tokens * (HIDDEN + 4 + HIDDEN * BFLOAT16.itemsize)
-    return (
-        f"{sent:,} bytes sent: {sent / least:.3f} times the least for a result a slot, "
-        f"{sent / presummed:.2f} times the least if ranks summed their slots first"
-    )
+    return f"{MPI.COMM_WORLD.allreduce(group.bytes_sent - before):,} bytes sent"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="DispatchFFNCombine on two ranks.")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[16, 512], help="on both ranks together")
+    parser = argparse.ArgumentParser(description="A layer on two ranks.")
+    parser.add_argument("--op", choices=LAYERS, default="ExpertParallelExperts")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 512], help="on both ranks together")
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--torch", action="store_true", help="also time the operator in plain torch")
     arguments = parser.parse_args()
+    layer = LAYERS[arguments.op]
     world = MPI.COMM_WORLD
     if world.size != RANKS:
         sys.exit(f"start this with mpiexec -n {RANKS}")
@@ -166,12 +170,11 @@ def main() -> None:
         )
         with register_group("mpi", world) as group, register_group("gloo", dist.group.WORLD):
             for tokens in arguments.tokens:
-                layer = whole_layer(tokens)
-                runs = contestants(layer, world.rank)
+                runs = contestants(layer, routed_tokens(layer, tokens), world.rank, arguments.torch)
                 check(runs)
                 times = median_times(runs, arguments.rounds)
                 lines = [f"{name:32}{ms:9.2f} ms {times[ALONE] / ms:6.2f}x" for name, ms in times.items()]
-                lines.append(traffic(layer, runs[OVER_MPI], group))
+                lines.append(traffic(runs[OVER_MPI], group))
                 if world.rank == 0:
                     print(f"{tokens} tokens", *lines, sep="\n  ", flush=True)
         dist.destroy_process_group()

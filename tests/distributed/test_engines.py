@@ -1,6 +1,7 @@
 """Real processes, over MPI and over gloo."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from support.binding import experts_call, run_kernel
+from support.pages import ROOT
 from support.ranks import PATIENCE
 
 PROGRAM = Path(__file__).with_name("one_rank.py")
@@ -30,6 +32,23 @@ def is_running(pid):
         return False
 
 
+@pytest.fixture
+def mpiexec():
+    pytest.importorskip("mpi4py")
+    # .ci/check-open-mpi names another MPI than the one beside this Python.
+    library = os.environ.get("MPI4PY_LIBMPI")
+    programs = Path(library).parents[1] / "bin" if library else Path(sys.executable).parent
+    found = shutil.which("mpiexec", path=programs) or shutil.which("mpiexec")
+    return found or pytest.skip("no mpiexec: pip install '.[mpi]'")
+
+
+def test_the_program_of_the_docs(mpiexec, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text("utf-8"), re.DOTALL)
+    [program] = [block for block in blocks if "ExpertParallelExperts" in block]
+    (tmp_path / "layer.py").write_text(program)
+    subprocess.run([mpiexec, "-n", "2", sys.executable, tmp_path / "layer.py"], check=True, timeout=PATIENCE)
+
+
 @pytest.mark.parametrize(
     ("fault", "thread_level", "message"),
     [
@@ -40,14 +59,7 @@ def is_running(pid):
         ("interrupt", "multiple", "\nKeyboardInterrupt\n"),
     ],
 )
-def test_mpi(fault, thread_level, message, tmp_path):
-    pytest.importorskip("mpi4py")
-    # .ci/check-open-mpi names another MPI than the one beside this Python.
-    library = os.environ.get("MPI4PY_LIBMPI")
-    programs = Path(library).parents[1] / "bin" if library else Path(sys.executable).parent
-    mpiexec = shutil.which("mpiexec", path=programs) or shutil.which("mpiexec")
-    if mpiexec is None:
-        pytest.skip("no mpiexec: pip install '.[mpi]'")
+def test_mpi(fault, thread_level, message, mpiexec, tmp_path):
     command = [mpiexec, "-n", "2", sys.executable, PROGRAM, "mpi", fault, tmp_path]
     environment = ENVIRONMENT | {"MPI4PY_RC_THREAD_LEVEL": thread_level}
     job = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE)
