@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <string>
 #include <utility>
 
@@ -40,11 +41,16 @@ std::shared_ptr<uint8_t> map_memory(size_t bytes) {
 }  // namespace
 
 KeptCopies::KeptCopies(const OrtKernelInfo* info, size_t input_count) {
-  const std::string setting = configuration_entry(info, "moespec.pack_weights");
+  const char* name = "moespec.pack_weights";
+  std::string setting = configuration_entry(info, name);
+  if (setting.empty()) {
+    const char* variable = std::getenv(name = "MOESPEC_PACK_WEIGHTS");
+    setting = variable ? variable : "";
+  }
   if (setting == "never") return;
   always_ = setting == "always";
   if (!always_ && !setting.empty() && setting != "auto")
-    fail("moespec.pack_weights is ", in_quotes(setting), ", but must be auto, always or never");
+    fail(name, " is ", in_quotes(setting), ", but must be auto, always or never");
   size_t total = 0;
   for (size_t index = 0; index < input_count; ++index) {
     int is_constant = 0;

@@ -14,7 +14,7 @@ namespace moespec::ort {
 // default only inputs that are mapped from a file are copied, and their pages are then released.
 class KeptCopies {
  public:
-  // Reads the session's configuration entry moespec.pack_weights.
+  // Reads the session's configuration entry moespec.pack_weights, or else the variable MOESPEC_PACK_WEIGHTS.
   KeptCopies(const OrtKernelInfo* info, size_t input_count);
   KeptCopies(const KeptCopies&) = delete;
   KeptCopies& operator=(const KeptCopies&) = delete;

@@ -83,6 +83,14 @@ def test_mapped_weights_are_copied_unless_the_session_says_never(tmp_path, setti
     assert saved.still_reads_the_file(saved.session(setting)) != is_copied
 
 
+@on_linux
+@pytest.mark.parametrize(("setting", "is_copied"), [(None, False), ("auto", True)])
+def test_the_variable_counts_where_the_session_is_silent(tmp_path, monkeypatch, setting, is_copied):
+    monkeypatch.setenv("MOESPEC_PACK_WEIGHTS", "never")
+    saved = SavedProduct(tmp_path)
+    assert saved.still_reads_the_file(saved.session(setting)) != is_copied
+
+
 def test_weights_are_not_copied_if_their_scales_may_change(tmp_path):
     saved = SavedProduct(tmp_path, constants=["weights"])
     session = saved.session("always")
