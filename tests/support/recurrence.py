@@ -84,6 +84,7 @@ def corner_calls():
     for tokens, rows, columns in SIZES:
         for by_row, delta_rule in itertools.product((False, True), repeat=2):
             feeds = gated(tokens, 2, 6, rows, columns, by_row, delta_rule)
-            yield "GatedRecurrence", feeds, run(linear_attention(feeds), feeds, threads=1)
+            stock = onnxruntime.InferenceSession(linear_attention(feeds).SerializeToString())
+            yield "GatedRecurrence", feeds, stock.run(None, feeds)
         feeds = selective(tokens, rows, columns)
         yield "SelectiveScan", feeds, selective_scan(feeds)
