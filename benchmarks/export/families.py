@@ -39,11 +39,11 @@ INTRODUCTION = """# Model families
 export and match torch. `moespec export` refuses the others, with the reason given below.
 
 Each family is built with a tiny configuration that keeps one layer of each kind, random weights, and a
-sliding window of 6 where it has one. It is saved and exported in float32, then run by stock onnxruntime and
-with our kernels. A figure is the largest error of the logits as a share of the largest logit, in the
-worse of the two; a match is {tolerance:g} or less. Prefill is 1 token and 150 tokens. The padded batch
-has 0, 5 and 12 pads on the left. Cached decode is four steps after a padded prompt, with torch using its
-own cache.
+sliding window of 6 where it has one. It is saved and exported in float32, then run by stock onnxruntime,
+with our kernels, and with our attention too. A figure is the largest error of the logits as a share of the
+largest logit, in the worst of the three; a match is {tolerance:g} or less.
+Prefill is 1 token and 150 tokens. The padded batch has 0, 5 and 12 pads on the left. Cached decode is four
+steps after a padded prompt, with torch using its own cache.
 
 **{in_genai} of them** also match in onnxruntime-genai, on our kernels. There a batch of two prompts, padded
 on the right, gets two more tokens; and one prompt gets two tokens and then a second turn of four.

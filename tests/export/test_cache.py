@@ -34,10 +34,10 @@ def feed(decoder, ids, piece, mask=None):
     )
 
 
-def test_one_node_takes_the_place_of_attention_and_both_rotations(exported):
+def test_one_node_takes_the_place_of_attention_and_what_prepares_for_it(exported):
     kinds = [node.op_type for node in nodes(TextModel(exported)._graph().graph)]
     assert kinds.count("CachedAttention") == 1
-    assert not {"GroupQueryAttention", "RotaryEmbedding", "Scan"} & set(kinds)
+    assert not {"GroupQueryAttention", "RotaryEmbedding", "Scan", "Split"} & set(kinds)
 
 
 @pytest.mark.parametrize(("cache", "tolerance"), [(None, 1e-5), ("int16", 1e-4)])

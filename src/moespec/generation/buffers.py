@@ -1,5 +1,6 @@
 """Keys and values that the graph appends to in place."""
 
+import sys
 from collections.abc import Mapping
 
 import numpy as np
@@ -27,9 +28,10 @@ class Buffers:
 
     def reserve(self, length: int, total: int) -> bool:
         """Make room for a step from `length` positions to `total`. Returns whether the arrays are new."""
-        needed = min(total, self._window + _SLACK + total - length) if self._window else total
-        if grows := needed > self._capacity:
-            self._grow(length, -(-(needed + max(_SPARE_POSITIONS, needed // 8)) // _BLOCK) * _BLOCK)
+        most = self._window + _SLACK + total - length if self._window else sys.maxsize
+        if grows := min(total, most) > self._capacity:
+            wanted = min(total + max(_SPARE_POSITIONS, total // 8), most + _SPARE_POSITIONS)
+            self._grow(length, -(-wanted // _BLOCK) * _BLOCK)
         if (oldest := total - self._capacity) > self._oldest:
             if self._bookmark is not None and oldest > (first := self._first_seen(self._bookmark - _SLACK)):
                 kept = range(max(first, self._oldest), min(self._bookmark, length))

@@ -17,7 +17,7 @@ class Rewriter:
     def __init__(self, model: ModelProto) -> None:
         self.model, self.graph = model, model.graph
         self._producers = {name: node for node in self.graph.node for name in node.output}
-        self._shapes = {value.name: value.type.tensor_type.shape.dim for value in self.graph.value_info}
+        self._shapes = {value.name: [*value.type.tensor_type.shape.dim] for value in self.graph.value_info}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.graph.node:
             for name in set(_reads(node)):
@@ -33,7 +33,7 @@ class Rewriter:
 
     def columns(self, name: str) -> int | None:
         """If the graph declares it as a matrix."""
-        axes = self._shapes.get(name, ())
+        axes = self._shapes.get(name, [])
         return axes[1].dim_value if len(axes) == 2 else None
 
     def internal(
