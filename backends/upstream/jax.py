@@ -28,7 +28,10 @@ class JaxBackend(Backend):
     name = "jax"
     opset = 2
     supports = all_dtypes(["RaggedMatMul", "QuantizedRaggedMatMul"], opset=2)
-    limits = {"RaggedMatMul": _LIMITS, "QuantizedRaggedMatMul": (*_LIMITS, *_UNSCALED)}
+    limits = {
+        "RaggedMatMul": (*_LIMITS, "dtype(weights) == dtype(rows)"),
+        "QuantizedRaggedMatMul": (*_LIMITS, *_UNSCALED),
+    }
 
     def __init__(self) -> None:
         try:

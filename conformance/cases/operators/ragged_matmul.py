@@ -68,8 +68,10 @@ def _needs(s: Settings) -> list[str]:
 
 
 def _place(point: Point) -> Settings:
-    is_narrower = point["dtype(weights)"] != point["dtype(rows)"]
-    return {"weight_dtype": point["dtype(weights)"] if is_narrower else ""}
+    """In opset 1 the weights have no type of their own."""
+    if (own := point.get("dtype(weights)")) is None:
+        return {}
+    return {"weight_dtype": "" if own == point["dtype(rows)"] else own}
 
 
 def _models(*, real_size: bool) -> Factor:
