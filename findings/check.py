@@ -34,7 +34,8 @@ def changes(project: Project) -> Iterator[str]:
 def _certify(project: Project, backend: str, selection: Sequence[str]) -> Run:
     with tempfile.TemporaryDirectory() as out:
         command = ["-m", "moespec", "certify", "--backend", backend, "--shrink", "0", "--out", out]
-        done = _python(project, [*command, *selection])
+        # Each further rank would import its project again, which takes longer than all the cases.
+        done = _python(project, [*command, "--max-ranks", "2", *selection])
         if done.returncode not in (0, 1, 3) or not os.listdir(out):
             raise SystemExit(f"{backend} did not run:\n{done.stderr}")
         run = project.explain(backend, read_report(Path(out)))

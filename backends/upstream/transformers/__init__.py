@@ -1,4 +1,4 @@
-"""The experts and routers of transformers' model classes, on the CPU.
+"""The experts and routers of transformers' model classes, and its expert parallelism, on the CPU.
 
 Importing this package imports neither torch nor transformers, so that claims can be listed without them.
 """
@@ -33,6 +33,12 @@ _ROUTERS = (
     "score != 'softmax' or not present(bias) or normalize == 0 or scale == 1 and epsilon == 0",
     "num_groups == 1 or group_score == 'top2_sum' or score == 'softmax' and normalize == 0",
     "E >= 2 or score == 'softmax' and normalize == 0 or normalize == 1 and scale == 1 and epsilon == 0",
+)
+# It is applied only on two ranks or more, shards the experts evenly, and has no id for "no expert".
+_EXCHANGE = (
+    "world_size >= 2 and not present(placement) and E % world_size == 0",
+    "bits == 0 and transport_scheme == 'none'",
+    "all(ids >= 0)",
 )
 _ONE_DTYPE = "dtype(w1) == dtype(x)"
 # torch's grouped_mm refuses rows that are no multiple of 16 bytes.
@@ -108,3 +114,44 @@ class BatchedBackend(_TransformersBackend):
     name = "transformers-batched-mm"
     limits = {"Experts": (*_EXPERTS, _ONE_DTYPE, "T * k * N * H <= 2**27")}
     implementation = "batched_mm"
+
+
+class AllReduceBackend(_TransformersBackend):
+    """Expert parallelism as it runs at inference when the ranks share a batch."""
+
+    name = "transformers-all-reduce"
+    opset = 2
+    supports = all_dtypes(["ExpertParallelExperts"], opset=2)
+    limits = {"ExpertParallelExperts": (*_EXCHANGE, *_EXPERTS, _ALIGNED)}
+
+    def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
+        from .exchange import with_one_batch
+        from .experts import experts_module
+
+        module = experts_module(tensors, attrs, self.resolved)
+        return {"out": with_one_batch(module, tensors, self.groups[attrs["group"]])}
+
+
+class AllToAllBackend(_TransformersBackend):
+    """Expert parallelism as it runs when each rank has its own batch."""
+
+    name = "transformers-all-to-all"
+    opset = 2
+    supports = AllReduceBackend.supports
+    limits = AllReduceBackend.limits
+
+    def __init__(self) -> None:
+        super().__init__()
+        import torch.distributed as dist
+
+        if dist.is_torchelastic_launched():
+            # All ranks must make every group together, and later only those of a case are called.
+            dist.init_process_group(self.torch_backend)
+            self._alone, _ = dist.new_subgroups(1)
+
+    def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
+        from .exchange import with_own_tokens
+        from .experts import experts_module
+
+        module = experts_module(tensors, attrs, self.resolved)
+        return {"out": with_own_tokens(module, tensors, self.groups[attrs["group"]], self._alone)}

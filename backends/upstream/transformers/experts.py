@@ -19,13 +19,17 @@ def resolved(implementation: str | None) -> str:
     return str(MixtralPreTrainedModel(MixtralConfig(**asked)).config._experts_implementation)
 
 
-def experts(tensors: TorchTensors, attrs: Attrs, implementation: str) -> TorchTensors:
-    x, (count, hidden, inner) = tensors["x"], tensors["w2"].shape
+def experts_module(tensors: TorchTensors, attrs: Attrs, implementation: str) -> Any:
+    count, hidden, inner = tensors["w2"].shape
     config = _config(attrs, count, hidden, inner) | {"_experts_implementation": implementation}
     arguments = {"layer_idx": 0} if attrs["limit_after_activation"] else {}
-    module: Any = build(classes_for(tensors, attrs), count + tensors["ids"].shape[1], config, **arguments)
+    module = build(classes_for(tensors, attrs), count + tensors["ids"].shape[1], config, **arguments)
     module.load_state_dict(_parameters(module, tensors), assign=True)
+    return module
 
+
+def experts(tensors: TorchTensors, attrs: Attrs, implementation: str) -> TorchTensors:
+    x, count, module = tensors["x"], len(tensors["w2"]), experts_module(tensors, attrs, implementation)
     # As under expert parallelism, a slot with no expert here has the id after the last, and the weight 0.
     ids = tensors["ids"].long()
     local = tensors["expert_map"].long()[ids] if "expert_map" in tensors else ids - attrs["expert_start"]
