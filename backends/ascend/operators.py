@@ -71,7 +71,8 @@ def ragged_matmul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
 
 def quantized_ragged_matmul(tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
     given = tensors["rows"]
-    matrices = _Matrices(tensors["weights"], *map(tensors.get, ("bias", "scales", "zeros")), attrs["bits"])
+    bias, zeros = tensors.get("bias"), tensors.get("zeros")
+    matrices = _Matrices(tensors["weights"], bias, tensors["scales"], zeros, attrs["bits"])
     rows, scales, dtype = given.flatten(0, -2), None, given.dtype
     if dtype == torch.uint8:
         rows, scales, dtype = _signed(rows), tensors["row_scales"].flatten(), torch_dtype(attrs["out_type"])

@@ -13,7 +13,7 @@ from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import HashStore, ProcessGroup
 from torch.nn import functional
 
 from moespec.conformance import Attrs
@@ -49,7 +49,7 @@ class _GivenRouting(torch.nn.Module):
 
 
 def forward(tensors: TorchTensors, attrs: Attrs, ep: ProcessGroup) -> Tensor:
-    config, alone = _config(tensors, attrs), ProcessGroup(0, 1)
+    config, alone = _config(tensors, attrs), ProcessGroup(HashStore(), 0, 1)
     routing = routing_map(tensors["ids"], tensors["weights"], config.num_moe_experts)
     linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
     parts = MoESubmodules(

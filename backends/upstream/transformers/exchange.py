@@ -27,7 +27,7 @@ def with_one_batch(module: Any, tensors: TorchTensors, group: dist.ProcessGroup)
     out = _forward(
         module, [torch.cat(parts) for parts in zip(*ranks, strict=True)], group, group, "all_reduce"
     )
-    return out.split([len(x) for x, *_ in ranks])[group.rank()]
+    return torch.split(out, [len(x) for x, *_ in ranks])[group.rank()]
 
 
 def _forward(

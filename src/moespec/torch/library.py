@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library.effects import EffectType
 
 from moespec.distributed.groups import registered_communicators
 from moespec.errors import MoespecError
@@ -38,7 +39,7 @@ def define(op: Operator) -> Any:
     definition.register_fake(kernel(empty_outputs))
     if op.is_distributed:
         # Other ranks wait for the call, so a compiler may neither drop it for an unused result nor move it.
-        definition.register_effect(torch.library.EffectType.ORDERED)
+        definition.register_effect(EffectType.ORDERED)
     return getattr(torch.ops.moespec, name).default
 
 
