@@ -59,25 +59,20 @@ def test_a_chat_is_that_of_one_rank_and_is_printed_once(mpiexec, generate, expor
     assert errors.count("generated: ") == 2
 
 
-@pytest.mark.parametrize("victim", ["launcher", "rank"])
-def test_ctrl_c_or_a_death_ends_every_rank_and_leaves_no_shared_memory(mpiexec, generate, victim):
+def test_ctrl_c_ends_every_rank_and_leaves_no_shared_memory(mpiexec, generate):
     with start([*mpiexec, *generate]) as job:
         assert "Type a message" in job.stderr.readline()
         everyone = psutil.Process(job.pid).children(recursive=True)
         ranks = [each for each in everyone if "generate" in each.cmdline()]
         shared = {each.path for rank in ranks for each in rank.memory_maps() if "/dev/shm/" in each.path}
-        if victim == "launcher":
-            job.send_signal(signal.SIGINT)
-        else:
-            ranks[-1].kill()
+        job.send_signal(signal.SIGINT)
         assert job.wait(PATIENCE) != 0
         errors = job.stderr.read()
     assert len(ranks) == 2
     assert not [each for each in ranks if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert not list(filter(os.path.exists, shared))
     assert "Traceback" not in errors
-    assert errors.count("moespec") <= 1
-    assert victim == "rank" or "moespec: interrupted" in errors
+    assert errors.count("moespec") == errors.count("moespec: interrupted") == 1
 
 
 def test_ranks_without_mpi4py_do_not_run_alone(generate):

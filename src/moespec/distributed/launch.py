@@ -82,6 +82,8 @@ class Job:
     rank: int
     rank_on_host: int
     world: Callable[[int], AbstractContextManager[object]]
+    waits_for_absent_hosts: bool
+    """MPICH's launcher overlooks a rank that exits before it has joined, unless a signal ended it."""
 
     @contextmanager
     def joined(self) -> Iterator[object]:
@@ -94,8 +96,10 @@ class Job:
                 yield communicator
         except (MoespecError, OSError, MemoryError) as error:
             # What is not installed is missing for a whole host, and perhaps not on rank 0's.
-            is_heard = has_joined or self.rank_on_host == 0
-            self._leave((str(error) or type(error).__name__) if is_heard else None, 2)
+            if not has_joined and self.rank_on_host:
+                self._leave(None, 2)
+            by_signal = self.waits_for_absent_hosts and not has_joined
+            self._leave(str(error) or type(error).__name__, 2, by_signal)
         except Exception:
             self._leave(traceback.format_exc(), 1)
 
@@ -113,7 +117,7 @@ class Job:
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def _leave(self, message: str | None, status: int) -> NoReturn:
+    def _leave(self, message: str | None, status: int, by_signal: bool = False) -> NoReturn:
         """Without Python's own ending, in which MPI would wait for the other ranks."""
         _leaving.acquire()
         if self.rank:
@@ -122,6 +126,8 @@ class Job:
             source = f"moespec, rank {self.rank}" if self.rank else "moespec"
             with suppress(OSError):
                 os.write(2, f"{source}: {plain_text(message)}\n".encode(errors="backslashreplace"))
+        if by_signal:
+            signal.raise_signal(signal.SIGTERM)
         os._exit(status)
 
 
@@ -141,4 +147,7 @@ def current_job(variables: Mapping[str, str] = os.environ) -> Job | None:
         return int(text)
 
     size, rank = number(launcher.size, 1), number(launcher.rank, 0)
-    return Job(size, rank, number(launcher.rank_on_host, rank), launcher.world) if size > 1 else None
+    if size <= 1:
+        return None
+    spans_hosts = number("MPI_LOCALNRANKS", size) < size
+    return Job(size, rank, number(launcher.rank_on_host, rank), launcher.world, spans_hosts)

@@ -21,7 +21,7 @@ from moespec.generation import TextModel
 from moespec.runtime.attention import CacheType
 from moespec.runtime.folder import DATA_FILE, MODEL_FILE
 from moespec.runtime.integrity import spot_sha256
-from moespec.runtime.sessions import run
+from moespec.runtime.sessions import error_of_our_kernel, run
 from .cores import fair_threads, usable_cores
 from .groups import Group
 from .rank_graph import rank_graph
@@ -136,7 +136,11 @@ class SplitModel(TextModel):
         with self._turn:
             self._team.give(Order.STEP)
             with self._team.or_abandon():
-                return method(*arguments, **keywords)
+                try:
+                    return method(*arguments, **keywords)
+                except RuntimeError as error:
+                    # A lost rank is no fault of onnxruntime's, whose wrapping would bury the cause.
+                    raise error_of_our_kernel(str(error)) or error from None
 
 
 class _Announced:

@@ -94,13 +94,13 @@ def run(session: onnxruntime.InferenceSession, feeds: Mapping[str, Array]) -> Te
         else:
             results = session.run(names, arrays, quiet)
     except (Fail, InvalidArgument) as error:
-        if ours := _error_of_our_kernel(str(error)):
+        if ours := error_of_our_kernel(str(error)):
             raise ours from None
         raise
     return dict(zip(names, results, strict=True))
 
 
-def _error_of_our_kernel(wrapped: str) -> MoespecError | None:
+def error_of_our_kernel(wrapped: str) -> MoespecError | None:
     match = _KERNEL_MESSAGE.match(wrapped)
     if match is None or all(op.name != match[1] for op in operators()):
         return None
