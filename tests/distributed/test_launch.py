@@ -60,6 +60,7 @@ def test_a_chat_is_that_of_one_rank_and_is_printed_once(mpiexec, generate, expor
 
 
 def test_ctrl_c_ends_every_rank_and_leaves_no_shared_memory(mpiexec, generate):
+    version = subprocess.run([mpiexec[0], "--version"], capture_output=True, text=True).stdout
     with start([*mpiexec, *generate]) as job:
         assert "Type a message" in job.stderr.readline()
         everyone = psutil.Process(job.pid).children(recursive=True)
@@ -72,7 +73,8 @@ def test_ctrl_c_ends_every_rank_and_leaves_no_shared_memory(mpiexec, generate):
     assert not [each for each in ranks if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert not list(filter(os.path.exists, shared))
     assert "Traceback" not in errors
-    assert errors.count("moespec") == errors.count("moespec: interrupted") == 1
+    # Open MPI ends the ranks itself, and passes on nothing more.
+    assert errors.count("moespec") == errors.count("moespec: interrupted") == ("Open MPI" not in version)
 
 
 def test_ranks_without_mpi4py_do_not_run_alone(generate):
