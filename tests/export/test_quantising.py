@@ -67,7 +67,10 @@ def test_the_layers_at_the_ends_get_finer_blocks(finer_ends, blocks, tmp_path):
         assert [policy.experts(name, layer)[1]["block_size"] for name in "abcdefgh"] == blocks
 
 
-def test_the_last_experts_skip_only_the_positions_whose_logits_are_dropped(checkpoint, tmp_path):
+def test_the_last_experts_skip_only_the_positions_whose_logits_are_dropped(checkpoint, tmp_path, monkeypatch):
+    # The self-check also meets quantised matrices that go in pieces.
+    monkeypatch.setattr("moespec.exporter.dense._MOST_WEIGHTS", 0)
+    monkeypatch.setattr("moespec.exporter.dense._PIECE_ROWS", 100)
     moespec.export(checkpoint, tmp_path, quantize="int4", activations="float32", genai=False)
     model, ids = TextModel(tmp_path), np.arange(1, 13).reshape(2, 6)
     everywhere = model.decoder(2).step(ids, keep=0)

@@ -14,12 +14,17 @@ from .policy import FEWEST_QUANTISED_OUTPUTS, Policy
 from .rows import Rows, as_matrix
 from .storage import Lowered, Storage
 from .twin import Twin
-from .weights import DataFile, reshaped
+from .weights import DataFile, as_one_expert, reshaped
 
 Names = tuple[str, ...]
 """Of the matrices whose rows one product joins."""
 
 _NARROW = (torch.bfloat16, torch.float16)
+# Without our kernels a matrix is widened to float32: in the self-check at each step, and otherwise at load,
+# but by onnxruntime only up to 1 GiB. So one with more weights than this, as a head has, goes in pieces.
+_MOST_WEIGHTS = 1 << 27
+# Every piece then starts on a boundary at which it can be mapped.
+_PIECE_ROWS = 1 << 15
 
 
 class Dense:
@@ -107,24 +112,33 @@ class Dense:
         codes, scales = self._policy.dense(names)
         attrs = {"bits": 8, "block_size": codes.shape.numpy()[1] // scales.shape.numpy()[1]}
         attrs |= {"activation_bits": 8} if self._storage.int8_activations else {}
-        stacks = {"weights": self._as_stack(codes), "scales": self._as_stack(scales)}
-        return self._ours("QuantizedRaggedMatMul", stacks, attrs)
+        return self._ours("QuantizedRaggedMatMul", {"weights": codes, "scales": scales}, attrs)
 
     def _narrow(self, names: Names) -> Product:
-        stack = self._as_stack(self._floats(names, self._float_type(names[0])))
-        return self._ours("RaggedMatMul", {"weights": stack}, {"transB": 1})
+        matrix = self._floats(names, self._float_type(names[0]))
+        return self._ours("RaggedMatMul", {"weights": matrix}, {"transB": 1})
 
     def _wide(self, names: Names) -> Product:
         matrix = self._build.initializer(self._floats(names, torch.float32))
         return lambda rows, _, bias: self._build("Gemm", rows, matrix, *filter(None, [bias]), transB=1)
 
-    def _ours(self, op_type: str, stacks: Mapping[str, ir.Value], attrs: Mapping[str, int]) -> Product:
-        return lambda rows, counts, bias: self._build.ours(
-            op_type, {"rows": rows, "counts": counts, "bias": bias, **stacks}, **attrs
-        )
+    def _ours(
+        self, op_type: str, stored: Mapping[str, ir.ExternalTensor], attrs: Mapping[str, int]
+    ) -> Product:
+        op, (count, depth) = self._build, stored["weights"].shape.numpy()
+        step = count if count * depth <= _MOST_WEIGHTS else _PIECE_ROWS
 
-    def _as_stack(self, matrix: ir.ExternalTensor) -> ir.Value:
-        return self._view(matrix, "stack", (1, *matrix.shape.numpy()))
+        def product(rows: ir.Value, counts: ir.Value, bias: ir.Value | None) -> ir.Value:
+            pieces = []
+            for run in (slice(start, min(start + step, count)) for start in range(0, count, step)):
+                inputs = {name: op.initializer(as_one_expert(each, run)) for name, each in stored.items()}
+                if bias is not None:
+                    inputs["bias"] = op.constant(np.asarray(bias.const_value)[:, run])
+                piece = op.ours(op_type, {"rows": rows, "counts": counts, **inputs}, **attrs)
+                pieces.append(as_matrix(piece, run.stop - run.start))
+            return pieces[0] if len(pieces) == 1 else op("Concat", *pieces, axis=1)
+
+        return product
 
     def _view(self, tensor: ir.ExternalTensor, suffix: str, shape: Sequence[int]) -> ir.Value:
         return self._build.initializer(reshaped(tensor, f"{tensor.name}.{suffix}", shape))

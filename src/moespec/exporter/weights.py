@@ -93,3 +93,12 @@ def reshaped(tensor: ir.ExternalTensor, name: str, shape: Sequence[int]) -> ir.E
     return ir.ExternalTensor(
         tensor.location, tensor.offset, tensor.length, tensor.dtype, shape=ir.Shape(shape), name=name
     )
+
+
+def as_one_expert(matrix: ir.ExternalTensor, rows: slice) -> ir.ExternalTensor:
+    """A run of a matrix's rows, where it lies in the file, as a stack of one."""
+    (count, columns), taken = matrix.shape.numpy(), rows.stop - rows.start
+    row_bytes = matrix.nbytes // count
+    offset, shape = (matrix.offset or 0) + rows.start * row_bytes, ir.Shape([1, taken, columns])
+    name = f"{matrix.name}.from{rows.start}" if rows.start else f"{matrix.name}.stack"
+    return ir.ExternalTensor(matrix.location, offset, taken * row_bytes, matrix.dtype, shape=shape, name=name)
