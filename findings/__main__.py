@@ -17,12 +17,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("command", choices=["check", "page", "explain", "install"])
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--weekly", action="store_true", help="check the weekly backends too")
     arguments, known = parser.parse_args(), projects()
     problems: list[str] = []
     if arguments.command == "check":
         if unknown := set(arguments.names) - known.keys():
             parser.error(f"there is no project {min(unknown)}; there are {', '.join(known)}")
-        problems = [line for name in arguments.names or known for line in changes(known[name])]
+        chosen = [known[name] for name in arguments.names or known]
+        problems = [line for each in chosen for line in changes(each, weekly=arguments.weekly)]
     elif arguments.command == "page":
         PAGE.write_text(render([read_report(Path(name)) for name in arguments.names]), "utf-8")
     elif arguments.command == "install":

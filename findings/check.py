@@ -10,10 +10,11 @@ from pathlib import Path
 from .project import Project, Run, describe_unexplained, read_report
 
 
-def changes(project: Project) -> Iterator[str]:
+def changes(project: Project, *, weekly: bool = False) -> Iterator[str]:
     """A line for each difference from what is known."""
-    runs = [_certify(project, backend, ["--tier", "quick"]) for backend in project.backends]
-    for backend in project.backends:
+    backends = [backend for backend in project.backends if weekly or backend not in project.weekly]
+    runs = [_certify(project, backend, ["--tier", "quick"]) for backend in backends]
+    for backend in backends:
         if cases := [case for each in project.findings if each.concerns(backend) for case in each.shown_by]:
             # Naming the operator spares listing the others' cases.
             words = [word for case in cases for word in ("--case", case, "--op", case.split("/")[0])]

@@ -69,6 +69,8 @@ class Project:
     about: str
     findings: Sequence[Finding]
     environment: Mapping[str, str] = field(default_factory=dict)
+    weekly: Sequence[str] = ()
+    """Backends without findings that CI checks only once a week, to save its time."""
 
     def explain(self, backend: str, report: Report) -> Run:
         run, known = Run(backend, report), [each for each in self.findings if each.concerns(backend)]

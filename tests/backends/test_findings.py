@@ -1,5 +1,6 @@
 """The tools that hold other projects' kernels to their known findings, tried on a planted fault."""
 
+import dataclasses
 import re
 
 import pytest
@@ -55,6 +56,13 @@ def test_any_change_from_the_known_findings_shows(planted, changes, complaints):
     lines = list(check.changes(planted[0](**changes)))
     assert all(any(words in line for line in lines) for words in complaints)
     assert all(any(words in line for words in complaints) for line in lines)
+
+
+def test_a_weekly_backend_is_checked_only_when_that_is_asked_for(planted):
+    known = planted[0]()
+    known = dataclasses.replace(known, findings=[], weekly=known.backends)
+    assert not list(check.changes(known))
+    assert "no finding explains" in next(check.changes(known, weekly=True))
 
 
 def test_the_page_takes_no_quick_run(planted, monkeypatch):
