@@ -125,6 +125,10 @@ _BUSY: Factor = {
     "flood": {"T": past(2048), "load": "last_busy", "route": "to_first", "k": 2, "L": 2, "H": 8, "I": 8},
     "full": {"T": past(256), "load": "equal", "k": 4, "L": 2, "H": 16, "I": 8},
 }
+# One factor, so that a claim of one dtype keeps each pair.
+_BUSY_RANKS: Factor = {
+    f"{label}_ranks{count}": each | {"world_size": count} for label, each in _BUSY.items() for count in (2, 8)
+}
 _CROWDED: Settings = {"T": past(65536), "H": 2, "I": 2, "k": 1, "world_size": 4, "route": "hot"}
 _TWIN: Settings = {"T": 3, "H": 64, "I": 32, "L": 2, "k": 2}
 _ATTRIBUTES: Factor = {
@@ -210,9 +214,9 @@ _GROUPS = of_opset_2(
     Group(
         "exact",
         "busy",
-        {**_EXACT, "size": _BUSY, "ranks": _ranks(2, 8)},
+        {**_EXACT, "size": _BUSY_RANKS},
         (),
-        2,
+        1,
         SATURATED,
         fallbacks=OR_DENSE,
     ),
