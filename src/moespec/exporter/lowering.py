@@ -37,7 +37,7 @@ class Lowering:
         self._build = Builder(model.graph, prefix="moespec")
         self._result = Lowered()
         wanted = storage.quantizer
-        policy = wanted and Policy(wanted, list(layers), twin, data, self._result.stored)
+        policy = Policy(wanted, list(layers), twin, data, self._result.stored) if wanted else None
         kept, self._rows = Kept(self._build, twin, data, storage.int8_activations), Rows(self._build)
         self._dense = Dense(self._build, self._rows, twin, data, storage, policy, kept, self._result)
         store = ExpertStore(self._build, twin, data, storage, policy, kept, self._result)

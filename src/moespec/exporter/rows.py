@@ -42,7 +42,7 @@ class Rows:
             return rows
         op, width = self._op, fixed_size(rows, 1)
         (shaped,) = op.many("Reshape", [rows, op("Concat", self._sizes(x), op.integers(width), axis=0)], 1)
-        shaped.dtype, shaped.shape = rows.dtype, x.shape and ir.Shape([*x.shape[:-1], width])
+        shaped.type, shaped.shape = rows.type, x.shape and ir.Shape([*x.shape[:-1], width])
         return shaped
 
     def stay_flat(self) -> None:
