@@ -204,7 +204,7 @@ def test_every_kernel_compiles(launches):
         calls += [(case.op, case.signatures()[0], dict(case.attrs)) for case in cases]
     for op in operators():
         # These have their products compiled above.
-        if op.name not in ("Experts", "QuantizedExperts", "QuantizedRaggedMatMul", "DispatchFFNCombine"):
+        if not op.name.endswith(("Experts", "QuantizedRaggedMatMul", "DispatchFFNCombine")):
             inputs, attrs = example(op.name, attrs={"use_pad": 1} if "use_pad" in op.attributes else {})
             calls.append(
                 (op.name, {name: (each.dtype.name, each.shape) for name, each in inputs.items()}, attrs)

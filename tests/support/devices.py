@@ -310,6 +310,15 @@ def _without_exchange(op, tensors, attrs):
         index, _ = local.sort(tensors["expert_idx"], len(tensors["weight1"]))
         codes, scales = local.quantize(tensors["x"].repeat(index.shape[1], 1))
         local.combine(local.int8_ffn(codes, scales, index.flatten(), tensors, attrs), tensors["probs"], index)
+    elif op == "ExpertParallelExperts":
+        index, _ = local.sort(tensors["ids"], attrs["world_size"])
+        # As there, a rank computes only if it has experts, and tokens have come to it.
+        if len(tensors["w1"]) and len(index):
+            call = tensors | {"expert_map": index.new_empty(attrs["world_size"] * len(tensors["w1"]))}
+            shares = local.experts(
+                call, attrs | {"expert_start": 0, "num_experts": 0}, tensors["weights"].dtype
+            )
+            local.combine(shares, tensors["weights"], index)
     elif operator(op).is_distributed:
         weight = tensors["weight"].mT if attrs["transpose_weight"] else tensors["weight"]
         local.bmm(weight.new_empty(len(weight), tensors["x"].shape[1], weight.shape[1]), weight)
