@@ -14,7 +14,7 @@ namespace moespec {
 // Names a rearranged copy of some of a node's inputs.
 struct CopyRequest {
   std::array<const void*, 3> inputs;  // The memory of each, or null.
-  int form;                           // Tells two copies of the same inputs apart.
+  std::array<int64_t, 3> form;        // Tells copies apart. Two shapes may view the same memory.
   size_t bytes;
 };
 

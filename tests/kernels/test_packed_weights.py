@@ -111,6 +111,20 @@ def test_weights_that_no_file_holds_are_copied_only_on_request(tmp_path, setting
     assert np.array_equal(moespec.run(session, saved.feeds)["out"], before) == is_copied
 
 
+def test_two_shapes_of_the_same_memory_each_get_their_own_copy():
+    op, inputs, attrs = experts_call("int8-block32", [1, 1], 64, 32, gating="none")
+    for first, second in (("w1", "w2"), ("s1", "s2")):
+        inputs[second] = inputs[first].reshape(inputs[second].shape)
+    held = {name: onnxruntime.OrtValue.ortvalue_from_numpy(inputs[name]) for name in ("w1", "w2", "s1", "s2")}
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("moespec.pack_weights", "always")
+    for name, value in held.items():
+        options.add_initializer(name, value)
+    session = moespec.session(moespec.make_model(op, inputs, attrs, held), options, threads=1)
+    got = moespec.run(session, {name: inputs[name] for name in inputs.keys() - held})
+    assert got["out"].tobytes() == run_kernel(op, inputs, attrs)["out"].tobytes()
+
+
 @on_linux
 def test_what_a_program_wrote_over_mapped_weights_is_not_lost(tmp_path):
     saved, options = SavedProduct(tmp_path), onnxruntime.SessionOptions()

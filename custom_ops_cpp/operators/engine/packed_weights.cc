@@ -49,7 +49,7 @@ Weights packed_if_possible(const Weights& weights, Context& context) {
   strips.part_columns = weights.width / strips.parts;
   strips.part_strips = (strips.part_columns + strips.columns - 1) / strips.columns;
   const CopyRequest request{{weights.first.data, scales.values, scales.zeros},
-                            static_cast<int>(scales.gating),
+                            {static_cast<int64_t>(scales.gating), weights.width, weights.depth()},
                             static_cast<size_t>(strips.offset(weights.experts, 0))};
   strips.data = context.kept_copy(request, [&](uint8_t* to) { pack(packed, to, context); });
   return strips.data ? packed : weights;
