@@ -27,15 +27,17 @@ double field(const std::string& path, const std::string& name) {
 }
 
 struct Limit {
-  double bytes, anonymous;
+  double bytes;
+  double held;  // What cannot be dropped: anonymous memory, and files that lie in memory, as in /dev/shm.
 };
 
 // Those of the process's control groups and of all above them, in either version of the interface.
 std::vector<Limit> group_limits() {
   static constexpr struct {
-    const char *marker, *root, *limit, *anonymous;
-  } kVersions[] = {{"::", "/sys/fs/cgroup", "/memory.max", "anon"},
-                   {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "total_rss"}};
+    const char *marker, *root, *limit, *anonymous, *shared;
+  } kVersions[] = {
+      {"::", "/sys/fs/cgroup", "/memory.max", "anon", "shmem"},
+      {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "total_rss", "total_shmem"}};
   std::vector<Limit> limits;
   std::ifstream groups("/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
@@ -44,9 +46,9 @@ std::vector<Limit> group_limits() {
       const size_t at = line.find(marker + "/");
       if (at == std::string::npos) continue;
       for (std::string path = line.substr(at + marker.size());; path.resize(path.rfind('/'))) {
-        const std::string folder = version.root + path;
+        const std::string folder = version.root + path, usage = folder + "/memory.stat";
         if (double bytes; std::ifstream(folder + version.limit) >> bytes)
-          limits.push_back({bytes, field(folder + "/memory.stat", version.anonymous)});
+          limits.push_back({bytes, field(usage, version.anonymous) + field(usage, version.shared)});
         if (path.empty()) break;
       }
     }
@@ -79,7 +81,7 @@ double memory_limit() {
 
 double free_memory() {
   double bytes = 1024 * field("/proc/meminfo", "MemAvailable:");
-  for (const Limit& limit : group_limits()) bytes = std::min(bytes, limit.bytes - limit.anonymous);
+  for (const Limit& limit : group_limits()) bytes = std::min(bytes, limit.bytes - limit.held);
   for (const auto& [resource, used] : {std::pair{RLIMIT_AS, "VmSize:"}, {RLIMIT_DATA, "VmData:"}}) {
     if (rlimit limit; getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
       bytes = std::min(bytes, static_cast<double>(limit.rlim_cur) - 1024 * field("/proc/self/status", used));
