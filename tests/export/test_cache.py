@@ -8,6 +8,7 @@ import pytest
 
 from moespec import MoespecError
 from moespec.generation import Decoder, TextModel
+from moespec.runtime.attention import with_own_attention
 from moespec.spec.onnx.graphs import nodes
 
 WINDOW = 6
@@ -69,6 +70,18 @@ def test_an_export_that_rounds_its_activations_gets_the_smaller_cache(copy, edit
 def test_a_cache_that_cannot_be_had_is_refused(exported, options, words):
     with pytest.raises(MoespecError, match=words):
         TextModel(exported, **options)
+
+
+@pytest.mark.parametrize(
+    ("links", "words"),
+    [(["aa"], "read before"), (["ba", "ab"], "read before"), (["ba", "ca"], "computed twice")],
+)
+def test_a_cycle_or_a_second_producer_is_refused_before_it_is_walked(exported, links, words):
+    model = onnx.load(exported / "model.onnx", load_external_data=False)
+    model.graph.node.extend(onnx.helper.make_node("Reshape", [source, "shape"], [to]) for source, to in links)
+    next(node for node in nodes(model.graph) if node.op_type == "GroupQueryAttention").input[2] = "a"
+    with pytest.raises(MoespecError, match=words):
+        with_own_attention(model, [], "float32")
 
 
 def test_a_ring_wraps_and_grows_and_keeps_the_window(windowed):

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onnx import ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
+from moespec.errors import MoespecError
 from moespec.spec.onnx.graphs import nodes, remove
 
 INTERNAL_DOMAIN = "ai.moespec.internal"
@@ -16,6 +17,7 @@ class Rewriter:
 
     def __init__(self, model: ModelProto) -> None:
         self.model, self.graph = model, model.graph
+        _require_order(self.graph)
         self._producers = {name: node for node in self.graph.node for name in node.output}
         self._shapes = {value.name: [*value.type.tensor_type.shape.dim] for value in self.graph.value_info}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
@@ -61,6 +63,18 @@ class Rewriter:
         needed.update(value.name for value in graph.input)
         for entries in (graph.initializer, graph.value_info):
             remove(entries, lambda entry: entry.name not in needed)
+
+
+def _require_order(graph: GraphProto) -> None:
+    """onnxruntime has not seen the graph yet, and a walk along a cycle would never end."""
+    later: set[str] = set()
+    for node in reversed(graph.node):
+        for name in filter(None, node.output):
+            if name in later:
+                raise MoespecError(f"the model is damaged: {name!r} is computed twice")
+            later.add(name)
+        if early := later.intersection(node.input):
+            raise MoespecError(f"the model is damaged: {min(early)!r} is read before it is computed")
 
 
 def _reads(node: NodeProto) -> Iterator[str]:
