@@ -13,6 +13,7 @@ from moespec.distributed.cores import fair_threads, usable_cores
 from moespec.distributed.rank_graph import Dealer, rank_graph
 from moespec.generation import TextModel
 from moespec.spec.onnx.files import data_extent, external_tensors, load_model
+from support.layers import experts_call
 from support.split_models import on_ranks, split_logits
 
 IDS = np.random.default_rng(0).integers(90, size=(2, 12))
@@ -68,6 +69,16 @@ def test_every_byte_of_the_weights_is_mapped_by_one_rank(folder):
     assert set().union(*shares) == whole
     assert sum(map(len, shares)) == len(whole)
     assert all(shares)
+
+
+def test_a_serving_rank_orders_layers_that_feed_each_other_directly(tmp_path):
+    op, inputs, attrs = experts_call("float32", [1, 1], 8, 8)
+    model = moespec.make_model(op, inputs, attrs, ["w1", "w2"])
+    second = model.graph.node.add()
+    second.CopyFrom(first := model.graph.node[0])
+    second.name, second.input[0], second.output[0] = "second", first.output[0], "again"
+    served = rank_graph(model, tmp_path / "model.onnx", 1, 2, "g").model.graph
+    assert "out" in {name for node in served.node for name in node.input}
 
 
 @pytest.mark.parametrize(("experts", "ranks"), [(8, 7), (8, 11), (32, 3), (256, 8)])

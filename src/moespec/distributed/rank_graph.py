@@ -108,7 +108,7 @@ class _Rewriter:
             raise MoespecError(f"cannot split the node {node.name!r} of {self._path}: no export has its form")
         stacks = {name: self.stored[value] for name, value in given.items()}
         places, experts = stacks.pop("expert_map", None), stacks["w1"].dims[0]
-        follows_last = self._last_result is None or self._after_last.intersection(tokens.values())
+        follows_last = self._rank == 0 and self._after_last.intersection(tokens.values())
 
         if self._rank != 0:
             tokens = self._no_tokens(stacks["w2"].dims[1], self._slots(node.name, tokens))
@@ -117,8 +117,7 @@ class _Rewriter:
             local = self._constant(np.append(numpy_helper.to_array(places), np.int32(-1)))
             yield (renumbered := self._node("Gather", local, tokens["ids"]))
             tokens["ids"] = renumbered.output[0]
-        if not follows_last:
-            assert self._last_result is not None
+        if self._last_result is not None and not follows_last:
             yield from (waiting := self._after(self._last_result, tokens["ids"]))
             tokens["ids"] = waiting[-1].output[0]
 
