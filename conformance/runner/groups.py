@@ -30,15 +30,16 @@ class World(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._made: dict[Partition, Any] = {}
+        self._made: dict[tuple[str, Partition], Any] = {}
 
     def groups(self, op: str, attrs: Attrs) -> dict[str, Any]:
         """This rank's communicators. Every rank of the world calls this, in the case or not."""
         named = partitions(op, attrs)
         for partition in named.values():
-            if partition not in self._made:
-                self._made[partition] = self._split(partition)
-        return {name: self._made[partition] for name, partition in named.items()}
+            # Some libraries, such as Ascend's, let no other operator use their communicator.
+            if (op, partition) not in self._made:
+                self._made[op, partition] = self._split(partition)
+        return {name: self._made[op, partition] for name, partition in named.items()}
 
     @abstractmethod
     def _split(self, partition: Partition) -> Any: ...

@@ -88,6 +88,15 @@ def test_scales_too_many_to_decode_at_once_give_the_bits_of_each_column_alone(sc
     )
 
 
+@pytest.mark.parametrize("scheme", ["fp8-tiles", "mxfp8"])
+@pytest.mark.parametrize("rows", [1, 3, 9])
+def test_a_nan_code_reaches_its_own_column_alone(scheme, rows):
+    op, inputs, attrs = ragged_call(scheme, [rows], 160, 203)
+    inputs["weights"][0, 5, 0], inputs["weights"][0, 151, 159] = 0x7F, 0xFF
+    is_nan = np.isnan(run(op, inputs, attrs)["out"][:rows])
+    assert (is_nan == np.isin(np.arange(203), [5, 151])).all()
+
+
 def uniform_layer(tokens, x, weight, w1, w2):
     return {
         "x": np.full((tokens, 32), x, np.float32),

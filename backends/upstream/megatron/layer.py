@@ -13,7 +13,8 @@ from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
-from torch.distributed import HashStore, ProcessGroup
+from torch._C._distributed_c10d import HashStore
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from moespec.conformance import Attrs

@@ -28,8 +28,9 @@ struct Pass {
 
 // Multiplies one column of each stream, and prefetches from `ahead` on.
 template <class D, class Unit, int kRows>
-MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], Places weights, Places scales,
-                                     const uint8_t* const* rows, const Streams& streams, uintptr_t ahead) {
+MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], [[maybe_unused]] Bytes& peaks,
+                                     Places weights, Places scales, const uint8_t* const* rows,
+                                     const Streams& streams, uintptr_t ahead) {
   constexpr int64_t kBytes = Unit::kVectors * kVectorBytes;
   // A last, short unit is read from a padded copy, made first because a call would spill the totals.
   const int64_t whole_bytes = streams.bytes & -kBytes;
@@ -41,7 +42,6 @@ MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], Places w
   }
   MOESPEC_UNROLL
   for (int index = 0; index < kRows * kStreams; ++index) totals[index % kRows][index / kRows] = Floats{};
-  [[maybe_unused]] Bytes peaks{};
   for (int64_t at = 0, end = whole_bytes * D::kSteps;; end += kBytes * D::kSteps) {
     for (; at < end; at = afresh(at + kBytes * D::kSteps), weights.advance(kBytes)) {
       MOESPEC_UNROLL
@@ -60,13 +60,19 @@ MOESPEC_INLINE void multiply_columns(Floats (&totals)[kRows][kStreams], Places w
     if (__builtin_expect(at >= streams.bytes * D::kSteps, 1)) break;
     weights = {address_of(tails), kBytes};
   }
-  if constexpr (D::kE4m3) {
-    // It is not known which of the columns held it.
-    const Ints is_nan = as<Ints>(peaks == kDoubledE4m3Nan) != 0;
-    MOESPEC_UNROLL
-    for (int index = 0; index < kRows * kStreams; ++index) {
-      Floats& total = totals[index % kRows][index / kRows];
-      total = as<Floats>(as<Ints>(total) | is_nan);
+}
+
+// For a pass whose `peaks` show a NaN code, and so seldom.
+[[maybe_unused]] __attribute__((noinline)) void mark_nan_columns(const Streams& streams, const Pass& pass,
+                                                                 int rows) {
+  for (int c = 0; c < kStreams; ++c) {
+    for (int64_t t = pass.first; t < pass.end; ++t) {
+      const uint8_t* codes = streams.weights[c] + t * streams.bytes;
+      bool has_nan = false;
+      for (int64_t k = 0; k < streams.bytes; ++k)
+        has_nan |= static_cast<uint8_t>(2 * codes[k]) == kDoubledE4m3Nan;
+      for (int r = 0; has_nan && r < rows; ++r)
+        pass.out[r * streams.out_stride + c * streams.gap + t] = __builtin_nanf("");
     }
   }
 }
@@ -76,14 +82,15 @@ void run_pass(const Streams& streams, const Pass& pass) {
   const uint8_t* rows[kRows];
   for (int r = 0; r < kRows; ++r) rows[r] = pass.rows[r];
   const int64_t fetched_per_column = streams.bytes * streams.fetch_step / kLineBytes;
+  Bytes peaks{};
   for (int64_t t = pass.first; t < pass.end; ++t) {
     const Places scales = streams.scales + t * streams.scale_bytes;
     if constexpr (D::kCodes) (scales + (4 * streams.scale_bytes + 2 * kLineBytes)).fetch();
     const uintptr_t ahead =
         (streams.weights + (pass.fetch_from + (t - pass.first) * fetched_per_column)).first;
     Floats totals[kRows][kStreams];
-    multiply_columns<D, Unit, kRows>(totals, streams.weights + t * streams.bytes, scales, rows, streams,
-                                     ahead);
+    multiply_columns<D, Unit, kRows>(totals, peaks, streams.weights + t * streams.bytes, scales, rows,
+                                     streams, ahead);
     float* out = pass.out + t;
     MOESPEC_UNROLL
     for (int r = 0; r < kRows; ++r, out = afresh(out + streams.out_stride)) {
@@ -93,6 +100,13 @@ void run_pass(const Streams& streams, const Pass& pass) {
       MOESPEC_UNROLL
       for (int c = 0; c < kStreams; ++c) out[c * streams.gap] = sums[c];
     }
+  }
+  if constexpr (D::kE4m3) {
+    uint8_t bytes[kVectorBytes];
+    store(bytes, peaks);
+    bool has_nan = false;
+    for (const uint8_t peak : bytes) has_nan |= peak == kDoubledE4m3Nan;
+    if (has_nan) mark_nan_columns(streams, pass, kRows);
   }
 }
 

@@ -181,7 +181,7 @@ class _Rewriter:
         self._graph.initializer.append(numpy_helper.from_array(array, name := next(self._names)))
         return name
 
-    def _node(self, op_type: str, *inputs: str, **attrs: int) -> NodeProto:
+    def _node(self, op_type: str, *inputs: str, **attrs: Any) -> NodeProto:
         name = next(self._names)
         return helper.make_node(op_type, inputs, [name], name, **attrs)
 
