@@ -14,7 +14,8 @@ from .unspecified import TokenSums
 
 def expert_parallel_experts(ranks: list[Tensors], **attrs: Any) -> list[Tensors]:
     tokens = {name: np.concatenate([rank[name] for rank in ranks]) for name in ("x", "ids", "weights")}
-    sums = TokenSums(*tokens["x"].shape, dtype=tokens["x"].dtype)
+    count, width = tokens["x"].shape
+    sums = TokenSums(count, width, tokens["x"].dtype)
     if scheme := SCHEMES.get(attrs["transport_scheme"]):
         x = tokens["x"].astype(np.float64)
         # An infinity would saturate, and the token's result would look specified.

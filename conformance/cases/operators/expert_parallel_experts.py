@@ -92,8 +92,10 @@ _CONFLICTS = [
 ]
 
 # SwiGLU on float weights, in equal ranges and with distinct ids: all that most exchanges take.
-_USUAL: Factors = {name: OFF for name in _OPTIONS if name not in ("dtype", "load")}
-_USUAL["load"] = {"": {"load": ("equal", "unequal")}}
+_USUAL: Factors = {
+    **{name: OFF for name in _OPTIONS if name not in ("dtype", "load")},
+    "load": {"": {"load": ("equal", "unequal")}},
+}
 _EXACT: Factors = {**_USUAL, "dtype": NARROW_FLOATS}
 _ANY_LAYER: Factors = {"stored": OFF, "rows": OFF, "norm": OFF, "limit": OPTIONS["limit"], **RECTIFIED}
 _SEVERAL = _ranks(2, 3, 4, 8)
