@@ -10,8 +10,21 @@ from .formats import SHIPPED
 from .generator import Factor, Settings
 
 # The choices of whoever loads the weights: the shard, the order of the rows of w1, the layout and the format.
-_FREE = ("expert_start", "num_experts", "expert_map", "gating", "transB", "padded", "out_type", "z1", "zeros")
-_FREE += ("world_size", "group", "placement", "transport_scheme")
+_FREE = (
+    "expert_start",
+    "num_experts",
+    "expert_map",
+    "gating",
+    "transB",
+    "padded",
+    "out_type",
+    "z1",
+    "zeros",
+    "world_size",
+    "group",
+    "placement",
+    "transport_scheme",
+)
 _FORMAT = ("bits", "weight_type", "block_rows", "block_size")
 _ACTIVATIONS = ("activation_bits", "activation_scheme")
 

@@ -12,7 +12,7 @@ from .unspecified import TokenSums, overflows
 
 
 def experts(**call: Any) -> Tensors:
-    sums = TokenSums(*call["x"].shape, dtype=call["x"].dtype)
+    sums = TokenSums(len(call["x"]), call["x"].shape[1], call["x"].dtype)
     add_float_experts(sums, **call)
     return {"out": sums.result()}
 

@@ -10,7 +10,7 @@ from .unspecified import TokenSums
 
 
 def quantized_experts(**call: Any) -> Tensors:
-    sums = TokenSums(*call["x"].shape, dtype=call["x"].dtype)
+    sums = TokenSums(len(call["x"]), call["x"].shape[1], call["x"].dtype)
     add_quantized_experts(sums, **call)
     return {"out": sums.result()}
 

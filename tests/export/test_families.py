@@ -80,7 +80,7 @@ def test_a_family_matches_torch(family, settings, router, experts, other_ops, tm
     windows = [
         each.shape[2] for each in TextModel(tmp_path).session.get_inputs() if each.name.endswith(".key")
     ]
-    assert windows.count("ring_for_window_6") == (family in ("gpt_oss", "phimoe", "ergo"))
+    assert ("ring_for_window_6" in windows) == (family in ("gpt_oss", "phimoe", "ergo"))
     if find_spec("onnxruntime_genai"):
         assert genai_error(model, tmp_path) < 1e-4
 

@@ -1,6 +1,6 @@
 """The operators on quantised weights. They share no code with the specification's codecs."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -230,7 +230,8 @@ class Quantized(QuantizedWeights):
 
 
 class QuantizedExperts(Quantized, Experts):
-    op, options = "QuantizedExperts", ("tf32", "fp8_accumulator", "early_weight", "float16_scales")
+    op = "QuantizedExperts"
+    options: ClassVar[tuple[str, ...]] = ("tf32", "fp8_accumulator", "early_weight", "float16_scales")
 
     @property
     def narrow(self) -> np.dtype[Any]:
