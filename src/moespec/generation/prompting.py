@@ -27,7 +27,7 @@ class Vocabulary:
         try:
             from tokenizers import Tokenizer
         except ImportError:
-            raise MoespecError("generating text needs tokenizers: pip install 'moespec[generate]'") from None
+            raise MoespecError("generating text needs tokenizers: pip install tokenizers") from None
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise MoespecError(f"{folder} has no tokenizer.json: it was exported without a tokenizer")
