@@ -107,7 +107,9 @@ def test_a_quantised_export_is_small_and_close(checkpoint, exported, quantize, e
     cache = {f"past_key_values.0.{kind}": np.zeros((1, 2, 0, 16), np.float32) for kind in ("key", "value")}
     feeds = {"input_ids": [[257]], "attention_mask": [[1]], "position_ids": [[0]]}
     with pytest.raises(Exception, match="bad input: a token id"):
-        TextModel(tmp_path).session.run(None, cache | {name: np.int64(each) for name, each in feeds.items()})
+        TextModel(tmp_path, cache="float32").session.run(
+            None, cache | {name: np.int64(each) for name, each in feeds.items()}
+        )
 
 
 def test_a_matrix_may_be_quantised_for_only_one_of_its_uses(tmp_path):
