@@ -2,7 +2,8 @@
 // an emulator. driver_backend.py writes the calls to standard input and reads the outputs.
 //
 // It is also a harsher host than onnxruntime: every buffer ends at a page that cannot be touched, outputs and
-// scratch memory start as NaN, and tasks run backwards, as if on five threads. A call whose weights can be packed runs both ways, and must give the same bits.
+// scratch memory start as NaN, and tasks run backwards, as if on five threads. A call whose weights can be
+// packed runs both ways, and must give the same bits.
 #include <sys/mman.h>
 #include <unistd.h>
 
