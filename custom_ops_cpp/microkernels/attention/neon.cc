@@ -20,13 +20,6 @@ MOESPEC_INLINE Quad add_lanes(Floats a, Floats b, Floats c, Floats d) {
 }  // namespace
 }  // namespace moespec
 
-#include "microkernels/attention/few_queries.h"
-#include "microkernels/attention/many_queries.h"
-#include "microkernels/recurrence/strips.h"
+#include "microkernels/attention/install.h"
 
-void moespec::install_attention_neon(AttentionKernels& table) {
-  install_coded_rows(table);
-  install_few_queries(table);
-  install_many_queries(table);
-  table.recur = recurrence::recur;
-}
+void moespec::install_attention_neon(AttentionKernels& table) { install_attention(table); }
