@@ -81,7 +81,7 @@ class History:
 
 
 def steps_for(problem: Problem, claims: Claims, *, repeat: bool, grow: bool) -> list[Step]:
-    """The calls that test a problem. docs/state.md says what each is for."""
+    """The calls that test a problem. docs/cases.md says what each is for."""
     steps = [Step(problem)]
     if problem.breaks:
         # A first call that raises for no reason must not pass for a refusal.

@@ -8,8 +8,9 @@ import moespec
 from support.pages import ROOT
 
 
-def run_program_of(page):
-    [program] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+def run_program_of(page, heading=""):
+    text = (ROOT / page).read_text("utf-8")
+    program = re.findall(r"```python\n(.*?)```", text[text.index(heading) :], re.DOTALL)[0]
     exec(program, names := {"__name__": "program"})
     return names
 
@@ -25,7 +26,7 @@ def test_the_program_that_attaches_bodies(tmp_path, monkeypatch):
     onnx.save(
         moespec.make_model("TopKRouter", {"logits": np.ones((1, 4), np.float32)}, {"k": 2}), "model.onnx"
     )
-    run_program_of("docs/standard-onnx.md")
+    run_program_of("docs/python.md", "## Running without the library")
     assert [function.name for function in onnx.load("portable.onnx").functions] == ["TopKRouter"]
 
 
