@@ -1,9 +1,8 @@
-"""The code blocks of the manual's pages, and the worked examples of the operators'."""
+"""The worked examples on the operators' pages."""
 
 import json
 import os
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -17,27 +16,10 @@ PAGES = ROOT / "spec" / "operators"
 VECTORS = Path(os.environ.get("MOESPEC_UPSTREAM_VECTORS", ROOT.parent / "shared" / "vectors"))
 
 
-def blocks(page, language, heading=None):
-    """The page's fenced blocks of one language: all, or those under a heading and before the next one."""
-    found, current = [], None
-    text = (ROOT / page).read_text("utf-8")
-    for title, kind, code in re.findall(r"^#+ ([^\n]*)|^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
-        current = title or current
-        if kind == language and heading in (None, current):
-            found.append(code)
-    assert found, f"{page} has no {language} block under {heading or 'any heading'}"
-    return found
-
-
-def commands(page, heading=None):
-    """The words of each command in the `sh` blocks, without comments."""
-    lines = "".join(blocks(page, "sh", heading)).replace("\\\n", " ").splitlines()
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
-
-
 def worked_examples(op):
     """Each one's inputs, attributes and expected outputs. Tensors come as a list with a dict a rank."""
-    return [_read(op, json.loads(text)) for text in blocks(PAGES / f"{op}.md", "json", "Example")]
+    section = (PAGES / f"{op}.md").read_text("utf-8").partition("## Example\n")[2]
+    return [_read(op, json.loads(text)) for text in re.findall(r"```json\n(.*?)```", section, re.DOTALL)]
 
 
 def worked_example(op):
