@@ -8,8 +8,11 @@ Each line of standard input is a turn. The cache is kept from one turn to the ne
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterator
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or genai reports its use to Microsoft
 
 import onnxruntime_genai as og
 

@@ -1,5 +1,6 @@
 """The open standard for Mixture-of-Experts operators, and the kit that proves a kernel right."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -44,6 +45,9 @@ __all__ = [
     "session",
     "validate",
 ]
+
+# onnxruntime's own builds report each session to Microsoft, unless this is set before they start.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Names load on first use, so that `moespec --help` waits for neither NumPy nor onnx.
 _HOMES = {
