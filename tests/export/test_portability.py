@@ -88,9 +88,8 @@ def test_the_documented_programs_run(checkpoint, copy, torch_model, monkeypatch)
 
     monkeypatch.chdir(copy.rename(copy.with_name("out")).parent)
     names = {}
-    for program in programs(ROOT / "docs" / "export.md"):
-        if "moespec.export(" not in program:
-            exec(program, names)
+    for program in programs(ROOT / "docs" / "generate.md"):
+        exec(program, names)
     expected = torch_model.generate(torch.tensor([[5, 9, 2]]), max_new_tokens=8)
     assert names["tokens"] == expected[0].tolist()
 
