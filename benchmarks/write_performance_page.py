@@ -44,7 +44,7 @@ def machine(runs: list[Results]) -> str:
     peaks = ", ".join(f"{figure(ceilings[name] / 1e9)} in {name}" for name in HEADLINE_FORMATS)
     return (
         f"{runs[0].device}, 2 threads; {versions}.\n"
-        f"Its ceilings were {figure(ceilings['read'] / 1e9)} GB/s read and, in GOP/s, {peaks}."
+        f"The two cores read {figure(ceilings['read'] / 1e9)} GB/s. Their peak GOP/s were {peaks}."
     )
 
 
@@ -71,12 +71,12 @@ def others(runs: list[Results]) -> str:
     calls = [(call(cell), cell.format, text) for cell, text in rest if cell.format in HEADLINE_FORMATS]
     formats = [(cell.format, call(cell), text) for cell, text in rest if cell.format not in HEADLINE_FORMATS]
     ratios = [
-        (f"{name} over {cell.format}", call(cell), f"{cell.ratio(name):.2f}x")
+        (f"{name} / {cell.format}", call(cell), f"{cell.ratio(name):.2f}x")
         for cell in cells
         for name in cell.beside
         if name in FORMATS
     ]
-    grids = grid("Shape, tokens", calls), grid("Format", formats), grid("Time in the same rounds", ratios)
+    grids = grid("Shape, tokens", calls), grid("Format", formats), grid("Ratio of our times", ratios)
     return "\n\n".join(filter(None, grids))
 
 
@@ -87,7 +87,7 @@ def summary(runs: list[Results]) -> str:
         shares = [cell.share_of_roofline(run.ceilings) for cell, run in cells_of(runs, form)]
         mean, spread = statistics.geometric_mean(speed_ups), f"{min(shares):.0%} to {max(shares):.0%}"
         rows.append([form, len(shares), f"**{mean:.2f}x**", f"{min(speed_ups):.2f}x", spread])
-    return table(["Weights", "Cells", "Geometric mean", "Worst cell", "Share of roofline"], rows)
+    return table(["Weights", "Cases", "Speed-up, geometric mean", "Smallest speed-up", "Share of roofline"], rows)
 
 
 def details(runs: list[Results]) -> str:
@@ -144,7 +144,7 @@ def main() -> None:
         cells = cells_of(runs, form)
         if not cells or not all(run.ceilings for _, run in cells):
             parser.error(f"the results lack {form}, its peers or the ceilings")
-    picture = f"![Speed-up over the fastest peer in each cell]({CHART.name})"
+    picture = f"![Speed-up over the fastest peer in each case]({CHART.name})"
     sections = {
         "results": "\n\n".join([summary(runs), picture, details(runs), machine(runs)]),
         "others": others(runs),

@@ -21,6 +21,11 @@ def test_the_first_programs_choose_the_two_best_experts():
     assert run_program_of("docs/python.md")["weights"][0] == pytest.approx([0.6439, 0.2369], abs=1e-4)
 
 
+@pytest.mark.parametrize("heading", ["## Loading it", "## With moespec.session"])
+def test_the_programs_that_load_the_library(heading):
+    assert run_program_of("docs/onnxruntime.md", heading)["session"].get_outputs()[0].name == "ids"
+
+
 def test_the_program_that_attaches_bodies(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(
