@@ -1,6 +1,5 @@
 """`moespec export`."""
 
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -38,7 +37,7 @@ def command(
     block_size: Annotated[
         int | None,
         typer.Option(
-            help="Expert weights to a scale: 32, 64, 128 or 256.",
+            help="How many weights of an expert share a scale: 32, 64, 128 or 256.",
             show_default="128 in int8, 64 or 32 in int4",
         ),
     ] = None,
@@ -56,12 +55,10 @@ def command(
     ] = False,
 ) -> None:
     """Export a Mixture-of-Experts language model to ONNX, and check it against torch."""
-    from rich.console import Console
+    from moespec.progress import Display
 
-    from moespec.cli.progress import StageLog
-
-    console = Console(file=sys.stderr)
-    with console.status("Importing torch") as status:
+    with Display() as display:
+        display.begin("Importing torch", None)
         from moespec.exporter import export
 
         report = export(
@@ -76,7 +73,7 @@ def command(
             tokenizer=None if tokenizer else False,
             overwrite=overwrite,
             trust_remote_code=trust_remote_code,
-            progress=status.update if console.is_interactive else StageLog(),
+            progress=display.follow,
             verbose=False,
         )
     print(plain_text(str(report)))
