@@ -12,6 +12,7 @@ from moespec.spec.weight_formats import FORMAT_ATTRS, weight_format
 
 Settings: TypeAlias = Mapping[str, Any]
 INTEGER_BLOCKS = (32, 64, 128, 256)
+"""The standard's values of `block_size` for int4 and int8, besides 0 for a whole row."""
 EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 """The keys under which the methods list the layers that they left in floats."""
 

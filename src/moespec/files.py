@@ -64,9 +64,12 @@ def make_folder(path: Path) -> None:
 
 def require_space(folder: Path, size: int) -> None:
     """The folder need not exist yet."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    if size > (free := shutil.disk_usage(existing).free):
-        raise FormatError(f"{folder} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free")
+    if size > (free := shutil.disk_usage(nearest_existing(folder)).free):
+        raise FormatError(f"{folder} needs {size / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
 
 
 def append_file(source: Path, target: BinaryIO, advance: Callable[[int], object]) -> None:

@@ -91,6 +91,14 @@ def test_padding_between_a_rows_tokens_is_not_counted_by_a_window(model, export)
     assert_matches(model, decoder.step([[9], [9]])[1], [*first, 54, 55, 9])
 
 
+def test_the_graph_itself_refuses_such_padding_once_the_window_would_count_it(model, export):
+    unaware = Decoder(export.session, close_gaps=False)
+    unaware.step([[1, 2, 0]], [[1, 1, 0]])
+    assert_matches(model, unaware.step([[0, 3, 4]], [[0, 1, 1]])[0], [1, 2, 3, 4])
+    with pytest.raises(moespec.MoespecError, match="bad input: this model would count padding between"):
+        unaware.step([[5]])
+
+
 def test_format_1_refuses_such_a_batch(export):
     decoder = Decoder(export.session, batch=2, manifest=dataclasses.replace(export.manifest, version=1))
     with pytest.raises(moespec.MoespecError, match="export it again"):

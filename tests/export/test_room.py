@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import moespec
-from moespec.cli import progress
+from moespec import progress
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -72,7 +72,7 @@ def test_a_model_id_is_fetched_once_and_read_as_its_folder_is(hub, monkeypatch):
 
 def test_nothing_is_fetched_that_would_not_fit_beside_its_export(hub, tmp_path, monkeypatch):
     leave_free(monkeypatch, 400_000)
-    with pytest.raises(moespec.MoespecError, match=r"with its download needs about 0.5 MB, .* 0.4 MB free"):
+    with pytest.raises(moespec.MoespecError, match=r"needs 0.5 MB, .* 0.4 MB free"):
         moespec.export(MODEL_ID, tmp_path / "out")
     assert hub[1] == []
 
@@ -87,7 +87,7 @@ def test_a_shard_that_the_hub_lacks_is_named(hub):
 def test_a_full_disk_is_refused_before_tracing(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "trace", lambda *_: pytest.fail("it was traced"))
     leave_free(monkeypatch, 100_000)
-    with pytest.raises(moespec.MoespecError, match=r"the export needs about 0.2 MB, .* has 0.1 MB free"):
+    with pytest.raises(moespec.MoespecError, match=r"out needs 0.2 MB, .* has 0.1 MB free"):
         moespec.export(checkpoint, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
@@ -121,8 +121,8 @@ def test_a_stage_tells_its_bytes_and_the_time_left(monkeypatch):
 
 
 def test_a_log_has_each_stage_and_a_line_every_ten_seconds(monkeypatch, capsys):
-    tick(monkeypatch, progress, 6)
-    log = progress.StageLog()
-    for news in ("Writing: 1", "Writing: 2", "Writing: 3", "Saving"):
-        log(news)
+    tick(monkeypatch, progress, 4)
+    with progress.Display() as display:
+        for news in ("Writing: 1", "Writing: 2", "Writing: 3", "Saving"):
+            display.follow(news)
     assert capsys.readouterr().err == "Writing: 1\nWriting: 3\nSaving\n"

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from moespec.runtime.folder import LOGITS_TO_KEEP
 from .builder import MICROSOFT, Builder, fixed_size, inputs_by_name, operands, static_size
 from .errors import ExportError
-from .router import ancestors
+from .subgraphs import ancestors
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 

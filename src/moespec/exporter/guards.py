@@ -14,8 +14,9 @@ from .builder import Builder, fixed_size, inputs_by_name, rerouted
 from .cache import grows
 
 
-def add_guards(graph: ir.Graph, limit: int | None, short_contexts: list[int]) -> None:
-    refuse(Builder(graph, prefix="guard"), partial(_faults, limit, short_contexts))
+def add_guards(graph: ir.Graph, limit: int | None, short_contexts: list[int], window: int | None) -> None:
+    """`window` is the shortest sliding window of any layer."""
+    refuse(Builder(graph, prefix="guard"), partial(_faults, limit, short_contexts, window))
 
 
 def refuse(op: Builder, faults: Callable[[Builder], Iterator[tuple[str, ir.Value]]]) -> None:
@@ -37,7 +38,9 @@ def _guard(op: Builder, fault: str, holds: ir.Value) -> ir.Value:
     return zero
 
 
-def _faults(limit: int | None, short_contexts: list[int], op: Builder) -> Iterator[tuple[str, ir.Value]]:
+def _faults(
+    limit: int | None, short_contexts: list[int], window: int | None, op: Builder
+) -> Iterator[tuple[str, ir.Value]]:
     def outside(values: ir.Value, end: int) -> ir.Value:
         return op("Or", op("Less", values, op.scalar(0)), op("GreaterOrEqual", values, op.scalar(end)))
 
@@ -56,6 +59,16 @@ def _faults(limit: int | None, short_contexts: list[int], op: Builder) -> Iterat
     yield "attention_mask must have a column for each cached position and each new token", misfit
 
     across = op.integers(1)
+    # Full attention masks padding wherever it lies. A recurrent layer counts it, and so does a window.
+    is_recurrent = any(name.startswith(PAST_PREFIX) and not grows(name) for name in inputs)
+    if (harmless := 0 if is_recurrent else window) is not None:
+        before = op(
+            "Pad", op("Slice", mask, op.integers(0), op.integers(-1), across), op.integers(0, 1, 0, 0)
+        )
+        starts = op("ReduceSum", op("Cast", op("Greater", mask, before), to=ir.DataType.INT64), across)
+        counted = op("And", op("Greater", starts, op.scalar(1)), op("Greater", total, op.scalar(harmless)))
+        yield "this model would count padding between a row's tokens; put it before the first", counted
+
     is_real = op("Slice", mask, past, total, across)
     positions = op("Mul", inputs["position_ids"], is_real)
     if limit is None:

@@ -13,10 +13,11 @@ from .errors import ExportError
 from .experts import ExpertLayer
 from .kept import Kept
 from .policy import Policy
-from .router import ancestors, identify_router
+from .router import identify_router
 from .rows import Rows
 from .storage import Lowered, Storage
 from .stored_experts import ExpertStore
+from .subgraphs import ancestors
 from .twin import Twin
 from .weights import DataFile
 

@@ -1,4 +1,4 @@
-"""Telling how far a long stage has come, and how long it will take."""
+"""The texts that `export` gives its `progress` function: how far a stage has come, and the time left."""
 
 import io
 import time
@@ -25,14 +25,14 @@ class Meter:
         self._tell, self._stage, self._total, self._in_bytes = tell, stage, total, in_bytes
         self._done = 0
         self._start = self._told = time.monotonic()
-        tell(f"{stage}: {amount(total)}" if in_bytes else stage)
+        tell(f"{stage}: {_amount(total)}" if in_bytes else stage)
 
     def advance(self, count: int = 1) -> None:
         self._done += count
         if (now := time.monotonic()) - self._told < _EVERY_SECONDS or self._done <= 0:
             return
         self._told, done, total = now, self._done, max(self._total, self._done)
-        share = f"{amount(done)} of {amount(total)}" if self._in_bytes else f"{done / total:.0%}"
+        share = f"{_amount(done)} of {_amount(total)}" if self._in_bytes else f"{done / total:.0%}"
         self._tell(f"{self._stage}: {share}, {_duration((now - self._start) * (total - done) / done)} left")
 
 
@@ -46,7 +46,7 @@ class MeteredFile(io.BufferedWriter):
         return count
 
 
-def amount(count: float) -> str:
+def _amount(count: float) -> str:
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 

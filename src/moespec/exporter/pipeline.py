@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from moespec.checkpoint_formats import INTEGER_BLOCKS
 from moespec.generation.settings import parse_settings
-from moespec.quantizer.integers import BLOCK_SIZES, DEFAULT_BLOCK_SIZES
+from moespec.quantizer.integers import DEFAULT_BLOCK_SIZES
 from moespec.runtime.folder import (
     DATA_FILE,
     MODEL_FILE,
@@ -44,7 +45,7 @@ from .storage import Lowered, Storage, notes_on
 from .tracing import trace
 from .twin import Twin
 from .weights import DataFile
-from .windows import state_windows
+from .windows import shortest_window, state_windows
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITS = {"int8": 8, "int4": 4}
@@ -199,9 +200,9 @@ def _parse_storage(
         raise ExportError(f"quantize must be one of {', '.join(_BITS)}; got {quantize!r}")
     if name not in (None, "float32"):
         raise ExportError(f"the experts cannot be stored both as {name} and as {quantize}")
-    if block_size is not None and block_size not in BLOCK_SIZES:
+    if block_size is not None and block_size not in INTEGER_BLOCKS:
         raise ExportError(
-            f"the block size must be one of {', '.join(map(str, BLOCK_SIZES))}; got {block_size}"
+            f"the block size must be one of {', '.join(map(str, INTEGER_BLOCKS))}; got {block_size}"
         )
     bits = _BITS[quantize]
     return None, Quantizer(bits, block_size or DEFAULT_BLOCK_SIZES[bits], bits == 4 and block_size is None)
@@ -278,7 +279,7 @@ def _write_graph(
     tell("Saving the graph")
     state_windows(graph, model.config)
     in_place_states, genai_cache = fusions.in_place_states(graph.graph), None
-    add_guards(graph.graph, position_limit(model), short_contexts(model))
+    add_guards(graph.graph, position_limit(model), short_contexts(model), shortest_window(model.config))
     if genai:
         graph.graph.sort()
         variant = graph.clone()

@@ -8,13 +8,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from moespec.quantizer.integers import (
-    BLOCK_SIZES,
-    expert_codes,
-    fitting_block,
-    nearest_bytes,
-    rounded_to_bytes,
-)
+from moespec.checkpoint_formats import INTEGER_BLOCKS
+from moespec.quantizer.integers import expert_codes, fitting_block, nearest_bytes, rounded_to_bytes
 from .codes import Encoded
 from .converted import ByRows
 from .errors import ExportError
@@ -63,7 +58,7 @@ class Policy:
         bits, widths = self._wanted.bits, layer.w2.shape[1:]
         if bits == 4 and any(width % 2 for width in widths):
             raise ExportError(f"int4 needs even widths, and the experts of {name} are {tuple(widths)}")
-        wanted = BLOCK_SIZES[0] if name in self._finer_layers else self._wanted.block_size
+        wanted = INTEGER_BLOCKS[0] if name in self._finer_layers else self._wanted.block_size
         attrs = {"bits": bits, "block_size": fitting_block(wanted, *widths)}
 
         def encoded(number: int, stack: Matrix) -> Iterator[dict[str, torch.Tensor]]:
@@ -91,7 +86,7 @@ class Policy:
     def quantises(self, name: str) -> bool:
         """Of a matrix outside the experts."""
         shape = self._twin.matrix(name).shape
-        return len(shape) == 2 and shape[0] >= FEWEST_QUANTISED_OUTPUTS and shape[1] % BLOCK_SIZES[0] == 0
+        return len(shape) == 2 and shape[0] >= FEWEST_QUANTISED_OUTPUTS and shape[1] % INTEGER_BLOCKS[0] == 0
 
     def _store_dense(self, names: tuple[str, ...]) -> tuple[ir.ExternalTensor, ir.ExternalTensor]:
         """Codes [N, K] and scales [N, blocks] of the matrices' rows, one after another."""

@@ -11,8 +11,8 @@ from itertools import accumulate
 
 import torch
 
-from moespec.checkpoint_formats import INTEGER_BLOCKS
-from moespec.spec.weight_formats import FORMAT_ATTRS, weight_format
+from moespec.checkpoint_formats import INTEGER_BLOCKS, Scheme
+from moespec.spec.weight_formats import weight_format
 from .codes import block_of, has_nan, scale_values, unpacked, weight_type
 from .errors import ExportError
 from .matrices import Coded, Coding, Matrix
@@ -35,11 +35,8 @@ def common_coding(matrices: Sequence[Gated], blocks: Sequence[tuple[int, int]] =
     kinds = set(map(weight_type, codings))
     if len(codings) < sum(len(matrix.parts) for matrix, _ in matrices) or len(kinds) > 1:
         return None
-    kind, bits, has_zeros = (
-        kinds.pop(),
-        max(c.attrs["bits"] for c in codings),
-        any(c.has_zeros for c in codings),
-    )
+    kind, bits = kinds.pop(), max(coding.attrs["bits"] for coding in codings)
+    has_zeros = any(coding.has_zeros for coding in codings)
     dtype, *others = {coding.scale_dtype for coding in codings}
     if others and torch.float8_e4m3fn in (dtype, *others):
         return None
@@ -107,7 +104,7 @@ def _has_a_part_for_each_tensor_scale(gated: Gated) -> bool:
 
 
 def _attrs(kind: str, bits: int, rows: int, columns: int) -> dict[str, int | str]:
-    """Without the defaults of what came with opset 2."""
+    """Opset 2's attributes are left out at their defaults, so that the node may stay in opset 1."""
     attrs: dict[str, int | str] = {"bits": bits, "block_size": columns}
     return (
         attrs | ({} if kind == "int" else {"weight_type": kind}) | ({} if rows == 1 else {"block_rows": rows})
@@ -115,18 +112,11 @@ def _attrs(kind: str, bits: int, rows: int, columns: int) -> dict[str, int | str
 
 
 def _is_admitted(coding: Coding) -> bool:
-    form = weight_format(coding.attrs) if _is_listed(coding) else None
-    return (
-        form is not None
-        and str(coding.scale_dtype).removeprefix("torch.") in form.scales
-        and (form.stored_zeros or not coding.has_zeros)
+    scheme = Scheme(
+        weight_type(coding), coding.attrs["bits"], *block_of(coding), zero_points=coding.has_zeros
     )
-
-
-def _is_listed(coding: Coding) -> bool:
-    if weight_type(coding) == "int" and block_of(coding)[0] == 1:
-        return True
-    return any(coding.attrs == {"block_size": 0, **attrs} for attrs in FORMAT_ATTRS.values())
+    scales = str(coding.scale_dtype).removeprefix("torch.")
+    return scheme.is_standard and scales in weight_format(coding.attrs).scales
 
 
 _Layout = tuple[tuple[int, int, int], ...]

@@ -1,16 +1,15 @@
 """Whether the disk has room for an export, and for its download."""
 
 import math
-import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from .errors import ExportError
+from moespec.files import nearest_existing, require_space
+from .codes import block_of
 from .matrices import Matrix
-from .meter import amount
 
 # A 16-bit scale for 64 weights, or in some layers for 32.
 _SCALE_BITS = 0.35
@@ -33,18 +32,16 @@ class Room:
         return round(bits / 8)
 
     def require(self, planned: int) -> None:
-        _require("the export", self.folder, planned)
+        require_space(self.folder, planned)
 
     def require_for_download(self, outlines: Sequence[Matrix], download: int, cache: Path) -> None:
         """`outlines` are the experts as the configuration has them, whose stored format is not yet known."""
         planned = self.planned_bytes(outlines)
         if not (self.bits or self.dtype):
             planned = min(planned, download)
-        if _existing(cache).stat().st_dev == _existing(self.folder).stat().st_dev:
-            _require("the export with its download", self.folder, planned + download)
-        else:
-            _require("the download", cache, download)
-            self.require(planned)
+        require_space(cache, download)
+        is_one_disk = nearest_existing(cache).stat().st_dev == nearest_existing(self.folder).stat().st_dev
+        self.require(planned + download * is_one_disk)
 
     def _bits(self, matrix: Matrix, as_floats: torch.dtype, extra: float) -> float:
         """`extra` is what a weight takes beyond the quantiser's own bits."""
@@ -59,21 +56,10 @@ class Room:
         return math.prod(matrix.shape) * 8 * min(as_floats.itemsize, 4)
 
 
-def _require(what: str, place: Path, needed: int) -> None:
-    if (free := shutil.disk_usage(_existing(place)).free) < needed:
-        raise ExportError(
-            f"{what} needs about {amount(needed)}, and the disk of {place} has {amount(free)} free"
-        )
-
-
 def _coded_bits(matrix: Matrix) -> float:
+    """Of one weight, with its share of a scale and a zero point."""
     assert matrix.coding is not None
-    attrs, (rows, columns) = matrix.coding.attrs, matrix.shape[-2:]
-    block = (attrs.get("block_rows", 1) or rows) * (attrs.get("block_size") or columns)
-    return int(attrs["bits"]) + 8 * (matrix.coding.scale_dtype.itemsize + matrix.coding.has_zeros) / int(
-        block
-    )
-
-
-def _existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
+    coding, (rows, columns) = matrix.coding, matrix.shape[-2:]
+    down, across = block_of(coding)
+    per_block = 8 * (coding.scale_dtype.itemsize + coding.has_zeros)
+    return int(coding.attrs["bits"]) + per_block / ((down or rows) * (across or columns))

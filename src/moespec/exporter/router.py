@@ -1,19 +1,17 @@
 """Recognising TopKRouter in a traced graph: cutting out the graph's own routing, to run it on probes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-import onnxruntime
 
 from moespec.spec.tensors import Array
-from . import markers
 from .builder import Builder, operands, static_size
 from .router_probe import ROWS, Routing, equal_call
 from .small_values import spell_out_sigmoids
+from .subgraphs import ancestors, free_values, is_heavy, session_of
 
 _SCORERS = ("Softmax", "Sigmoid", "Softplus", "TopK")
 
@@ -32,26 +30,6 @@ class Router:
         if self.given_ids is not None:
             return [logits, None, build("Cast", self.given_ids, to=ir.DataType.INT32)]
         return [logits] if self.bias is None else [logits, build.constant(self.bias)]
-
-
-def _is_heavy(node: ir.Node) -> bool:
-    return node.domain == markers.DOMAIN or node.op_type in ("MatMul", "Gemm")
-
-
-def ancestors(values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] = _is_heavy) -> list[ir.Node]:
-    """The nodes that compute `values`, back to and including those that `stop`, in the order they run."""
-    ordered: dict[ir.Node, None] = {}
-
-    def visit(value: ir.Value) -> None:
-        node = value.producer()
-        if node is not None and node not in ordered:
-            for operand in [] if stop(node) else operands(node):
-                visit(operand)
-            ordered[node] = None
-
-    for value in values:
-        visit(value)
-    return list(ordered)
 
 
 def identify_router(
@@ -74,7 +52,7 @@ def _unscored(nodes: list[ir.Node], experts: int) -> list[ir.Value]:
     """The values that may be the logits: a float for each expert, which nothing has scored or ranked yet."""
     scored: set[ir.Node | None] = set()
     for node in nodes:
-        if node.op_type in _SCORERS or (not _is_heavy(node) and scored.intersection(node.predecessors())):
+        if node.op_type in _SCORERS or (not is_heavy(node) and scored.intersection(node.predecessors())):
             scored.add(node)
     values = (value for node in nodes if node not in scored for value in node.outputs)
     return [
@@ -85,7 +63,7 @@ def _unscored(nodes: list[ir.Node], experts: int) -> list[ir.Value]:
 def _function_of(fed: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node] | None:
     """The nodes between the two. None if the outputs depend on more than constants and the tokens' shapes."""
     sources = {value.producer() for value in fed}
-    nodes = ancestors(outputs, lambda node: node in sources or _is_heavy(node))
+    nodes = ancestors(outputs, lambda node: node in sources or is_heavy(node))
     nodes = [node for node in nodes if node not in sources]
     for value in free_values(nodes, fed):
         if value.const_value is None and not (value.is_graph_input() and value.dtype == ir.DataType.INT64):
@@ -94,12 +72,7 @@ def _function_of(fed: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node] 
             user.op_type != "Shape" for user in value.consumers() if user in nodes
         ):
             return None
-    return None if any(map(_is_heavy, nodes)) else nodes
-
-
-def free_values(nodes: list[ir.Node], fed: list[ir.Value]) -> list[ir.Value]:
-    read = dict.fromkeys(value for node in nodes for value in operands(node))
-    return [value for value in read if value.producer() not in nodes and value not in fed]
+    return None if any(map(is_heavy, nodes)) else nodes
 
 
 def _routing(
@@ -129,24 +102,6 @@ def _routing(
         vectors={name: array.reshape(-1) for name, array in floats.items() if array.size == experts},
         scalars=[float(array.item()) for array in floats.values() if array.size == 1],
         groupings=list(_groupings(nodes, experts)),
-    )
-
-
-def session_of(
-    model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
-) -> onnxruntime.InferenceSession:
-    def declare(value: ir.Value) -> onnx.ValueInfoProto:
-        return onnx.helper.make_tensor_value_info(str(value.name), int(value.dtype or 0), None)
-
-    steps = [ir.serde.serialize_node(node) for node in nodes]
-    graph = onnx.helper.make_graph(steps, "router", list(map(declare, inputs)), list(map(declare, outputs)))
-    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(
-        onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=[opset]).SerializeToString(),
-        options,
-        providers=["CPUExecutionProvider"],
     )
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from transformers import DynamicCache, PreTrainedConfig
 
 from .builder import operands
-from .router import ancestors, free_values, session_of
+from .subgraphs import ancestors, free_values, session_of
 
 _MASK = 10  # among GroupQueryAttention's inputs
 _NEW_TOKENS, _PADDING = 3, 2
@@ -24,6 +24,11 @@ def state_windows(model: ir.Model, config: PreTrainedConfig) -> None:
             window = getattr(layers[number], "sliding_window", None) if number < len(layers) else None
             if window and 0 < window <= _LONGEST_WINDOW and hides_the_rest(model, node.inputs[_MASK], window):
                 node.attributes["local_window_size"] = ir.AttrInt64("local_window_size", window)
+
+
+def shortest_window(config: PreTrainedConfig) -> int | None:
+    windows = (getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers)
+    return min(filter(None, windows), default=None)
 
 
 def _hides_the_rest(model: ir.Model, mask: ir.Value, window: int) -> bool:

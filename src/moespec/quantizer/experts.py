@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from moespec.checkpoint_formats import INTEGER_BLOCKS
 from moespec.errors import MoespecError
 from moespec.spec import elements
 from moespec.spec.weight_formats import FORMAT_ATTRS, WeightFormat, parts_of_rows, weight_format
-from .integers import BLOCK_SIZES, DEFAULT_BLOCK_SIZES, expert_codes, fitting_block
+from .integers import DEFAULT_BLOCK_SIZES, expert_codes, fitting_block
 
 Tensor = torch.Tensor
 
@@ -69,8 +70,8 @@ def _attributes(format: str, block_size: int | None, widths: torch.Size) -> dict
         raise MoespecError(f"format must be one of {', '.join(FORMAT_ATTRS)}; got {format!r}")
     attrs = dict(FORMAT_ATTRS[format])
     if format in ("int4", "int8"):
-        if block_size not in (None, 0, *BLOCK_SIZES):
-            raise MoespecError(f"block_size must be one of {(0, *BLOCK_SIZES)}; got {block_size!r}")
+        if block_size not in (None, 0, *INTEGER_BLOCKS):
+            raise MoespecError(f"block_size must be one of {(0, *INTEGER_BLOCKS)}; got {block_size!r}")
         default = fitting_block(DEFAULT_BLOCK_SIZES[attrs["bits"]], *widths)
         attrs["block_size"] = default if block_size is None else int(block_size)
     elif block_size is not None:

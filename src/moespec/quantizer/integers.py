@@ -9,12 +9,11 @@ from itertools import chain, repeat
 
 import torch
 
+from moespec.checkpoint_formats import INTEGER_BLOCKS
 from .directions import mean_directions, own_directions
 
 Tensor = torch.Tensor
 
-# With smaller blocks, the scales would take as much as a fifth bit.
-BLOCK_SIZES = (32, 64, 128, 256)
 # By bits. Either way the scales cost a quarter of a bit, and blocks of 32 would slow the kernels by a sixth.
 DEFAULT_BLOCK_SIZES = {4: 64, 8: 128}
 # The levels to which the search tries to send a block's peak. The last level is -8, so most of them clip it.
@@ -30,7 +29,7 @@ _FIRST_GROUPS, _GROUP = (1, 1, 1, 1, 2, 2, 4, 4, 16, 32), 64
 
 def fitting_block(wanted: int, *widths: int) -> int:
     """The largest block size up to `wanted` that divides every width, or 0 if none does."""
-    return max((b for b in BLOCK_SIZES if b <= wanted and not any(w % b for w in widths)), default=0)
+    return max((b for b in INTEGER_BLOCKS if b <= wanted and not any(w % b for w in widths)), default=0)
 
 
 def expert_codes(
