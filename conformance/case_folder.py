@@ -32,14 +32,13 @@ from .plain_index import BEGINNINGS, PLAIN_INDEX, entry, plain_files
 from .problem import Problem
 from .results import CaseResult, Result
 from .selection import Selection
-from .tensorfile import can_encode
+from .tensorfile import MAX_AXES, can_encode
 
 INDEX = "cases.json"
 REFUSED = "refused.txt"
 _MODEL = "model.onnx"
 _DATA = "test_data_set_0"
 _GOLDEN = "golden"
-_MAX_AXES = 64
 # How our files begin. A model's first fields are its IR version and its producer.
 _OUR_INDEX = rb'\s*\{\s*"format":\s*"moespec-cases"'
 _OUR_MODEL = rb"(?s)\x08.\x12\x07moespec"
@@ -111,13 +110,7 @@ def judge_files(
         Claims.from_json(index["backend"], str(index_path)),
     )
     _check_tier(selection)
-    report = Report(
-        selection=selection,
-        backend=claims.only(selection.ops),
-        adapter="",
-        folder=str(out),
-        waivers=list(waivers),
-    )
+    report = Report.blank(selection, claims, out, waivers)
     cases, results = selection.cases(claims), []
     written = {each["id"]: each["inputs"] for each in index["cases"]}
     with writing_certificate(out) as writer:
@@ -285,7 +278,7 @@ def _check_length(tensor: onnx.TensorProto) -> None:
     if any(field.name.endswith("_data") and field.name != "raw_data" for field, _ in tensor.ListFields()):
         return
     dtype, found = helper.tensor_dtype_to_np_dtype(tensor.data_type), len(tensor.raw_data)
-    if len(tensor.dims) > _MAX_AXES:
+    if len(tensor.dims) > MAX_AXES:
         raise ValueError(f"it has {len(tensor.dims):,} axes")
     if found != (needed := math.prod(tensor.dims) * dtype.itemsize):
         raise ValueError(f"it has {found:,} bytes of data, and {dtype} {list(tensor.dims)} needs {needed:,}")

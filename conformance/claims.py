@@ -59,9 +59,11 @@ class Claims:
         return replace(claims, limits=limits)
 
     def to_json(self) -> dict[str, Any]:
-        """The first release lacks these two, and can go on reading claims that do not need them."""
-        later = (("opset", 1), ("views", False))
-        return {key: value for key, value in asdict(self).items() if (key, value) not in later}
+        return asdict(self)
+
+    @property
+    def rank_limit(self) -> str:
+        return "on one rank only" if self.max_ranks == 1 else f"on at most {self.max_ranks} ranks"
 
     def only(self, ops: Sequence[str]) -> "Claims":
         """The claims that a run of these operators can bear out. No operators means all."""

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from importlib.metadata import EntryPoint, entry_points
@@ -79,6 +80,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
+    path = Path(os.path.expanduser(path))
     if not path.is_file():
         raise Unavailable(f"there is no file {path}")
     path = path.resolve()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeAlias, get_args
 
 from moespec.documents import as_json
+from moespec.text import without_own_folders
 from .cases import Case
 from .execution import Trouble
 
@@ -49,7 +50,8 @@ class CaseResult(Result):
     @staticmethod
     def of(case: Case, result: Result) -> "CaseResult":
         found = {each.name: getattr(result, each.name) for each in fields(Result)}
-        return CaseResult(**identity(case), **found)
+        texts = {name: without_own_folders(found[name]) for name in ("message", "log", "shrunk")}
+        return CaseResult(**identity(case), **(found | texts))
 
     def to_json(self) -> dict[str, Any]:
         entries = {"id": self.id, "status": self.status, **vars(self)}

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from moespec.errors import MoespecError
-from moespec.spec.registry import operator
+from moespec.spec.registry import SUITE_OPSETS, operator
 from .cases import SUITE_VERSION, TIERS, Case, Progress, matches
 from .claims import Claims
 from .sweep.cases import sweep
@@ -61,7 +61,16 @@ class Selection:
     def layer(self) -> Layer | None:
         return None if self.model is None else Layer.from_json(self.model)
 
+    @property
+    def tested_ops(self) -> tuple[str, ...]:
+        """The only operators of which the run says anything. Empty means all."""
+        return self.ops or (tuple(self.layer.ops) if self.layer else ())
+
     def cases(self, claims: Claims, progress: Progress | None = None) -> list[Case]:
+        if claims.opset > SUITE_OPSETS[self.suite_version]:
+            raise MoespecError(
+                f"suite {self.suite_version} has no cases of opset {claims.opset}, which is claimed"
+            )
         if self.layer:
             cases = sweep(self.layer, self.tier, self.seed, self.ops)
             require_admitted(self.layer, claims, cases, self.ops)

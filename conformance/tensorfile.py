@@ -25,6 +25,8 @@ _CODES = {
 }
 _NAMES = {code: name for name, code in _CODES.items()}
 MAX_HEADER_BYTES = 1 << 20
+# As in NumPy. Multiplying a million sizes would take minutes.
+MAX_AXES = 64
 
 Allocator: TypeAlias = Callable[[Sequence[int], np.dtype[Any]], Array]
 
@@ -79,6 +81,8 @@ def read(fill: Callable[[memoryview], object], size: int, empty: Allocator = np.
         for key, entry in header.items():
             rank, name = key.split("/", 1)
             dtype, shape = dtype_of(_NAMES[entry["dtype"]]), entry["shape"]
+            if len(shape) > MAX_AXES:
+                raise ValueError(f"{key} has {len(shape):,} axes")
             begin, end = end, end + math.prod(map(operator.index, shape)) * dtype.itemsize
             if entry["data_offsets"] != [begin, end] or not begin <= end <= size - start:
                 raise ValueError(f"the offsets of {key} do not fit its shape or the file")

@@ -8,7 +8,7 @@ from moespec.conformance.cases import Case
 from moespec.conformance.problem import Problem
 from moespec.documents import MAX_JSON_BYTES
 from moespec.errors import MoespecError
-from moespec.text import shorten
+from moespec.text import shorten, without_own_folders
 from .archive import CERTIFICATE, REPORT, locate, open_certificate
 from .evidence import Member, member_limit, member_names, report_with_coverage
 from .report import Report
@@ -29,7 +29,7 @@ def merge(paths: Sequence[Path], out: Path) -> tuple[Report, str]:
         selection=replace(reports[0].selection, shard=None),
         backend=replace(reports[0].backend, device=_united(report.backend.device for report in reports)),
         host=_united(report.host for report in reports),
-        folder=str(out),
+        folder=without_own_folders(str(out)),
         resumed=sum(report.resumed for report in reports),
         copied=sum(report.copied for report in reports),
     )
@@ -69,6 +69,8 @@ def _in_order(shards: list[tuple[Path, Report]]) -> list[tuple[Path, Report]]:
     for path, report in shards:
         if report.selection.shard is None:
             raise MoespecError(f"{path} is not a shard: it was made without --shard")
+        if report.interrupted:
+            raise MoespecError(f"{path} was interrupted; run its command again to finish it")
         for what, value in _shared(report).items():
             if value != expected[what]:
                 raise MoespecError(f"{first} and {path} differ in their {what}")

@@ -20,6 +20,7 @@ from moespec.conformance.selection import Selection
 from moespec.conformance.sweep import scope
 from moespec.documents import dump_json, parse_json
 from moespec.errors import FormatError
+from moespec.text import without_own_folders
 from .waivers import Waiver
 
 EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
@@ -62,6 +63,25 @@ class Report:
     """The cases that passed and that a later suite's judge fails, with why. `verify` finds them."""
     listed: Sequence[Case] = field(default=(), repr=False, compare=False)
     """The suite's cases, where they are at hand."""
+
+    @staticmethod
+    def blank(
+        selection: Selection,
+        claims: Claims,
+        out: Path,
+        waivers: Sequence[Waiver],
+        adapter: str = "",
+        python: str = "",
+    ) -> "Report":
+        """Of a run that begins now. It keeps only the claims that the selection can bear out."""
+        return Report(
+            selection=selection,
+            backend=claims.only(selection.tested_ops),
+            adapter=without_own_folders(adapter),
+            python=without_own_folders(python),
+            folder=without_own_folders(str(out)),
+            waivers=list(waivers),
+        )
 
     def suite_cases(self) -> list[Case]:
         return self.selection.cases(self.backend)
@@ -116,12 +136,15 @@ class Report:
         counts = tally(self.cases)
         if counts["failed"]:
             return "failed"
-        # Refusals alone show nothing: a backend that only raises would earn them all.
-        computed = any(case.status == "passed" and case.kind != "negative" for case in self.cases)
-        shown = computed or (counts["passed"] and (self.selection.patterns or self.selection.shard))
+        shown = self._has_result or (counts["passed"] and (self.selection.patterns or self.selection.shard))
         lacking = counts["not_run"] or self.overturned or self.coverage.gaps
         doubtful = self.copied and not self._narrowings
         return "passed" if shown and not lacking and not doubtful else "incomplete"
+
+    @property
+    def _has_result(self) -> bool:
+        """Refusals alone show nothing: a backend that only raises would earn them all."""
+        return any(case.status == "passed" and case.kind != "negative" for case in self.cases)
 
     @property
     def _narrowings(self) -> list[str]:
@@ -165,8 +188,7 @@ class Report:
                 f"{len(self.overturned):,} of {claimed:,} claimed cases passed by the rules of suite "
                 f"{self.selection.suite_version}, and fail today's judge. Run the suite again."
             )
-        computed = any(case.status == "passed" and case.kind != "negative" for case in self.cases)
-        if self.verdict == "passed" or (computed and not sentences):
+        if self.verdict == "passed" or (self._has_result and not sentences):
             sentences.append(f"{counts['passed']:,} of {claimed:,} claimed cases passed.")
         elif not sentences:
             sentences.append("No result was checked, and that is not a pass.")
@@ -184,7 +206,13 @@ class Report:
         if self.selection.layer:
             return scope.conformance(self.selection.layer, self.cases)
         names = ", ".join(op for op in self.selection.ops if self.backend.supports.get(op))
-        return f"The backend conforms within its claims{names and f' for {names}'}."
+        ranks = f", {self.backend.rank_limit}" if self.ends_below_some_ranks else ""
+        return f"The backend conforms within its claims{names and f' for {names}'}{ranks}."
+
+    @property
+    def ends_below_some_ranks(self) -> bool:
+        most = self.backend.max_ranks
+        return most is not None and any(case.ranks > most for case in self.cases)
 
     @property
     def about_the_model(self) -> list[str]:

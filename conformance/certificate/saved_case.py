@@ -9,6 +9,7 @@ from moespec.documents import MAX_JSON_BYTES, MAX_TYPED_BYTES, dump_json, parse_
 from moespec.errors import FormatError, MoespecError
 from moespec.files import inside, read_bytes
 from moespec.spec.constraints import validate
+from moespec.text import without_own_folders
 from .archive import CERTIFICATE, REPORT, open_certificate
 from .evidence import SAVED_CASE, SAVED_INPUTS, Member, saved_names
 
@@ -30,7 +31,8 @@ def saved_members(saved: SavedCase, message: str) -> list[Member]:
     problem = saved.problem
     about = {"id": saved.id, "op": problem.op, "attrs": dict(problem.attrs), "exact": problem.exact}
     case_name, inputs_name = saved_names(saved.id)
-    description = dump_json("case", {**about, "adapter": saved.adapter, "message": message})
+    texts = {"adapter": without_own_folders(saved.adapter), "message": without_own_folders(message)}
+    description = dump_json("case", about | texts)
     return [Member(case_name, [description]), Member(inputs_name, encode(problem.inputs))]
 
 

@@ -210,7 +210,7 @@ def _document_flaws(certificate: Certificate) -> Iterator[str]:
         if key != "statement" and (stated := certificate.stated_summary[key]) != value:
             yield f"the summary gives {key} as {stated!r}, but the cases make it {value!r}"
     for op in report.backend.supports:
-        if report.selection.ops and op not in report.selection.ops:
+        if report.selection.tested_ops and op not in report.selection.tested_ops:
             yield f"{op} is claimed, but was not selected for the run"
     # In format 1 the pages are members, and the fingerprint vouches for them.
     documents = [REPORT, PAGE, JUNIT] if certificate.format_version == 1 else [REPORT]

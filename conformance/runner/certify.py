@@ -1,12 +1,10 @@
 """A whole run: every selected case on an isolated backend, ending in a certificate."""
 
 import contextlib
-import signal
 import sys
-import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +24,7 @@ from .isolated import IsolatedBackend
 from .journal import Journal, open_journal, remove_journal
 from .observer import Observer
 from .resume import resume
+from .signals import uninterrupted
 from .sources import Sources
 
 # After so many losses in a row an operator is given up, since each hang costs the whole time limit.
@@ -44,7 +43,7 @@ def certify(
     out: Path,
     *,
     waivers: Sequence[Waiver] = (),
-    shrink_seconds: float = 30.0,
+    shrink_seconds: float,
     observer: Observer | None = None,
 ) -> tuple[Report, str]:
     """Run the selection and write its certificate. Returns the report and the fingerprint.
@@ -54,14 +53,7 @@ def certify(
     """
     observer, started = observer or Observer(), time.monotonic()
     cases = selection.cases(backend.claims, observer.tracked)
-    report = Report(
-        selection=selection,
-        backend=backend.claims.only(selection.ops),
-        adapter=backend.spec,
-        python=backend.python.typed,
-        folder=str(out),
-        waivers=list(waivers),
-    )
+    report = Report.blank(selection, backend.claims, out, waivers, backend.spec, backend.python.typed)
     theirs = {f"adapter's {name}": version for name, version in backend.python.versions.items()}
     report = replace(report, host={**report.host, **theirs})
     outside = {
@@ -89,7 +81,7 @@ def certify(
                     saved += members
                     results[case.id] = replace(results[case.id], shrunk=description)
                     observer.advance()
-        with _uninterrupted():
+        with uninterrupted():
             backend.close()
             report = replace(
                 concluded(),
@@ -173,28 +165,3 @@ def _prompt_threads() -> Iterator[None]:
         yield
     finally:
         sys.setswitchinterval(usual)
-
-
-@contextlib.contextmanager
-def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    # A signal that is ignored, as under nohup, stays so.
-    stops = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN]
-    previous = {each: signal.signal(each, handler) for each in (signal.SIGINT, *stops)}
-    try:
-        yield
-    finally:
-        for each, old in previous.items():
-            signal.signal(each, old)
-
-
-def interruptible() -> contextlib.AbstractContextManager[None]:
-    """Treat a scheduler's SIGTERM and a closed terminal as Ctrl-C."""
-    return _on_stop_signals(signal.default_int_handler)
-
-
-def _uninterrupted() -> contextlib.AbstractContextManager[None]:
-    """A second Ctrl-C must not cost the report."""
-    return _on_stop_signals(signal.SIG_IGN)

@@ -1,13 +1,9 @@
 """A backend behind workers, which are started as calls need them and again when they are lost."""
 
-import contextlib
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
-
-import psutil
 
 from moespec.conformance.attempts import Attempt, History, Step, attempt, openers_first, steps_for
 from moespec.conformance.backend import Unavailable
@@ -17,11 +13,13 @@ from moespec.conformance.claims import Claims
 from moespec.conformance.companions import companion
 from moespec.conformance.discovery import IN_PROCESS
 from moespec.conformance.execution import BackendCall, Outcome
+from moespec.conformance.machine import total_memory
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result
 from moespec.errors import MoespecError
+from moespec.spec.registry import operator
 from moespec.spec.tensors import ML_DTYPES
-from moespec.text import shorten
+from moespec.text import shorten, without_own_folders
 from .environment import Environment
 from .launch import missing_launcher
 from .workers import Limits, StartError, Workers
@@ -40,10 +38,8 @@ def limits_for(tier: str, seconds: float | None = None, gibibytes: float | None 
             raise MoespecError(
                 f"the {what} limit must be above 0 and at most {_MAX_SECONDS:,.0f}; got {value:g}"
             )
-    available = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    default = available * 3 // 4 if tier == "large" else min(available * 3 // 4, _SMALL_TIER_BYTES)
+    most = total_memory() * 3 // 4
+    default = most if tier == "large" else min(most, _SMALL_TIER_BYTES)
     return Limits(seconds or _SECONDS[tier], int(gibibytes * 2**30) if gibibytes else default)
 
 
@@ -88,9 +84,10 @@ class IsolatedBackend:
             raise StartError(reason, error.declared, spec, self.python.typed) from None
         except Unavailable as error:
             raise StartError(str(error), None, spec, self.python.typed) from None
+        self._declared = self._local.declared
         try:
             self.claims = self._within_reach(
-                Claims.declared(self._local.declared, f"the claims of '{spec}'"), max_ranks
+                Claims.declared(self._declared, f"the claims of '{spec}'"), max_ranks
             )
         except BaseException:
             self.close()
@@ -215,9 +212,10 @@ class IsolatedBackend:
             raise Unavailable(f"the launcher of '{self.spec}' must be 'mpi' or 'torch'")
         if claims.launcher == IN_PROCESS and self.meeting:
             raise MoespecError(f"'{self.spec}' computes all ranks in one process, so no ranks can join")
-        launched_here = claims.launcher != IN_PROCESS and not self.meeting
+        spreads = any(dtypes and operator(op).groups for op, dtypes in claims.supports.items())
+        launched_here = spreads and claims.launcher != IN_PROCESS and not self.meeting
         if launched_here and (missing := missing_launcher(claims.launcher, self.python)):
-            return claims.up_to(1, missing)
+            return claims.up_to(1, without_own_folders(missing))
         return claims.up_to(max_ranks)
 
     def _workers_for(self, processes: int) -> Workers:
@@ -230,7 +228,7 @@ class IsolatedBackend:
             self._local.close()
             try:
                 self._local = Workers.start(
-                    self.python, self.spec, self.limits, self.claims.launcher, processes
+                    self.python, self.spec, self.limits, self.claims.launcher, processes, self._declared
                 )
             except StartError as error:
                 what = f"on {processes} ranks" if processes > 1 else "again"
@@ -243,26 +241,18 @@ class IsolatedBackend:
             self._local.close()
             self._guests = Workers(self.limits)
             try:
-                self._guests = Workers.join(meeting.listener, meeting.token, self.limits)
+                self._guests = Workers.join(meeting.listener, meeting.token, self.limits, self._declared)
             except StartError as error:
                 self._cannot_start[0] = f"no ranks joined: {error}"
             else:
-                self._introduce(self._guests)
+                self.joined = {"joined ranks": _describe(self._guests)}
         if not self._guests.alive:
             raise Unavailable(self._cannot_start.get(0, "the ranks that joined were lost on an earlier case"))
         if self._guests.size < processes:
             raise Unavailable(f"it needs {processes} ranks, and {self._guests.size} joined")
         return self._guests
 
-    def _introduce(self, guests: Workers) -> None:
-        theirs = Claims.declared(guests.declared, "the claims of the ranks that joined")
-        if replace(theirs.up_to(self.claims.max_ranks), device={}) != replace(self.claims, device={}):
-            guests.close()
-            self._cannot_start[0] = (
-                f"the ranks that joined run '{theirs.name}', whose claims are not the same"
-            )
-            return
-        devices = ", ".join(f"{key} {value}" for key, value in theirs.device.items())
-        self.joined = {
-            "joined ranks": shorten(f"{guests.size} from {', '.join(guests.hosts)}; {devices}".strip("; "))
-        }
+
+def _describe(guests: Workers) -> str:
+    devices = (f"{key} {value}" for key, value in guests.declared["device"].items())
+    return shorten(", ".join([f"{guests.size} from {guests.hosts} host{'s' * (guests.hosts > 1)}", *devices]))

@@ -24,6 +24,8 @@ from .sources import Sources, absorb
 
 JOURNAL = ".moespec-unfinished"
 _PIECE_BYTES = 16 << 20
+# The longest line lists the backend's files, some ten thousand for a large framework.
+_MAX_LINE_BYTES = 32 << 20
 
 
 class _Place(NamedTuple):
@@ -105,30 +107,33 @@ class Journal:
 
     def _load(self) -> None:
         self._lines.seek(0)
-        *lines, torn = self._lines.read().split(b"\n")
-        self._lines.truncate(self._lines.tell() - len(torn))
-        for line in lines:
-            if int(line[:8], 16) != zlib.crc32(line[9:]):
+        while line := self._lines.readline(_MAX_LINE_BYTES):
+            if len(line) < _MAX_LINE_BYTES and not line.endswith(b"\n"):
+                # A kill cut the last line short.
+                self._lines.truncate(self._lines.tell() - len(line))
+                break
+            if int(line[:8], 16) != zlib.crc32(line[9:-1]):
                 raise ValueError("a line is damaged")
             self._apply(event := json.loads(line[9:]))
             self.identity = event.get("identity", self.identity)
             absorb(self.files, event["files"].items())
-        for case_id, place in list(self._places.items()):
-            checksum = 0
-            for piece in self._pieces(place):
-                checksum = zlib.crc32(piece, checksum)
-            if checksum != place.checksum:
-                self._apply({"forget": [case_id]})
+        for case_id in [each for each, place in self._places.items() if not self._is_whole(place)]:
+            self._apply({"forget": [case_id]})
+
+    def _is_whole(self, place: _Place) -> bool:
+        if not 0 <= place.start <= place.end <= os.fstat(self._evidence.fileno()).st_size:
+            return False
+        checksum = 0
+        for piece in self._pieces(place):
+            checksum = zlib.crc32(piece, checksum)
+        return checksum == place.checksum
 
 
 @contextlib.contextmanager
 def open_journal(out: Path, sources: Sources) -> Iterator[Journal]:
     make_folder(folder := inside(out, JOURNAL))
     try:
-        with (
-            inside(folder, "results.jsonl").open("a+b") as lines,
-            inside(folder, "evidence.bin").open("a+b") as evidence,
-        ):
+        with _open(folder, "results.jsonl") as lines, _open(folder, "evidence.bin") as evidence:
             try:
                 fcntl.flock(lines, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -138,6 +143,12 @@ def open_journal(out: Path, sources: Sources) -> Iterator[Journal]:
             yield Journal(lines, evidence, sources)
     except OSError as error:
         raise FormatError(f"{folder} cannot be written: {error.strerror}") from None
+
+
+def _open(folder: Path, name: str) -> IO[bytes]:
+    if (path := inside(folder, name)).exists() and not path.is_file():
+        raise FormatError(f"{path} is not a regular file")
+    return path.open("a+b")
 
 
 def remove_journal(out: Path) -> None:

@@ -13,7 +13,7 @@ from moespec.conformance.certificate.report import Report
 from moespec.conformance.problem import Problem
 from moespec.conformance.results import Result, identity
 from .isolated import IsolatedBackend
-from .journal import Journal
+from .journal import JOURNAL, Journal
 from .observer import Observer
 from .sources import Sources
 
@@ -52,7 +52,10 @@ def resume(
         return 0
     kept = [result for case_id, result in earlier.items() if journal.results.get(case_id) is result]
     failed = sum(result.status == "failed" for result in kept)
-    observer.tell(f"Resuming the interrupted run. Results kept: {len(kept):,}, of which {failed:,} failed.")
+    observer.tell(
+        f"Resuming the interrupted run. Results kept: {len(kept):,}, of which {failed:,} failed. "
+        f"To start afresh, delete {report.folder}/{JOURNAL}."
+    )
     return len(kept)
 
 

@@ -1,7 +1,7 @@
 """Messages between the runner and a worker: a JSON object, then tensors as raw bytes. Never pickle.
 
 worker -> runner   {token, pid}                      on connecting
-                   {rank, ranks, backend}            once it is ready, or {unavailable, backend}
+                   {rank, ranks, backend, version}   once it is ready, or {unavailable, backend}
 runner -> worker   {op, attrs, ranks, ...} + inputs  to every rank; a rank outside the case gets no tensors
                    {..., keep}                       the inputs to hold for the next call, which may omit them
 worker -> runner   {trouble, message, log} + outputs

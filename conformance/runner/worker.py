@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from moespec import __version__
 from moespec.conformance.backend import Backend
 from moespec.conformance.discovery import declared_by, find_backend
 from moespec.conformance.execution import BackendCall, Outcome, describe_error, execute, with_notes
@@ -55,7 +56,7 @@ def serve(spec: str, runner: socket.socket, *, among_ranks: bool) -> int:
         return 2
     rank, ranks = (world.rank, world.size) if world else (0, 1)
     sources.note_libraries()
-    wire.send(runner, {"rank": rank, "ranks": ranks, "backend": declared})
+    wire.send(runner, {"rank": rank, "ranks": ranks, "backend": declared, "version": __version__})
 
     kept: Tensors = {}
     try:

@@ -12,8 +12,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
+from moespec import __version__
 from moespec.conformance.backend import Unavailable
 from moespec.conformance.execution import MAX_LOG, BackendCall, Outcome, Trouble, combine
 from moespec.spec.tensors import Tensors
@@ -28,6 +29,9 @@ _STRAGGLER_SECONDS = 5.0
 _MIN_START_SECONDS = 120.0
 _LONGEST_SOCKET_PATH = 90
 _LAST_WORDS = 1700
+
+# What `declared_by` gives.
+Declared: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class StartError(Unavailable):
     """The backend did not start. `declared` is what its class claims, if that could be read."""
 
     def __init__(
-        self, reason: str, declared: dict[str, Any] | None = None, spec: str = "", python: str = ""
+        self, reason: str, declared: Declared | None = None, spec: str = "", python: str = ""
     ) -> None:
         where = f"in '{python}'" if python else "here"
         super().__init__(f"the backend '{spec}' cannot run {where}: {reason}" if spec else reason)
@@ -66,7 +70,7 @@ class Workers:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.declared: dict[str, Any] = {}
+        self.declared: Declared = {}
         self._launch: Launch | None = None
         self._sockets: list[socket.socket] = []
         self._busy = True
@@ -74,9 +78,15 @@ class Workers:
 
     @classmethod
     def start(
-        cls, python: Environment, spec: str, limits: Limits, launcher: str = "", ranks: int = 1
+        cls,
+        python: Environment,
+        spec: str,
+        limits: Limits,
+        launcher: str = "",
+        ranks: int = 1,
+        like: Declared | None = None,
     ) -> "Workers":
-        """Start the ranks on this host."""
+        """Start the ranks on this host. Each must claim the same as ``like``, the run's first worker."""
         workers, token = cls(limits), secrets.token_hex(16)
         short = len(tempfile.gettempdir()) < _LONGEST_SOCKET_PATH - 20
         folder = tempfile.mkdtemp(prefix="moespec-", dir=None if short else "/tmp")
@@ -85,17 +95,17 @@ class Workers:
                 listener.bind(f"{folder}/s")
                 listener.listen(ranks)
                 workers._launch = Launch(python, python.locate(spec), launcher, ranks, f"{folder}/s", token)
-                workers._admit(listener, token, ranks)
+                workers._admit(listener, token, ranks, like)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         return workers
 
     @classmethod
-    def join(cls, listener: socket.socket, token: str, limits: Limits) -> "Workers":
+    def join(cls, listener: socket.socket, token: str, limits: Limits, like: Declared) -> "Workers":
         """Wait for ranks that the user starts, as many as they say they are."""
         workers = cls(limits)
         with workers._starting():
-            workers._admit(listener, token, None)
+            workers._admit(listener, token, None, like)
         return workers
 
     @property
@@ -107,9 +117,9 @@ class Workers:
         return len(self._sockets)
 
     @property
-    def hosts(self) -> list[str]:
-        """The addresses from which ranks joined."""
-        return sorted({peer.getpeername()[0] for peer in self._sockets})
+    def hosts(self) -> int:
+        """From how many addresses ranks joined."""
+        return len({peer.getpeername()[0] for peer in self._sockets})
 
     def run(self, call: BackendCall) -> Outcome:
         self._busy = True
@@ -155,7 +165,9 @@ class Workers:
             if self._busy:
                 self.close()
 
-    def _admit(self, listener: socket.socket, token: str, expected: int | None) -> None:
+    def _admit(
+        self, listener: socket.socket, token: str, expected: int | None, like: Declared | None
+    ) -> None:
         deadline = time.monotonic() + self.limits.start_seconds
         ready: dict[int, socket.socket] = {}
         while expected is None or len(ready) < expected:
@@ -168,6 +180,8 @@ class Workers:
             message, _ = self._receive(peer, "the worker")
             if "unavailable" in message:
                 raise StartError(str(message["unavailable"]), message["backend"])
+            if like:
+                _require_alike(message, like)
             expected = expected or message["ranks"]
             if message["ranks"] != expected or message["rank"] in ready:
                 raise StartError("its ranks do not form one group; is the launcher from another MPI library?")
@@ -289,6 +303,14 @@ class Workers:
         # A rank is its launcher's child, so only the launcher can tell how it ended.
         self._launch.wait(_STRAGGLER_SECONDS)
         raise _Lost("crash", shorten(f"{who} {_how_it_ended(self._launch)}"))
+
+
+def _require_alike(ready: dict[str, Any], first: Declared) -> None:
+    """A certificate states one set of claims. A rank that fell back to the CPU must not pass under them."""
+    if ready.get("version") != __version__:
+        raise StartError(f"rank {ready['rank']} has another version of moespec than {__version__}")
+    if changed := [key for key in first if key != "device" and ready["backend"].get(key) != first[key]]:
+        raise StartError(f"the claims of rank {ready['rank']} differ from the run's in {', '.join(changed)}")
 
 
 def _how_it_ended(launch: Launch) -> str:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import psutil
-
 from moespec.conformance.cases.case import Signature
 from moespec.conformance.cases.generator import Settings
 from moespec.conformance.cases.quantized_data import calibrated_signature, layer_of
+from moespec.conformance.machine import free_memory
 from moespec.documents import as_json, check_format
 from moespec.errors import ConstraintError, MoespecError
 from moespec.spec.call import TensorInfo
@@ -121,7 +120,7 @@ class Layer:
         return {"x": (self.dtype, (tokens, self.H)), **routed, **self.weights}
 
     def require_memory(self, copies: int) -> None:
-        needed, free = copies * self.weight_bytes, psutil.virtual_memory().available
+        needed, free = copies * self.weight_bytes, free_memory()
         if needed > free:
             raise MoespecError(
                 f"the weights of {self.name} need {needed / 2**30:.1f} GiB of memory here, "

@@ -1,5 +1,6 @@
 """Putting text into messages, other people's among it."""
 
+import os
 import re
 import unicodedata
 
@@ -22,6 +23,15 @@ def _is_harmless(character: str) -> bool:
     # What one Python's Unicode tables lack, a later one prints: a report must read the same in both.
     unassigned = unicodedata.category(character) == "Cn" and character not in "\ufffe\uffff"
     return character.isprintable() or character in "\n\t" or unassigned
+
+
+def without_own_folders(text: str) -> str:
+    """With `.` for the current folder and `~` for the home folder, whose names are not for publishing."""
+    home = os.path.expanduser("~")
+    for folder, short in ((os.getcwd(), "."), (home, "~"), (os.path.realpath(home), "~")):
+        if folder != "/" and folder in text:
+            text = re.sub(rf"(?<![\w.~/-]){re.escape(folder)}(?![\w.-])", short, text)
+    return text
 
 
 def shorten(text: str, limit: int = MAX_MESSAGE) -> str:

@@ -1,7 +1,9 @@
 import json
 import re
 import shlex
+import shutil
 import zipfile
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -14,6 +16,7 @@ from support.runner import (
     QUICK_COMBINE,
     adapter,
     certify,
+    forge,
     members_of,
     moespec,
     repack,
@@ -204,11 +207,14 @@ def test_shards_merge_into_the_whole_run(tmp_path, failing):
     assert (tmp_path / "all/certificate.moespec").read_bytes() == before
 
     certify("Right", tmp_path / "c", *QUICK_COMBINE, "--shard", "2/2")
+    stopped = shutil.copytree(shards[0], tmp_path / "stopped")
+    forge(stopped, lambda report: report["cases"][0].update(status="not_run", cause="interrupted"))
     for folders, message in [
         (shards[:1], "shards are missing: 2/2"),
         ([*shards, shards[0]], "both shard 1/2"),
         ([shards[0], tmp_path / "c"], "differ in their backend"),
         ([shards[0], failing], "is not a shard"),
+        ([stopped], "was interrupted"),
     ]:
         ran = moespec("merge", *folders, "--out", tmp_path / "none")
         assert (ran.status, message in ran.err) == (2, True)
@@ -243,3 +249,25 @@ def test_a_broken_entry_point_does_not_take_the_others_down(tmp_path, monkeypatc
     assert "pip install foo-driver" in foo
     assert "Combine: float32" in foo
     assert reference.startswith("reference: ready")
+
+
+def test_a_certificate_does_not_name_the_users_folders(tmp_path, monkeypatch):
+    home, work = tmp_path / "alice", tmp_path / "secret-project"
+    home.mkdir()
+    work.mkdir()
+    (home / "mine.py").write_text(
+        "import os, moespec.conformance\n"
+        "class Mine(moespec.conformance.Backend):\n"
+        "    name, supports = 'mine', {'Combine': ['float32']}\n"
+        "    def run(self, *call): open(os.path.abspath('tuning.json'))\n"
+    )
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(work)
+    ran = moespec("certify", "--backend", home / "mine.py", "--out", work / "out", *QUICK_COMBINE)
+    stored = b"".join([*members_of(work / "out").values(), *map(Path.read_bytes, work.glob("out/*ml"))])
+    assert b"'./tuning.json'" in stored
+    assert b"alice" not in stored
+    assert b"secret-project" not in stored
+    command = next(line for line in ran.out.splitlines() if "moespec replay" in line)
+    assert "'~/mine.py'" in command
+    assert moespec(*shlex.split(command)[1:]).status == 1

@@ -11,6 +11,7 @@ import pytest
 
 from moespec.conformance.cases import suite
 from moespec.conformance.problem import Problem
+from moespec.conformance.runner import workers
 from moespec.conformance.runner.environment import Environment
 from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
 from moespec.conformance.runner.launch import missing_launcher
@@ -176,3 +177,22 @@ def test_a_stopped_run_leaves_no_worker_and_no_false_report(passing, pids, stop)
     assert "partial" in printed
     assert "partial" in (passing / "report.html").read_text()
     assert moespec("verify", passing).status == 3
+
+
+def test_a_worker_that_comes_back_with_other_claims_runs_nothing(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, moespec.conformance\n"
+        "class Mine(moespec.conformance.Backend):\n"
+        "    name, supports, run = 'mine', {'Combine': ['float32']}, staticmethod(moespec.reference)\n"
+        f"    simulated = os.path.exists({str(tmp_path / 'device-lost')!r})\n"
+    )
+    with IsolatedBackend(str(tmp_path / "mine.py"), limits_for("quick")) as backend:
+        (tmp_path / "device-lost").touch()
+        backend.restart()
+        result = backend.check(Problem.of(suite("quick", ops=["Combine"])[0])).result
+    assert (result.status, result.message.endswith("differ from the run's in simulated")) == ("not_run", True)
+
+
+def test_a_rank_of_another_release_is_refused():
+    with pytest.raises(workers.StartError, match="rank 3 has another version"):
+        workers._require_alike({"rank": 3, "backend": {"name": "acme"}}, {"name": "acme"})

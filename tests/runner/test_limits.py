@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from moespec.conformance.runner.journal import JOURNAL, open_journal
+from moespec.conformance.runner.sources import collecting
 from moespec.conformance.tensorfile import TensorFileError, decode
 from support.runner import moespec
 
@@ -67,3 +69,18 @@ def test_a_tensor_files_header_past_its_limit():
 
 def test_the_large_tier_is_not_written_as_files(tmp_path):
     assert "2 GiB" in refusal("cases", "--out", tmp_path, "--tier", "large")
+
+
+def test_a_tensor_with_too_many_axes():
+    entry = {"dtype": "U8", "shape": [1] * 65, "data_offsets": [0, 1]}
+    header = json.dumps({"__metadata__": {"ranks": "1"}, "0/out": entry}).encode()
+    with pytest.raises(TensorFileError, match="65 axes"):
+        decode(len(header).to_bytes(8, "little") + header + b"\0")
+
+
+def test_a_vast_record_of_an_interrupted_run_is_not_read_whole(tmp_path):
+    (tmp_path / JOURNAL).mkdir()
+    with (tmp_path / JOURNAL / "results.jsonl").open("wb") as file:
+        file.truncate(1 << 40)
+    with collecting() as sources, open_journal(tmp_path, sources) as journal:
+        assert journal.damaged

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from moespec.conformance.cases import suite
+from moespec.conformance.certificate.archive import open_certificate
 from moespec.conformance.problem import Problem
 from moespec.conformance.runner import launch, workers
 from moespec.conformance.runner.environment import Environment
@@ -84,7 +85,8 @@ def test_without_mpi_the_cases_are_outside_the_claim(tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "_mpiexec", lambda _: None)
     words = ("--op", "DispatchFFNCombine", "--tier", "quick", "--out", tmp_path)
     ran = moespec("certify", "--backend", f"{adapter_file}:OneRank", *words)
-    assert (ran.status, "pip install '.[mpi]'" in ran.out) == (0, True)
+    assert (ran.status, "Claimed on one rank only: several ranks need mpi4py" in ran.out) == (0, True)
+    assert "pip install '.[mpi]'" in ran.out
     assert {case["ranks"] for case in with_status(report_of(tmp_path), "passed")} == {1}
     assert "is intact" in moespec("verify", tmp_path).out
 
@@ -92,6 +94,17 @@ def test_without_mpi_the_cases_are_outside_the_claim(tmp_path, monkeypatch):
 def test_max_ranks_narrows_the_claim(tmp_path):
     assert certify("OverRanks", tmp_path, "--tier", "quick", "--op", OP, "--max-ranks", "2").status == 3
     assert report_of(tmp_path)["summary"]["not_run"] == 0
+
+
+def test_a_certificate_says_that_it_ends_at_some_ranks(tmp_path):
+    assert certify("Right", tmp_path, "--tier", "quick", "--max-ranks", "2", "--op", "Combine").status == 0
+    assert "Claimed on at most 2 ranks." in moespec("verify", tmp_path).out
+    with open_certificate(tmp_path) as certificate:
+        report = certificate.report
+    whole = replace(report, selection=replace(report.selection, tier="full"))
+    assert whole.statement.endswith("within its claims for Combine.")
+    spread = replace(whole, cases=[*whole.cases, replace(whole.cases[-1], ranks=4)])
+    assert spread.statement.endswith("within its claims for Combine, on at most 2 ranks.")
 
 
 @needs_mpi

@@ -135,6 +135,15 @@ def test_a_report_that_cannot_be_read_gets_one_line(passing, edit):
     assert (ran.status, ran.err.count("\n")) == (2, 1)
 
 
+def test_an_earlier_suite_cannot_bear_out_a_later_opset(passing):
+    def claim_more(report):
+        report["selection"]["suite_version"] = 1
+        report["opset_version"] = report["backend"]["opset"] = 2
+
+    forge(passing, claim_more)
+    refused(passing, "suite 1 has no cases of opset 2", 2)
+
+
 def test_flattering_error_figures_are_found(passing):
     forge(passing, lambda report: first(report, "passed").update(error_ratio=0.0))
     refused(passing, "error figures")

@@ -24,6 +24,7 @@ def test_shards_merge_into_a_certificate_that_says_what_it_is_for(tmp_path):
     assert moespec("merge", *parts, "--out", tmp_path / "all").status == 0
     verified = moespec("verify", tmp_path / "all")
     assert verified.status == 0
+    assert list(report_of(tmp_path / "all")["backend"]["supports"]) == ["TopKRouter", "Experts"]
     for text in (verified.out, (tmp_path / "all" / "report.html").read_text()):
         assert "for this layer of tiny alone, without its mxfp4 weights" in text
         assert "Experts from 1 to 8,192 tokens" in text

@@ -209,6 +209,20 @@ def test_weights_that_the_memory_cannot_hold_are_refused(tmp_path, monkeypatch):
         read_layer(str(MODELS / "deepseek-v3.json")).require_memory(copies=2)
 
 
+def test_a_container_has_less_memory_than_its_host(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("1000\n")
+    monkeypatch.setattr("moespec.conformance.machine._CONTAINER_LIMIT", tmp_path / "memory.max")
+    with pytest.raises(MoespecError, match=r"0.0 GiB are free"):
+        read_layer(tiny_model(tmp_path)).require_memory(copies=2)
+
+
+def test_a_config_past_its_limit(tmp_path):
+    with (tmp_path / "config.json").open("wb") as file:
+        file.truncate((32 << 20) + 1)
+    with pytest.raises(MoespecError, match="more than its limit of 33,554,432"):
+        read_layer(str(tmp_path))
+
+
 def test_a_hub_id_fetches_only_configs(tmp_path, monkeypatch):
     asked, folder = [], Path(tiny_model(tmp_path))
 

@@ -1,7 +1,5 @@
 """A report in the terminal."""
 
-import io
-import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
@@ -38,9 +36,6 @@ _SHOWN_GROUPS = 12
 
 def make_console() -> Console:
     """It takes no text for markup, and never breaks a line, so that commands can be copied."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A backend's name need not fit the terminal's encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 200
@@ -59,6 +54,8 @@ def conclude(report: Report, folder: Path, fingerprint: str) -> NoReturn:
     _print_failures(console, report)
     for status, title in (("not_run", "Claimed, but not run"), ("outside", "Outside the claim")):
         _print_reasons(console, title, report, status)
+    if report.ends_below_some_ranks:
+        console.print(one_line(_rank_line(report.backend)), style="yellow")
     print_waivers(console, report)
     print_verdict(console, report)
     if report.interrupted:
@@ -122,8 +119,13 @@ def _claim_lines(claims: Claims) -> Iterator[str]:
         yield "Refuses invalid input."
     if claims.views:
         yield "Takes strided rows."
-    if claims.max_ranks_reason:
-        yield f"One rank only: {claims.max_ranks_reason}"
+    if claims.max_ranks:
+        yield _rank_line(claims)
+
+
+def _rank_line(claims: Claims) -> str:
+    why = f": {claims.max_ranks_reason}" if claims.max_ranks_reason else "."
+    return f"Claimed {claims.rank_limit}{why}"
 
 
 def _print_table(console: Console, report: Report) -> None:
@@ -176,9 +178,7 @@ def _print_reasons(console: Console, title: str, report: Report, status: str) ->
     # The table's last row is enough for operators that were neither claimed nor asked for.
     ops = report.selection.ops or [op for op, dtypes in report.backend.supports.items() if dtypes]
     own = (case for case in report.cases if case.status == status and case.op in ops)
-    counts = Counter(case.message for case in own if case.cause != "unsupported")
-    # What can be installed comes first.
-    reasons = sorted(counts.most_common(), key=lambda entry: "install" not in entry[0])
+    reasons = Counter(case.message for case in own if case.cause != "unsupported").most_common()
     if reasons:
         console.print(f"{title}:", style="bold")
         for reason, count in reasons[:_SHOWN]:

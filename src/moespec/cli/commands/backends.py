@@ -18,8 +18,8 @@ def command(
 
     from moespec.cli.progress import one_line
     from moespec.cli.summary import indented, make_console, print_claims
-    from moespec.conformance.runner.certify import interruptible
     from moespec.conformance.runner.environment import find_environment
+    from moespec.conformance.runner.signals import interruptible
     from moespec.conformance.runner.survey import survey
 
     console, environment = make_console(), find_environment(python)

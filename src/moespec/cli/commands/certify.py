@@ -57,9 +57,10 @@ def command(
     from moespec.cli.progress import ProgressDisplay
     from moespec.cli.summary import conclude
     from moespec.conformance.certificate.waivers import read_waivers
-    from moespec.conformance.runner.certify import certify, interruptible
+    from moespec.conformance.runner.certify import certify
     from moespec.conformance.runner.environment import find_environment
     from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
+    from moespec.conformance.runner.signals import interruptible
     from moespec.conformance.runner.sources import collecting
 
     selection = options.select(tier, seed, op, case, shard)

@@ -1,5 +1,6 @@
 """moespec replay"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -25,13 +26,14 @@ def command(
     from moespec.cli.progress import one_line
     from moespec.cli.summary import indented, make_console
     from moespec.conformance.certificate.saved_case import load_case
-    from moespec.conformance.runner.certify import interruptible
     from moespec.conformance.runner.environment import find_environment
     from moespec.conformance.runner.failures import describe_call
     from moespec.conformance.runner.isolated import IsolatedBackend, limits_for
+    from moespec.conformance.runner.signals import interruptible
     from moespec.spec.opsets import lowest_opset
 
-    saved, environment = load_case(path, case), find_environment(python)
+    # The command that a report prints has its `~` in quotes.
+    saved, environment = load_case(Path(os.path.expanduser(path)), case), find_environment(python)
     if not backend and saved.adapter not in environment.names():
         # The case may be a stranger's, so it does not get to choose code to run.
         raise MoespecError(f"add --backend; the case was saved from {saved.adapter or 'files'!r}")

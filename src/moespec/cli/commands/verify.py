@@ -36,7 +36,8 @@ def command(
         raise typer.Exit(1)
     if html:
         write_page(html, [report])
-    run = f"{report.subject}, seed {selection.seed}, suite {selection.suite_version}, {report.day}"
+    versions = f"opset {report.backend.opset}, suite {selection.suite_version}"
+    run = f"{report.subject}, seed {selection.seed}, {versions}, {report.day}"
     console.print(one_line(f"{report.backend.name}: {run}"), style="bold")
     print_claims(console, report.backend)
     print_waivers(console, report)
@@ -45,6 +46,8 @@ def command(
     console.print(f"The certificate is intact. Cases whose outputs were judged again: {judged:,}.")
     if refused := sum(case.status == "passed" and not case.outputs for case in report.cases):
         console.print(f"Refusals of invalid input, which rest on the report's word: {refused:,}.")
+    if report.resumed:
+        console.print(f"Results from before an interruption of the run: {report.resumed:,}.")
     console.print("This shows whether the outputs conform, not where they were computed.")
     console.print("The pages beside a certificate are no evidence. --html FILE draws what was verified.")
     if selection.suite_version < SUITE_VERSION:
