@@ -34,12 +34,22 @@ def test_without_torch_npu_it_says_what_to_install(tmp_path):
 
 
 @needs_wheel
-def test_the_quick_tier_passes_over_the_stand_ins(tmp_path):
-    backend = f"{ascend.__file__}:StandInBackend"
-    result = python("-m", "moespec", "certify", "--backend", backend, "--tier", "quick", "--out", tmp_path)
+@pytest.mark.parametrize(
+    ("version", "selection", "left_out"),
+    [
+        (ascend.NEWEST, [], set()),
+        # The operators that need four ranks are MindSpeed's, and make no call of torch_npu.
+        (ascend.OLDEST, ["--max-ranks", 2], {"AlltoAllAllGatherBatchMatMul", "BatchMatMulReduceScatterAlltoAll"}),
+    ],
+    ids=["newest", "oldest"],
+)
+def test_the_quick_tier_passes_over_the_stand_ins(tmp_path, version, selection, left_out):
+    words = "--backend", f"{ascend.__file__}:StandInBackend", "--tier", "quick", "--out", tmp_path
+    result = python("-m", "moespec", "certify", *words, *selection, MOESPEC_TORCH_NPU_VERSION=version)
     assert result.returncode == 0, result.stdout + result.stderr
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
-    assert {case["op"] for case in cases if case["status"] == "passed"} == set(AscendBackend.supports)
+    passed = {case["op"] for case in cases if case["status"] == "passed"}
+    assert passed == AscendBackend.supports.keys() - left_out
 
 
 @needs_wheel

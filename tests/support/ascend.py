@@ -21,8 +21,10 @@ from moespec.backends.ascend import AscendBackend
 from moespec.conformance import Unavailable
 
 HERE = Path(__file__).parent
-WHEEL = Path(os.environ.get("MOESPEC_TORCH_NPU_WHEEL") or HERE.parents[1] / "build" / "torch_npu_wheel")
-MISSING = f"the torch_npu wheel is not unzipped in {WHEEL}: run .ci/fetch-torch-npu"
+WHEELS = HERE.parents[1] / "build" / "torch_npu"
+OLDEST, NEWEST = "2.9.0", "2.14.0"
+WHEEL = WHEELS / os.environ.get("MOESPEC_TORCH_NPU_VERSION", NEWEST)
+MISSING = f"the torch_npu wheels are not unzipped in {WHEELS}: run .ci/fetch-torch-npu"
 
 # The six signatures of vllm-ascend's dispatch_ffn_combine, by the release that brought each. No wheel that
 # can be loaded here holds them.
@@ -66,7 +68,9 @@ def _install_torch_npu(stand_ins):
     table = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     library = torch.library.Library("npu", "FRAGMENT")
     for entry in table["custom"] + (table.get("custom_autograd") or []):
-        library.define(entry["func"])
+        # The wheel may be for an older torch, which had named tensors.
+        if "Dimname" not in entry["func"]:
+            library.define(entry["func"])
 
     # The shape functions import these. The extra dtypes are plain numbers.
     dtypes = ("int4", "hifloat8", "float8_e5m2", "float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn_x2")
