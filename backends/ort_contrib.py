@@ -1,6 +1,6 @@
 """`--backend ort-contrib`: onnxruntime's own `com.microsoft` MoE and QMoE kernels, on the CPU.
 
-The adapter changes layouts and names, and never corrects a result. See `docs/ort-contrib.md`.
+The adapter changes layouts and names, and never corrects a result. See `docs/backends.md`.
 """
 
 from collections.abc import Mapping, Sequence
