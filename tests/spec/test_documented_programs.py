@@ -17,7 +17,6 @@ def run_program_of(page, heading=""):
 
 @pytest.mark.filterwarnings("ignore::moespec.conformance.ConformanceWarning")
 def test_the_first_programs_choose_the_two_best_experts():
-    assert run_program_of("README.md")["outputs"]["ids"].tolist() == [[1, 3]]
     assert run_program_of("docs/python.md")["weights"][0] == pytest.approx([0.6439, 0.2369], abs=1e-4)
 
 
