@@ -87,7 +87,9 @@ def summary(runs: list[Results]) -> str:
         shares = [cell.share_of_roofline(run.ceilings) for cell, run in cells_of(runs, form)]
         mean, spread = statistics.geometric_mean(speed_ups), f"{min(shares):.0%} to {max(shares):.0%}"
         rows.append([form, len(shares), f"**{mean:.2f}x**", f"{min(speed_ups):.2f}x", spread])
-    return table(["Weights", "Cases", "Speed-up, geometric mean", "Smallest speed-up", "Share of roofline"], rows)
+    return table(
+        ["Weights", "Cases", "Speed-up, geometric mean", "Smallest speed-up", "Share of roofline"], rows
+    )
 
 
 def details(runs: list[Results]) -> str:

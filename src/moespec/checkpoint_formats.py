@@ -15,6 +15,8 @@ INTEGER_BLOCKS = (32, 64, 128, 256)
 """The standard's values of `block_size` for int4 and int8, besides 0 for a whole row."""
 EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 """The keys under which the methods list the layers that they left in floats."""
+# Each is tried for every layer.
+_MAX_SCHEMES = 4096
 
 
 class UnknownFormatError(MoespecError):
@@ -105,6 +107,8 @@ def method_of(settings: Settings) -> str:
 def schemes_of(settings: Settings) -> list[Scheme]:
     """A missing key raises KeyError, and a value of the wrong type TypeError or AttributeError."""
     schemes = _METHODS[method_of(settings)](settings)
+    if len(schemes) > _MAX_SCHEMES:
+        raise MoespecError(f"its quantization_config has more rules than the limit of {_MAX_SCHEMES:,}")
     for scheme in schemes:
         sizes = scheme.bits, scheme.block_rows, scheme.block_size
         if not all(type(size) is int and 0 <= size < 2**31 for size in sizes):
@@ -229,8 +233,10 @@ def _gptq(settings: Settings) -> list[Scheme]:
         return Scheme("int", bits, 1, size, "float16", not own.get("sym", True), scattered, targets=targets)
 
     rules = (settings.get("dynamic") or {}).items()
+    keys = settings.keys() & {"bits", "group_size", "desc_act", "static_groups", "sym"}
+    shared = {key: settings[key] for key in keys}
     return [
-        *(scheme({**settings, **own}, rule.removeprefix("+:")) for rule, own in rules if rule[:2] != "-:"),
+        *(scheme(shared | own, rule.removeprefix("+:")) for rule, own in rules if rule[:2] != "-:"),
         scheme(settings),
     ]
 

@@ -6,33 +6,18 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}{{ message.role[0] }}:{{ message.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}{% generation %}a:{% endgeneration %}{% endif %}"
-)
-
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """A saved one-layer model with tied embeddings, and a tokenizer with a token for each byte."""
-    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("transformers")
     pytest.importorskip("onnxscript")
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from support.tiny_models import save_byte_tokenizer, tiny_model
 
-    from support.tiny_models import tiny_model
-
-    alphabet = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
     folder = tmp_path_factory.mktemp("checkpoint")
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", chat_template=CHAT_TEMPLATE
-    ).save_pretrained(folder)
-    settings = {"vocab_size": len(alphabet), "max_position_embeddings": 1500, "embedding_multiplier": 0.1}
-    tiny_model("granitemoe", num_hidden_layers=1, tie_word_embeddings=True, **settings).save_pretrained(
-        folder
-    )
+    settings = {"max_position_embeddings": 1500, "embedding_multiplier": 0.1, "tie_word_embeddings": True}
+    model = tiny_model("granitemoe", num_hidden_layers=1, vocab_size=save_byte_tokenizer(folder), **settings)
+    model.save_pretrained(folder)
     return folder
 
 

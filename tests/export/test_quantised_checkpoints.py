@@ -22,11 +22,10 @@ from moespec.exporter.meter import silent  # noqa: E402
 from moespec.exporter.twin import Twin  # noqa: E402
 from support import quantised_checkpoints as write  # noqa: E402
 from support.quantised_checkpoints import arguments, compressed, write_checkpoint  # noqa: E402
+from support.quantised_layouts import FP8, GPTQ  # noqa: E402
 from support.tiny_models import VOCABULARY, compare, tiny_model  # noqa: E402
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(2, 24))
-FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 FP8_ROWS = writing(write.fp8, block=(1, 0), scale="weight_scale")
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 
@@ -13,7 +14,7 @@ pytest.importorskip("onnxscript")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from moespec.exporter import conversions, fetching, shards  # noqa: E402
+from moespec.exporter import conversions, fetching, loading, shards  # noqa: E402
 from moespec.exporter.codes import Encoded  # noqa: E402
 from moespec.exporter.matrices import Coding, InMemory  # noqa: E402
 from moespec.exporter.recoding import common_coding  # noqa: E402
@@ -22,6 +23,7 @@ from support.tiny_models import tiny_config, tiny_model  # noqa: E402
 
 INDEX = "model.safetensors.index.json"
 EXPERT = "model.layers.0.block_sparse_moe.experts.3.w1.weight"
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 
 
 @pytest.fixture(scope="module")
@@ -165,25 +167,47 @@ def test_an_export_reads_one_expert_at_a_time(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "match"),
+    "change",
     [
-        (lambda data: data[:-1], "is cut short: it has .* bytes, and its header calls for"),
-        (lambda data: data + b"\0", "is too long"),
-        (lambda data: data[:100], "is cut short, or is not a safetensors file"),
-        (lambda data: b"", "is cut short"),
-        (lambda data: b"\xff" * 8 + data[8:], "is cut short"),
-        (lambda data: data[:8] + b"[" + data[9:], "header is damaged"),
-        (lambda data: data.replace(b'"F32"', b'"F31"', 1), "unknown type F31"),
-        (lambda data: data.replace(b"[32,64]", b"[9e9,9]", 1), "the shape and the offsets of model"),
-        (lambda data: data.replace(b"[32,64]", b"[32,65]", 1), "the shape and the offsets of model"),
-        (lambda data: data.replace(b"[8192,16384]", b"[8188,16380]"), "does not begin where"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        lambda data: data[:-1],
+        lambda data: data + b"\0",
+        lambda data: data[:100],
+        lambda data: b"",
+        lambda data: b"\xff" * 8 + data[8:],
+        lambda data: data[:8] + b"[" + data[9:],
+        lambda data: data.replace(b'"F32"', b'"F31"', 1),
+        lambda data: data.replace(b"[32,64]", b"[9e9,9]", 1),
+        lambda data: data.replace(b"[32,64]", b"[32,65]", 1),
+        lambda data: data.replace(b"[8192,16384]", b"[8188,16380]"),
     ],
 )
-def test_a_damaged_shard_is_named(sharded, change, match):
+def test_a_damaged_shard_is_named(sharded, change):
     path = shard_of(sharded)
     path.write_bytes(change(path.read_bytes()))
-    refused(sharded, f"cannot load .*{path.name}: .*{match}")
+    refused(sharded, f"cannot load .*{path.name}: it is cut short or damaged")
+
+
+def test_a_shard_that_git_has_not_fetched(sharded):
+    shard_of(sharded).write_text("version https://git-lfs.github.com/spec/v1\n")
+    refused(sharded, "git lfs pull")
+
+
+def test_tensors_of_every_size_are_found_where_they_lie(tmp_path):
+    pairs = torch.arange(6, dtype=torch.uint8).reshape(2, 3).view(torch.float4_e2m1fn_x2)
+    tensors = {"a": pairs, "b": torch.empty(0, 3), "c": torch.tensor(7), "d": torch.arange(3).bfloat16()}
+    save_file(tensors, tmp_path / "odd.safetensors")
+    found = shards.read_shard(tmp_path / "odd.safetensors")
+    assert found["a"].read().view(torch.uint8).tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert (found["b"].shape, found["c"].read().item(), found["d"].read().tolist()) == ((0, 3), 7, [0, 1, 2])
+
+
+def test_a_file_of_torchs_that_was_zipped_again(tmp_path):
+    torch.save({"weight": torch.rand(64)}, tmp_path / "stored.bin")
+    with ZipFile(tmp_path / "stored.bin") as old, ZipFile(tmp_path / "new.bin", "w", ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    with pytest.raises(moespec.MoespecError, match="compressed zip file"):
+        shards.read_shard(tmp_path / "new.bin")
 
 
 def test_a_shard_that_shrinks_or_goes_while_it_is_read(sharded):
@@ -223,11 +247,37 @@ def test_absurd_sizes_are_refused_before_anything_is_built(sharded, edit):
     with shard_of(sharded).open("wb") as file:
         file.write((10**8 + 1).to_bytes(8, "little"))
         file.truncate(2 * 10**8)
-    refused(sharded, "more than the limit of 100,000,000")
+    refused(sharded, "header too large")
     edit(sharded / INDEX, weight_map={str(n): str(n) for n in range(fetching._MAX_SHARDS + 1)})
     refused(sharded, "more than the limit of 10,000")
     edit(sharded / "config.json", num_hidden_layers=10**12)
     refused(sharded, "num_hidden_layers is .* more than the limit of 1,024")
+
+
+@pytest.mark.parametrize(
+    ("settings", "match"),
+    [
+        ({"num_labels": 10**9}, "num_labels is .* limit of 100,000"),
+        ({"max_position_embeddings": 2**64}, "positions; an export takes from 1 to 2,147,483,647"),
+        ({"max_position_embeddings": 0}, "states 0 positions"),
+        ({"max_position_embeddings": 10**9, "rope_parameters": DYNAMIC}, "from 1 to 2,097,152"),
+    ],
+)
+def test_a_count_past_its_limit(sharded, edit, settings, match):
+    edit(sharded / "config.json", **settings)
+    refused(sharded, match)
+
+
+def test_too_many_modules_or_tensors(saved, monkeypatch):
+    monkeypatch.setattr(fetching, "_MAX_TENSORS", 10)
+    refused(saved, "more tensors than the limit of 10")
+    monkeypatch.setattr(loading, "_MAX_MODULES", 10)
+    refused(saved, "more modules than the limit of 10")
+
+
+def test_a_config_that_asks_for_kernels_that_are_not_here(sharded, edit):
+    edit(sharded / "config.json", _attn_implementation="flash_attention_2")
+    assert opened(sharded)[0].model.config._attn_implementation == "eager"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -17,8 +18,9 @@ pytest.importorskip("onnxscript")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from moespec.exporter import chatter, loading, pipeline  # noqa: E402
+from moespec.exporter import chatter, pipeline  # noqa: E402
 from moespec.exporter.room import Room  # noqa: E402
+from moespec.exporter.tokenizer import find_tokenizer  # noqa: E402
 from support.tiny_models import tiny_model  # noqa: E402
 
 
@@ -142,6 +144,26 @@ def test_a_file_that_cannot_be_read_is_named(checkpoint, tmp_path, name, change,
     refused(path.parent, tmp_path, f"/{name}.*{match}")
 
 
+@pytest.mark.parametrize(
+    ("name", "mebibytes"),
+    [
+        ("config.json", 32),
+        ("generation_config.json", 32),
+        ("quantize_config.json", 32),
+        ("tokenizer.json", 128),
+        ("merges.txt", 128),
+        ("chat_template.jinja", 1),
+    ],
+)
+def test_a_file_past_its_limit_or_a_pipe_is_not_read(checkpoint, tmp_path, name, mebibytes):
+    with (path := edited(checkpoint, tmp_path) / name).open("ab") as file:
+        file.truncate((mebibytes << 20) + 1)
+    refused(path.parent, tmp_path, f"/{name} has .* more than its limit of {mebibytes << 20:,}")
+    path.unlink()
+    os.mkfifo(path)
+    refused(path.parent, tmp_path, f"/{name} is not a regular file")
+
+
 def test_a_model_that_was_loaded_without_its_end_tokens(checkpoint, tmp_path):
     folder = edited(checkpoint, tmp_path)
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 7],}')
@@ -164,7 +186,7 @@ def test_a_chat_template_is_never_lost(checkpoint, tmp_path):
     refused(folder, tmp_path, "chat_template.jinja is not UTF-8")
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text('{"chat_template": "Hello"}')
-    assert loading.find_tokenizer(str(folder), trust_remote_code=False, offline=True).chat_template == "Hello"
+    assert find_tokenizer(str(folder), trust_remote_code=False, offline=True).chat_template == "Hello"
 
 
 def test_a_tokenizer_that_does_not_load_gives_its_cause(checkpoint, tmp_path, edit):
@@ -175,7 +197,7 @@ def test_a_tokenizer_that_does_not_load_gives_its_cause(checkpoint, tmp_path, ed
     (folder / "config.json").rename(tmp_path / "config.json")
     edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     with pytest.raises(moespec.MoespecError, match="no vocabulary"):
-        loading.find_tokenizer(str(folder), trust_remote_code=False, offline=True)
+        find_tokenizer(str(folder), trust_remote_code=False, offline=True)
     (tmp_path / "config.json").rename(folder / "config.json")
     edit(
         folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]}

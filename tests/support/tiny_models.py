@@ -6,11 +6,16 @@ import numpy as np
 import onnx
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import moespec
 from moespec.runtime.attention import with_own_attention
 
 VOCABULARY = 96
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role[0] }}:{{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}{% generation %}a:{% endgeneration %}{% endif %}"
+)
 
 # Each family takes those of these settings that its configuration has.
 _SETTINGS = {
@@ -87,6 +92,18 @@ def tiny_model(family, model_class=None, **overrides):
             elif "bias" in name or name in dict(model.named_parameters()):
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)
     return model
+
+
+def save_byte_tokenizer(folder):
+    """It has a start token and a token for each byte. Returns their number."""
+    alphabet = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+    return len(alphabet)
 
 
 def with_our_attention(path, options=None):

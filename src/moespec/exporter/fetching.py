@@ -1,6 +1,7 @@
 """Finding the files of a checkpoint, in a folder or on the Hugging Face Hub."""
 
 import io
+import json
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -12,7 +13,8 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from tqdm import tqdm
 from transformers.utils.hub import cached_file, has_file
 
-from moespec.documents import read_json
+from moespec.documents import MAX_JSON_BYTES, parse_json, read_json
+from moespec.files import read_bytes
 from moespec.text import shorten
 from .errors import ExportError
 from .matrices import Matrix
@@ -28,6 +30,7 @@ _WEIGHT_FILES = (
 )
 _MAX_INDEX_BYTES = 256 << 20
 _MAX_SHARDS = 10_000
+_MAX_TENSORS = 2_000_000
 
 BeforeDownload = Callable[[int, Path], None]
 """Told how many bytes are about to be fetched, and to where."""
@@ -46,6 +49,17 @@ def find(source: str, name: str, offline: bool) -> Path | None:
         if isinstance(cached := try_to_load_from_cache(source, name), str):
             return Path(cached)
     return None
+
+
+def read_for_transformers(path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    """A JSON file that transformers reads next. It has no limit, and its errors name no file or place."""
+    document = parse_json(data := read_bytes(path, limit), path, None)
+    if json.detect_encoding(data) != "utf-8":
+        raise ExportError(
+            f"{path} has a byte order mark or is UTF-16, and transformers reads neither; "
+            "save it as plain UTF-8"
+        )
+    return document
 
 
 def fetch_tensors(
@@ -71,6 +85,8 @@ def fetch_tensors(
             for key, each in read_shard(path).items()
             if key not in tensors or homes.get(key) == name
         }
+        if len(tensors) > _MAX_TENSORS:
+            raise ExportError(f"{source} has more tensors than the limit of {_MAX_TENSORS:,}")
     return tensors
 
 

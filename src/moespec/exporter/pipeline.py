@@ -42,6 +42,7 @@ from .room import Room
 from .sinks import with_sinks
 from .staging import file_names, has_foreign_readme, staged
 from .storage import Lowered, Storage, notes_on
+from .tokenizer import find_tokenizer
 from .tracing import trace
 from .twin import Twin
 from .weights import DataFile
@@ -237,7 +238,7 @@ def _load(
     if quantization and not (room.dtype or room.bits):
         quantization.refuse_unless_kept()
     if tokenizer is None:
-        tokenizer = loading.find_tokenizer(source, trust_remote_code, offline=outline is None)
+        tokenizer = find_tokenizer(source, trust_remote_code, offline=outline is None)
     tokenizer = None if tokenizer is False else tokenizer
     if outline is None:
         return Weighted.of_loaded(model), tokenizer
@@ -249,7 +250,7 @@ def _write_companions(model: Any, tokenizer: Any, stage: Path, notes: list[str])
     model.config.to_json_file(stage / "config.json")
     model.generation_config.to_json_file(stage / SETTINGS_FILE)
     if tokenizer is None:
-        notes.append("No tokenizer came with the model, so the folder takes token ids but not text.")
+        notes.append("The folder has no tokenizer, so it takes token ids but not text.")
         return
     try:
         tokenizer.save_pretrained(stage)

@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
+from .errors import ExportError
+
 Tensor = torch.Tensor
 Settings = dict[str, Any]
 
 # These stretch the trained length by `factor`, whether or not `max_position_embeddings` was raised to match.
 _STRETCHING = ("yarn", "linear", "llama3", "longrope")
+# The angles of `longrope` and `dynamic` are stored for every position.
+_MAX_TABULATED = 1 << 21
+_MAX_POSITIONS = 2**31 - 1
 
 
 def position_limit(model: Any) -> int | None:
@@ -35,6 +40,14 @@ def short_contexts(model: torch.nn.Module) -> list[int]:
     return sorted(filter(None, lengths))
 
 
+def refuse_vast_positions(model: torch.nn.Module) -> None:
+    ropes = [settings for _, by_layer_type in _rotary_modules(model) for settings in by_layer_type.values()]
+    most = _MAX_TABULATED if any(map(_is_tabulated, ropes)) else _MAX_POSITIONS
+    for length in (position_limit(model), *short_contexts(model)):
+        if length is not None and not 0 < length <= most:
+            raise ExportError(f"the model states {length:,} positions; an export takes from 1 to {most:,}")
+
+
 def tabulate_rotary_embeddings(model: torch.nn.Module) -> None:
     """Replace those that a trace cannot follow by tables of the model's own cosines and sines."""
     limit = position_limit(model)
@@ -42,7 +55,7 @@ def tabulate_rotary_embeddings(model: torch.nn.Module) -> None:
         tabulated = {
             layer_type: _tabulated(module.forward, layer_type, _short_context(settings), limit)
             for layer_type, settings in ropes.items()
-            if limit and (_short_context(settings) or "dynamic" in settings["rope_type"])
+            if limit and _is_tabulated(settings)
         }
         if tabulated:
             module.forward = partial(_forward, module.forward, tabulated)
@@ -64,6 +77,10 @@ def _short_context(settings: Settings) -> int | None:
     # PhiMoE also changes the size of its cosines and sines there, under any scaling.
     changes = kind == "longrope" or (kind != "default" and "long_mscale" in settings)
     return int(settings["original_max_position_embeddings"]) if changes else None
+
+
+def _is_tabulated(settings: Settings) -> bool:
+    return bool(_short_context(settings)) or "dynamic" in settings["rope_type"]
 
 
 def _tabulated(

@@ -1,20 +1,19 @@
 """The files of a checkpoint's weights, as tensors that are read on demand."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-from zipfile import is_zipfile
+from zipfile import ZIP_STORED, ZipFile, is_zipfile
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from moespec.text import shorten
 from .errors import ExportError, first_line
 from .matrices import ALL, InMemory, Matrix
 
-# safetensors' own limit.
-_MAX_HEADER_BYTES = 100_000_000
+# Of a file of torch's. safetensors has the same limit for its header.
+_MAX_LIST_BYTES = 100_000_000
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -52,61 +51,46 @@ class Raw(Matrix):
 
 
 def read_shard(path: Path) -> dict[str, Matrix]:
-    """The tensors of a file of safetensors', or of torch's. Only its list of them is read."""
+    """The tensors of a .safetensors file, or of one that torch saved. Their values are not read yet."""
     try:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the weights")
         return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickled(path)
-    except Exception as error:  # json and torch name a damaged file in many ways
+    except SafetensorError as error:
+        raise ExportError(f"cannot load {path}: it is cut short or damaged ({first_line(error)})") from error
+    except Exception as error:  # torch names a damaged file in many ways
         raise ExportError(f"cannot load {path}: {first_line(error)}") from error
 
 
 def _read_pickled(path: Path) -> dict[str, Matrix]:
     """torch's older format, which is no zip archive, cannot be mapped and is read whole."""
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    if is_mapped := is_zipfile(path):
+        with ZipFile(path) as archive:
+            for member in archive.infolist():
+                # torch would map the compressed bytes, and take them for the weights.
+                if member.compress_type != ZIP_STORED:
+                    raise ValueError("it is a compressed zip file, which torch.save does not write")
+                if member.filename.endswith(".pkl") and member.file_size > _MAX_LIST_BYTES:
+                    raise ValueError(f"its list of tensors is over the limit of {_MAX_LIST_BYTES:,} bytes")
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
     if not isinstance(tensors, dict) or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
         raise ValueError("it does not hold tensors by name")
     return {name: InMemory(tensor) for name, tensor in tensors.items()}
 
 
 def _read_safetensors(path: Path) -> dict[str, Matrix]:
-    """The library maps a whole file, and does not say where in it a tensor lies."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if 8 + length > size:
-            raise ValueError("it is cut short, or is not a safetensors file")
-        if length > _MAX_HEADER_BYTES:
-            raise ValueError(f"its header has {length:,} bytes, more than the limit of {_MAX_HEADER_BYTES:,}")
-        try:
-            header = json.loads(file.read(length))
-            header.pop("__metadata__", None)
-        except (ValueError, AttributeError, TypeError, RecursionError):
-            raise ValueError("its header is damaged, or it is not a safetensors file") from None
-
+    """The library checks that the tensors follow one another, and fill the file to its end."""
     tensors: dict[str, Matrix] = {}
-    end = 0
-    for begin, count, name, shape, dtype in sorted(_entry(*item) for item in header.items()):
-        if begin != end:
-            raise ValueError(f"{shorten(name, 200)} does not begin where the tensor before it ends")
-        tensors[name], end = Raw(path, 8 + length + begin, shape, dtype), begin + count
-    if (needed := 8 + length + end) != size:
-        fault = "is cut short" if size < needed else "is too long"
-        raise ValueError(f"it {fault}: it has {size:,} bytes, and its header calls for {needed:,}")
-    return tensors
-
-
-def _entry(name: str, entry: Any) -> tuple[int, int, str, list[int], torch.dtype]:
-    """A tensor's offset, its number of bytes, and what it is."""
-    match entry:
-        case {"dtype": str(kind), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if len(
-            shape
-        ) <= 64 and all(type(size) is int and 0 <= size < 2**63 for size in shape):
-            if kind not in _DTYPES:
-                raise ValueError(f"{shorten(name, 200)} has the unknown type {shorten(kind, 20)}")
-            if kind == "F4" and shape:
+    offset = path.stat().st_size
+    with safe_open(path, "numpy") as file:
+        for name in reversed(file.offset_keys()):
+            entry = file.get_slice(name)
+            kind, shape = entry.get_dtype(), entry.get_shape()
+            if kind == "F4" and shape[-1] % 2 == 0:
                 shape[-1] //= 2  # torch counts pairs
-            if math.prod(shape) * _DTYPES[kind].itemsize == end - begin:
-                return begin, end - begin, name, shape, _DTYPES[kind]
-    raise ValueError(f"the shape and the offsets of {shorten(name, 200)} are damaged")
+            elif kind == "F4" or kind not in _DTYPES:
+                raise ValueError(f"{shorten(name, 200)} is {kind} {shape}, which torch cannot hold")
+            offset -= math.prod(shape) * _DTYPES[kind].itemsize
+            tensors[name] = Raw(path, offset, shape, _DTYPES[kind])
+    return tensors

@@ -46,7 +46,9 @@ def command(
     ] = None,
     threads: Annotated[int, typer.Option(min=1)] = 2,
     skewed: Annotated[bool, typer.Option("--skewed", help="Route by Zipf's law, not uniformly.")] = False,
-    seconds: Annotated[float, typer.Option(min=0, help="Time for each row, which gets 5 to 61 rounds.")] = 4.0,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Time for each row, which gets 5 to 61 rounds.")
+    ] = 4.0,
     json: Annotated[Path | None, typer.Option(help="Also write every timing to this file.")] = None,
 ) -> None:
     """Time TopKRouter and the experts beside onnxruntime's, PyTorch's and ggml's, and against the roofline.

@@ -38,22 +38,22 @@ class ZeroBias(InMemory):
     """AutoGPTQ gives every layer a bias. A model that has none there may pass it over."""
 
 
-def logical(
+def as_matrices(
     tensors: Mapping[str, Matrix],
     quantization: Quantization,
     is_extra: Callable[[str], bool],
     notes: list[str],
 ) -> dict[str, Matrix]:
-    """The checkpoint as if it were in floats. What `is_extra` is never run, so it need not make sense."""
+    """Each quantised weight's tensors become one matrix. What `is_extra` never runs, so it may misfit."""
     result, calibration = dict(tensors), [name for name in tensors if _CALIBRATION.fullmatch(name)]
     for name in calibration:
         del result[name]
     weights = dict(_quantised_weights(result))
-    for weight, names in weights.items():
+    candidates = quantization.schemes_for([weight.removesuffix(".weight") for weight in weights])
+    for (weight, names), schemes in zip(weights.items(), candidates, strict=True):
+        stored = Stored({role: tensors[name] for role, name in names.items()}, names)
         try:
-            matrix = _read(
-                weight, Stored({role: tensors[name] for role, name in names.items()}, names), quantization
-            )
+            matrix = _read(stored, schemes, quantization)
         except MisfitError as error:
             if is_extra(weight):
                 continue
@@ -101,12 +101,11 @@ def _quantised_weights(tensors: Mapping[str, Matrix]) -> Iterator[tuple[str, dic
         yield weight, names
 
 
-def _read(weight: str, stored: Stored, quantization: Quantization) -> Matrix:
-    layer = weight.removesuffix(".weight")
-    if quantization.excludes(layer):
+def _read(stored: Stored, schemes: list[Scheme] | None, quantization: Quantization) -> Matrix:
+    if schemes is None:
         raise MisfitError("it lists that layer as one that is not quantised")
     misfits = []
-    for scheme in quantization.schemes_for(layer):
+    for scheme in schemes:
         try:
             return _read_as(stored, scheme, quantization)
         except MisfitError as error:

@@ -1,9 +1,7 @@
 """A checkpoint's `quantization_config`, and whatever it shows that cannot be exported."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from moespec.checkpoint_formats import (
 from moespec.errors import MoespecError
 from moespec.exporter.errors import ExportError
 from .layouts import gptq_format
+from .patterns import matches
 
 _COMPRESSED_FORMATS = (
     "dense",
@@ -40,23 +39,23 @@ class Quantization:
     settings: Settings
     schemes: list[Scheme]
 
-    def schemes_for(self, layer: str) -> list[Scheme]:
-        """The ones that it may have, of which its tensors then tell.
+    def schemes_for(self, layers: Sequence[str]) -> Iterator[list[Scheme] | None]:
+        """For each layer, those that it may have, of which its tensors then tell. None if it is excluded.
 
-        A config may use the loaded model's names, so a layer that it does not name may have any.
+        A config may use the loaded model's names, so a layer that it does not name may have any scheme.
+        Exclusions count only where they are certain: most methods also list parts of names, each in its way.
         """
-        holders = set(accumulate(layer.split("."), "{}.{}".format))
-        named = [
-            scheme
-            for scheme, patterns in self._targets
-            if holders & scheme.modules or any(each.match(layer) for each in patterns)
-        ]
-        return named or sorted(self.schemes, key=lambda scheme: not scheme.is_default)
-
-    def excludes(self, layer: str) -> bool:
-        """Only where that is certain. Most methods also list parts of names, each by rules of its own."""
-        names, patterns = self._exclusions
-        return layer in names or any(pattern.match(layer) for pattern in patterns)
+        listed = {name for key in EXCLUSIONS for name in self.settings.get(key) or ()}
+        excluded, *targeted = matches([patterns_among(listed), *(s.targets for s in self.schemes)], layers)
+        any_scheme = sorted(self.schemes, key=lambda scheme: not scheme.is_default)
+        for index, layer in enumerate(layers):
+            holders = set(accumulate(layer.split("."), "{}.{}".format))
+            named = [
+                scheme
+                for scheme, hits in zip(self.schemes, targeted, strict=True)
+                if hits[index] == "1" or holders & scheme.modules
+            ]
+            yield None if layer in listed or excluded[index] == "1" else named or any_scheme
 
     def refuse_unless_kept(self) -> None:
         """In floats the export would be several times the checkpoint's size, so that has to be asked for."""
@@ -65,15 +64,6 @@ class Quantization:
                 f"the checkpoint has {self.schemes[-1]}, which no operator takes as they are; "
                 "--dtype float32 exports their exact values, and --quantize rounds them again"
             )
-
-    @cached_property
-    def _targets(self) -> list[tuple[Scheme, list[re.Pattern[str]]]]:
-        return [(scheme, list(map(re.compile, scheme.targets))) for scheme in self.schemes]
-
-    @cached_property
-    def _exclusions(self) -> tuple[set[str], list[re.Pattern[str]]]:
-        names = {name for key in EXCLUSIONS for name in self.settings.get(key) or ()}
-        return names, list(map(re.compile, patterns_among(names)))
 
 
 def read_quantization(
@@ -86,15 +76,15 @@ def read_quantization(
         found = Quantization(method_of(settings), settings, schemes_of(settings))
         for obstacle in _obstacles(found):
             raise UnknownFormatError(obstacle)
-        # A fault in these shows now, before any download.
-        _ = found._targets, found._exclusions
+        # A fault in a list of layers shows now, before any download.
+        list(found.schemes_for([]))
     except UnknownFormatError as error:
         raise ExportError(f"{source} is quantised in a way that cannot be exported: {error}") from None
     except MoespecError as error:
         raise ExportError(f"cannot export {source}: {error}") from None
     except KeyError as error:
         raise ExportError(f"the quantization_config of {source} lacks {error}") from None
-    except (TypeError, ValueError, AttributeError, re.error) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise ExportError(
             f"the quantization_config of {source} has a value of the wrong kind: {error}"
         ) from None
