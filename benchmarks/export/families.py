@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python benchmarks/export/families.py [FAMILY]...
 
-It needs moespec[export,genai]. Results are kept in --results, so an interrupted run goes on
+It needs the extras `export` and `genai`. Results are kept in --results, so an interrupted run goes on
 where it stopped. Named families run again.
 """
 
@@ -35,30 +35,43 @@ INTRODUCTION = """# Model families
 
 <!-- Written by benchmarks/export/families.py. -->
 
-**{matching} of the {total}** causal language model families on transformers' common experts interface
-export and match torch. `moespec export` refuses the others, with the reason given below.
+This page lists the Mixture-of-Experts model families that [`moespec export`](export.md) supports. A
+family's name is the `model_type` in its `config.json`, or in the `text_config` there.
 
-Each family is built with a tiny configuration that keeps one layer of each kind, random weights, and a
-sliding window of 6 where it has one. It is saved and exported in float32, then run by stock onnxruntime,
-with our kernels, and with our attention too. A figure is the largest error of the logits as a share of the
-largest logit, in the worst of the three; a match is {tolerance:g} or less.
-Prefill is 1 token and 150 tokens. The padded batch has 0, 5 and 12 pads on the left. Cached decode is four
-steps after a padded prompt, with torch using its own cache.
-
-**{in_genai} of them** also match in onnxruntime-genai, on our kernels. There a batch of two prompts, padded
-on the right, gets two more tokens; and one prompt gets two tokens and then a second turn of four.
-
-    PYTHONPATH=tests python benchmarks/export/families.py
-
-Versions: {versions}.
+transformers has {total} causal language model families on its common experts interface. **{matching} of them
+export and match torch**, and {in_genai} also match in onnxruntime-genai. The exporter [refuses](#refused) the
+others, and any model whose experts do not use that interface.
 
 ## Exported
 
-"Standard" means that a probe found something other than TopKRouter or GroupQueryAttention, so the model's own
-code was kept in standard operators. A "recurrent" layer is a linear-attention or state-space layer.
+"Standard" means that the model's router or attention differs from `TopKRouter` or onnxruntime's fused
+attention, so its own code is exported in standard ONNX operators. "Recurrent" marks a family with
+linear-attention or state-space layers. The figures are [errors against torch](#how-they-were-tested).
 
 | Family | Router | Attention | Prefill | Padded batch | Cached decode | genai |
 |---|---|---|---|---|---|---|
+"""
+METHOD = """
+## How they were tested
+
+```sh
+PYTHONPATH=tests python benchmarks/export/families.py
+```
+
+The script builds a tiny model of each family, with random weights and one layer of each kind. A sliding
+window is set to 6 positions. The model is saved, exported in float32, and run in three ways: by onnxruntime
+alone, with our kernels, and with our attention kernel as well. A figure is the largest error of any logit in
+the three, divided by the largest logit. A family matches if no figure exceeds {tolerance:g}.
+
+| Column | Input |
+|---|---|
+| Prefill | A prompt of 1 token, and one of 150 |
+| Padded batch | Three prompts with 0, 5 and 12 padding tokens on the left |
+| Cached decode | Four steps after a padded prompt, with torch using its own cache |
+| genai | Two steps for a batch padded on the right; and two steps, then a second turn, for one prompt |
+
+The last column was run in onnxruntime-genai, with our kernels. The versions were
+{versions}.
 """
 
 
@@ -125,14 +138,14 @@ def page(results: dict[str, dict[str, Any]]) -> str:
         matching=sum(all(map(matches, result["errors"])) for result in exported.values()),
         in_genai=sum(matches(result["genai"]) for result in exported.values()),
         total=len(results),
-        tolerance=TOLERANCE,
-        versions=", ".join(f"{name} {version(name)}" for name in LIBRARIES),
     )
     for family, result in exported.items():
         errors = map(cell, [*result["errors"], result["genai"]])
         text += f"| {' | '.join([family, result['router'], result['attention'], *errors])} |\n"
     text += "\n## Refused\n\n| Family | Reason |\n|---|---|\n"
-    return text + "".join(f"| {f} | {r['refused']} |\n" for f, r in results.items() if "refused" in r)
+    text += "".join(f"| {f} | {r['refused']} |\n" for f, r in results.items() if "refused" in r)
+    versions = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
+    return text + METHOD.format(tolerance=TOLERANCE, versions=versions)
 
 
 def main() -> None:

@@ -148,7 +148,7 @@ def test_a_file_that_cannot_be_read_is_named(checkpoint, tmp_path, name, change,
     ("name", "mebibytes"),
     [
         ("config.json", 32),
-        ("generation_config.json", 32),
+        ("generation_config.json", 1),
         ("quantize_config.json", 32),
         ("tokenizer.json", 128),
         ("merges.txt", 128),

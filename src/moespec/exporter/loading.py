@@ -19,7 +19,7 @@ from transformers import (
 from transformers.initialization import meta_device_safe_creation_ops, no_tie_weights
 
 from moespec.checkpoint_formats import CONFIG_KEYS
-from moespec.documents import read_json
+from moespec.documents import MAX_TYPED_BYTES, read_json
 from moespec.generation.settings import parse_settings
 from moespec.runtime.folder import SETTINGS_FILE
 from .accounting import extras_among
@@ -124,7 +124,7 @@ def read_generation_settings(source: str, offline: bool) -> dict[str, Any] | Non
     """transformers takes a file that it cannot read for one that is not there, and loses the end tokens."""
     if (path := find(source, SETTINGS_FILE, offline)) is None:
         return None
-    settings = read_json(path)
+    settings = read_json(path, limit=MAX_TYPED_BYTES)
     parse_settings(settings, path)
     return settings
 

@@ -4,26 +4,21 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from moespec.documents import MAX_TYPED_BYTES, read_json
+from moespec.documents import MAX_JSON_BYTES, MAX_TYPED_BYTES, read_json
 from moespec.errors import MoespecError
 from moespec.files import read_bytes
 from .errors import ExportError, needs_trust, while_loading
 from .fetching import find, read_for_transformers
 
-# A checkpoint with any of these has a tokenizer.
-_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tekken.json",
-    "tokenizer.model",
-    "tiktoken.model",
-)
-# As in `moespec generate`, which reads them next. A template may have MAX_TYPED_BYTES.
-_MAX_FILE_BYTES = 128 << 20
+# A checkpoint with any of these has a tokenizer. The limits are those of `moespec generate`.
+_MAX_VOCABULARY_BYTES = 128 << 20
+_FILE_LIMITS = {
+    **dict.fromkeys(("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"), MAX_JSON_BYTES),
+    **dict.fromkeys(
+        ("tokenizer.json", "vocab.json", "merges.txt", "tekken.json", "tokenizer.model", "tiktoken.model"),
+        _MAX_VOCABULARY_BYTES,
+    ),
+}
 
 
 def find_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
@@ -37,9 +32,9 @@ def find_tokenizer(source: str, trust_remote_code: bool, offline: bool) -> Any:
 
 def _check_files(source: str, offline: bool) -> bool:
     """Whether there are any."""
-    paths = [path for name in _FILES if (path := find(source, name, offline))]
+    paths = [path for name in _FILE_LIMITS if (path := find(source, name, offline))]
     for path in paths:
-        (read_for_transformers if path.suffix == ".json" else read_bytes)(path, _MAX_FILE_BYTES)
+        (read_for_transformers if path.suffix == ".json" else read_bytes)(path, _FILE_LIMITS[path.name])
     if paths and (template := find(source, "chat_template.jinja", offline)):
         for path in (template, *template.parent.glob("additional_chat_templates/*.jinja")):
             try:
