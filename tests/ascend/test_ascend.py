@@ -39,7 +39,11 @@ def test_without_torch_npu_it_says_what_to_install(tmp_path):
     [
         (ascend.NEWEST, [], set()),
         # The operators that need four ranks are MindSpeed's, and make no call of torch_npu.
-        (ascend.OLDEST, ["--max-ranks", 2], {"AlltoAllAllGatherBatchMatMul", "BatchMatMulReduceScatterAlltoAll"}),
+        (
+            ascend.OLDEST,
+            ["--max-ranks", 2],
+            {"AlltoAllAllGatherBatchMatMul", "BatchMatMulReduceScatterAlltoAll"},
+        ),
     ],
     ids=["newest", "oldest"],
 )

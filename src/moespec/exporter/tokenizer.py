@@ -13,7 +13,9 @@ from .fetching import find, read_for_transformers
 # A checkpoint with any of these has a tokenizer. The limits are those of `moespec generate`.
 _MAX_VOCABULARY_BYTES = 128 << 20
 _FILE_LIMITS = {
-    **dict.fromkeys(("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"), MAX_JSON_BYTES),
+    **dict.fromkeys(
+        ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"), MAX_JSON_BYTES
+    ),
     **dict.fromkeys(
         ("tokenizer.json", "vocab.json", "merges.txt", "tekken.json", "tokenizer.model", "tiktoken.model"),
         _MAX_VOCABULARY_BYTES,
