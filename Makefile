@@ -1,7 +1,8 @@
-# make         build the kernels into a virtual environment, and certify them
-# make test    run the tests; those that need an extra skip unless EXTRAS has it
-# make lint    ruff, mypy and clang-format
-# make spec    rewrite the tables that spec/ generates from schemas/
+# make            compile the kernels into a virtual environment, and certify them
+# make test       run the tests; those that need an extra skip unless it is installed
+# make install    only set up the environment; EXTRAS=export,mpi adds the packages of those extras
+# make lint       ruff, mypy and clang-format
+# make spec       rewrite the tables that spec/ generates from schemas/
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -12,7 +13,11 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 
 BIN := $(VENV)/bin
 comma := ,
-INSTALLED := $(VENV)/.installed-$(subst $(comma),-,$(EXTRAS))
+PIP_INSTALL := $(BIN)/pip install --disable-pip-version-check $(PIP_ARGS)
+# Two steps, so that another extra does not compile the library again.
+PACKAGES := $(VENV)/.packages-$(subst $(comma),-,$(EXTRAS))
+COMPILED := $(VENV)/.compiled
+INSTALLED := $(PACKAGES) $(COMPILED)
 # The install is editable, so only what goes into the library calls for a new one.
 BUILD_INPUTS := pyproject.toml spec/schema_reader.py spec/expressions.py $(wildcard schemas/*.json) \
 	$(shell find custom_ops_cpp schemas/operators -name __pycache__ -prune -o -type f -print)
@@ -49,7 +54,12 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("moespec needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-$(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing moespec[$(EXTRAS)] into $(VENV) and compiling its kernels"
-	$(BIN)/pip install --disable-pip-version-check $(PIP_ARGS) --editable '.[$(EXTRAS)]'
+$(PACKAGES): pyproject.toml | $(BIN)/pip
+	$(BIN)/python .ci/requirements.py core $(subst $(comma), ,$(EXTRAS)) >$(VENV)/requirements.txt
+	$(PIP_INSTALL) --requirement $(VENV)/requirements.txt
+	touch $@
+
+$(COMPILED): $(BUILD_INPUTS) | $(PACKAGES)
+	@echo "Compiling the kernels, and installing this checkout into $(VENV)"
+	$(PIP_INSTALL) --no-deps --editable .
 	touch $@
