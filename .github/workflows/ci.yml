@@ -45,3 +45,28 @@ jobs:
           export PATH="$PWD/.venv/bin:$RUNNER_TEMP/micromamba:$PATH"
           .ci/check-sanitizers full
           .ci/check-upstream --newest
+
+  # pyproject.toml has cibuildwheel's settings. Each wheel must pass the quick tier in the image that built it.
+  wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: ubuntu-24.04, arch: x86_64 }
+          - { runner: ubuntu-24.04-arm, arch: aarch64 }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: pip install 'cibuildwheel==4.4.*'
+      - run: cibuildwheel --archs ${{ matrix.arch }} --output-dir wheelhouse
+      - uses: actions/upload-artifact@v5
+        with:
+          name: wheel-${{ matrix.arch }}
+          path: wheelhouse/*.whl
+          if-no-files-found: error
