@@ -34,8 +34,8 @@ def programs(page, under=None, language="python"):
 def follow(steps, folder, **options):
     """Does what the blocks say, in order and in one shell, and stops at the first command that fails.
 
-    A block whose first line is a comment with a file's name, such as `# mine.py`, is saved as that file. Other
-    `sh` and `python` blocks are run. The rest show output. The options go to `subprocess.run`.
+    A block whose first line is a comment with a file's name, such as `# mine.py`, is saved as that file.
+    Other `sh` and `python` blocks are run. The rest show output. The options go to `subprocess.run`.
     """
     lines = []
     for language, text in steps:
