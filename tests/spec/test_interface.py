@@ -1,6 +1,7 @@
-"""Later releases may add to the public interface, and may break nothing in it."""
+"""No change to a released name, signature, flag or operator goes unnoticed."""
 
 import re
+import tomllib
 from importlib.util import find_spec
 
 import pytest
@@ -48,9 +49,16 @@ def test_the_page_lists_all_that_the_front_doors_export():
 
 
 def test_the_page_lists_every_command_and_flag():
-    rows = re.findall(r"^\| `([a-z]+)(?: .*?)?` \|(.*?)\|", interface.PAGE.read_text("utf-8"), re.MULTILINE)
-    listed = {name: set(re.findall(r"--[\w-]+", flags)) for name, flags in rows if name != "moespec"}
+    table = interface.PAGE.read_text("utf-8").partition("## Commands")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| `([a-z]+)(?: .*?)?` \|(.*?)\|", table, re.MULTILINE)
+    listed = {name: set(re.findall(r"--[\w-]+", flags)) for name, flags in rows}
     assert listed == {
         name: {flag for each in command.params for flag in (*each.opts, *each.secondary_opts) if "--" in flag}
         for name, command in interface.commands().items()
     }
+
+
+def test_the_page_lists_every_extra_that_is_for_users():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    table = interface.PAGE.read_text("utf-8").partition("| Extra |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == extras.keys() - {"test", "lint"}

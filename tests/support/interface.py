@@ -1,6 +1,6 @@
 """The public interface as lines of text, each a promise that later releases must keep.
 
-At a release, `python tests/support/interface.py > tests/frozen/interface/VERSION.txt` freezes them.
+tests/frozen/write.py freezes them at a release.
 """
 
 import inspect
@@ -21,6 +21,8 @@ from moespec.spec.registry import operators, versions
 PAGE = Path(__file__).parents[2] / "docs" / "interface.md"
 # Their imports need torch or Triton.
 WITH_EXTRAS = ("moespec.export", "moespec.backends.torch", "moespec.backends.cuda", "torch.ops")
+# Only the runner passes these.
+PRIVATE_ARGUMENTS = {"moespec.conformance.cases.suite": ("within", "wanted_ids", "progress")}
 
 
 def documented_names():
@@ -33,7 +35,8 @@ def documented_names():
 
 def parameters(subject, function):
     yield subject
-    declared = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    private = ("self", *PRIVATE_ARGUMENTS.get(subject, ()))
+    declared = [each for each in inspect.signature(function).parameters.values() if each.name not in private]
     for place, each in enumerate(declared):
         if each.kind != each.KEYWORD_ONLY:
             yield f"{subject} takes {each.name} in place {place}"
@@ -54,7 +57,14 @@ def _name_promises(name):
     value = getattr(owner, member)
     yield from parameters(subject, value) if name != subject else [subject]
     if inspect.isclass(value):
-        bases = (moespec.MoespecError, ValueError, Warning, Exception, moespec.conformance.Backend)
+        bases = (
+            moespec.MoespecError,
+            ValueError,
+            AssertionError,
+            Warning,
+            Exception,
+            moespec.conformance.Backend,
+        )
         yield from (f"{subject} is a {base.__name__}" for base in bases if issubclass(value, base))
 
 
@@ -140,7 +150,3 @@ def broken(frozen, today):
     lost = {line for line in frozen - today if " needs " not in line}
     demanded = {line for line in today - frozen if " needs " in line and line.split()[0] in frozen}
     return sorted(lost | demanded)
-
-
-if __name__ == "__main__":
-    print(*promises(with_extras=True), sep="\n")
