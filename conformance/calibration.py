@@ -7,15 +7,17 @@ from importlib.util import find_spec
 from moespec.spec.registry import operator
 from .backend import Backend
 from .cases import Case, digest
-from .judge import Expectation, Verdict, expect
+from .judge import Expectation, Verdict
 from .stepwise import CorrectBackend
 from .stepwise.styles import STYLES
 
 _NEED_A_SCHEME = {"fp8_accumulator", "early_weight"}
+# Enough for the full tier's largest output, whose golden result then takes half a gigabyte.
+_KEPT_ELEMENTS = 2**25
 
 
 def correct_backends() -> list[CorrectBackend]:
-    """Fifteen in NumPy, and two on torch's operators if torch is installed."""
+    """Those in NumPy, and two on torch's operators if torch is installed."""
     styles = list(STYLES)
     if find_spec("torch"):
         from .stepwise.torch_style import TorchRouterStyle, TorchStyle
@@ -61,7 +63,9 @@ def calibrate(cases: Iterable[Case], backends: Sequence[Backend] | None = None) 
                 continue
             options, outputs = tuple(backend.options), backend.run_ranks(case.op, inputs, attrs)
             if options not in expectations:
-                expectations[options] = expect(case.op, inputs, attrs, exact=case.exact, options=options)
+                expectations[options] = Expectation(
+                    case.op, inputs, attrs, case.exact, options, kept_elements=_KEPT_ELEMENTS
+                )
             if (key := (digest(outputs), *options)) not in verdicts:
                 verdicts[key] = expectations[options].judge(outputs)
             score.add(case, verdicts[key])

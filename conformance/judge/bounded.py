@@ -20,8 +20,6 @@ from .verdict import CANNOT_TELL, Failure, Verdict
 from .ways import Way
 from .witnesses import Witness, extreme_witnesses, ideal, varied_witnesses
 
-KEPT_ELEMENTS = 2**22
-"""Golden results up to this size are kept for the next backend; larger ones are computed again."""
 SAMPLE_TOKENS, SAMPLE_ELEMENTS = 32, 2**17
 """The closer tests look at this many tokens, or at more if those have fewer elements than this."""
 ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 2
@@ -60,6 +58,7 @@ class Bounded:
     step: float
     """The largest share of itself by which a code of h can flip."""
     cures: tuple[str, ...]
+    kept_elements: int
     _census: Census = field(init=False)
     _kept: dict[int, Iterator[Estimate]] = field(default_factory=dict, init=False)
     _others: dict[Way, "Bounded"] = field(default_factory=dict, init=False)
@@ -134,7 +133,7 @@ class Bounded:
         worst: Failure | None = None
         ratio, wrong, worst_token = 0.0, 0, 0
         sharers = len(self.ways) if self.arithmetic.way in self.ways[1:] else 1
-        keep = self.count * output.shape[-1] * sharers <= KEPT_ELEMENTS
+        keep = self.count * output.shape[-1] * sharers <= self.kept_elements
         for rows in self.blocks:
             got = self._got(output, rows)
             golden = _best_fit(self._goldens(rows, keep), got)

@@ -28,6 +28,7 @@ class Liberties:
 
 
 _NONE = Liberties()
+KEPT_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class JudgedCall:
     suite: int
     """Whose rules apply. A stricter rule names the suite that brought it, so that `verify` can tell an
     earlier certificate that it fails from a forged one."""
+    kept_elements: int = KEPT_ELEMENTS
+    """Golden results up to this size are kept for the next backend; larger ones are computed again."""
 
     @property
     def inputs(self) -> Tensors:
@@ -101,4 +104,5 @@ class JudgedCall:
             liberties.ways,
             liberties.step,
             ("tf32", *cures) * (depth > 0 and size <= LARGE_ELEMENTS) + liberties.cures,
+            self.kept_elements,
         )

@@ -10,7 +10,7 @@ from moespec.spec.inference import infer
 from moespec.spec.registry import SUITE_VERSION, operator
 from moespec.spec.tensors import Attrs, Tensors
 from .bounded import Bounded
-from .call import JudgedCall
+from .call import KEPT_ELEMENTS, JudgedCall
 from .comparisons import Check, Exact
 from .operators import CHECKS
 from .options import checked_options, with_cure
@@ -32,12 +32,14 @@ class Expectation:
         options: Iterable[str],
         suite: int = SUITE_VERSION,
         checks: Callable[[JudgedCall], list[Check]] | None = None,
+        kept_elements: int = KEPT_ELEMENTS,
     ) -> None:
         """``checks`` takes the place of the operator's own."""
         options = checked_options(options)
         validate(op, list(inputs), attrs)
         attrs = operator(op).with_defaults(attrs)
-        self._checks_of, self._call = checks or CHECKS[op], JudgedCall(inputs, attrs, exact, options, suite)
+        self._checks_of = checks or CHECKS[op]
+        self._call = JudgedCall(inputs, attrs, exact, options, suite, kept_elements)
         self._checks: dict[frozenset[str], list[Check]] = {}
         self._types = [
             infer(op, {name: (array.dtype.name, array.shape) for name, array in rank.items()}, attrs)

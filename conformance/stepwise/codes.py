@@ -1,6 +1,7 @@
 """The types of codes as tables of their levels, and the schemes of activations that use them."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -18,19 +19,25 @@ class CodeType:
 
     def nearest(self, quotients: Array, ties: str = "even") -> Array:
         """For a float type. A tie goes to the "even" code, "away" from zero or toward "zero"."""
-        # The code after the largest is NaN, and takes what is too large to round down.
-        ladder = self.levels[: 2 ** (self.bits - 1)].astype(np.float64)
-        ladder = ladder[ladder <= self.largest]
-        ladder = np.append(ladder, 2 * ladder[-1] - ladder[-2])
-        below, above = (
-            np.searchsorted((ladder[1:] + ladder[:-1]) / 2, np.abs(quotients), side) for side in _SIDES
-        )
-        codes = {"zero": below, "away": above, "even": np.where(below & 1, above, below)}[ties]
-        ladder[-1] = np.nan
-        return np.asarray(np.copysign(ladder[codes], quotients), quotients.dtype)
+        # An even place is a float64 that its first 16 bits describe, and an odd one all between two such.
+        bits = quotients.astype(np.float64).view(np.uint64)
+        places = (bits >> 48) * 2 + (bits << 16 > 0)
+        return np.asarray(_nearest_by_place(self, ties).take(places.view(np.int64)), quotients.dtype)
 
 
-_SIDES: tuple[Literal["left"], Literal["right"]] = ("left", "right")
+@cache
+def _nearest_by_place(kind: CodeType, ties: str) -> Array:
+    """Every tie has so few bits that it is an even place."""
+    quotients = (np.arange(2**17, dtype=np.uint64) << 47).view(np.float64)
+    # The code after the largest is NaN, and takes what is too large to round down.
+    ladder = kind.levels[: 2 ** (kind.bits - 1)].astype(np.float64)
+    ladder = ladder[ladder <= kind.largest]
+    ladder = np.append(ladder, 2 * ladder[-1] - ladder[-2])
+    middles, sizes = (ladder[1:] + ladder[:-1]) / 2, np.abs(quotients)
+    below, above = np.searchsorted(middles, sizes, "left"), np.searchsorted(middles, sizes, "right")
+    codes = {"zero": below, "away": above, "even": np.where(below & 1, above, below)}[ties]
+    ladder[-1] = np.nan
+    return np.asarray(np.copysign(ladder[codes], quotients), np.float32)
 
 
 def _signed(magnitudes: list[float]) -> Array:

@@ -96,19 +96,15 @@ class Style:
         return self._flushed(product, product.dtype)
 
     def fp8_dot(self, rows: Array, weights: Array) -> Array:
-        """The same for E4M3 levels. Hopper's tensor cores align the running sum and 32 products to the
-        largest of them, and cut each to 14 bits.
-        """
+        """The same for E4M3 levels."""
         if not self.fp8_accumulator:
             return np.asarray(rows @ weights.T)
-        running = np.zeros((len(rows), len(weights)), np.float32)
-        for start in range(0, rows.shape[1], 32):
-            terms = rows.T[start : start + 32, :, np.newaxis] * weights.T[start : start + 32, np.newaxis]
-            terms = np.concatenate([running[np.newaxis], terms], dtype=np.float32)
-            step = np.ldexp(np.float32(1), np.frexp(np.abs(terms).max(axis=0))[1] - 14)
-            running = np.trunc(terms / step).sum(axis=0) * step
-            running = (running.view(np.int32) & np.int32(-(2**10))).view(np.float32)
-        return np.asarray(running, rows.dtype)
+        # A few rows at a time, so that their products stay in the cache.
+        step, columns = 1 + 2**12 // len(weights), np.ascontiguousarray(weights.T, np.float32)
+        product = np.empty((len(rows), len(weights)), rows.dtype)
+        for start in range(0, len(rows), step):
+            product[start : start + step] = _hopper_dot(rows[start : start + step], columns)
+        return product
 
     def nearest_levels(self, quotients: Array, kind: CodeType) -> Array:
         return kind.nearest(quotients, self.code_ties)
@@ -186,6 +182,20 @@ def cut_to_ten_bits(values: Array) -> Array:
     return (
         (values.astype(np.float32).view(np.int32) & np.int32(-(2**13))).view(np.float32).astype(values.dtype)
     )
+
+
+def _hopper_dot(rows: Array, columns: Array) -> Array:
+    """Tensor cores align the running sum and 32 products to the largest, and cut each to 14 bits."""
+    running = np.zeros((len(rows), columns.shape[1]), np.float32)
+    for start in range(0, len(columns), 32):
+        run = slice(start, start + 32)
+        terms = np.multiply(rows.T[run, :, np.newaxis], columns[run, np.newaxis], dtype=np.float32, order="C")
+        largest = np.maximum(np.abs(terms).max(axis=0), np.abs(running))
+        step = np.ldexp(np.float32(1), np.frexp(largest)[1] - 14)
+        terms /= step
+        running = (np.trunc(running / step) + np.trunc(terms, out=terms).sum(axis=0)) * step
+        running = (running.view(np.int32) & np.int32(-(2**10))).view(np.float32)
+    return running
 
 
 def _truncated_sum(left: Array, right: Array) -> Array:

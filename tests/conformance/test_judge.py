@@ -7,7 +7,7 @@ import pytest
 
 from moespec.conformance.calibration import calibrate, correct_backends
 from moespec.conformance.cases import suite
-from moespec.conformance.judge import bounded, comparisons, expect, judge
+from moespec.conformance.judge import Expectation, comparisons, expect, judge
 from moespec.conformance.judge.float_types import float_type
 from moespec.conformance.stepwise import KERNELS, CorrectBackend
 from moespec.conformance.stepwise.styles import ALL_ROUNDINGS, Style
@@ -221,8 +221,8 @@ def test_blocks_change_no_verdict(op, monkeypatch):
     bad = changed(good, times(-3, np.s_[..., -1, :]))
     whole = [judge(op, *call, outputs) for outputs in (good, bad)]
     monkeypatch.setattr(comparisons, "BLOCK_ELEMENTS", (1, 1))
-    monkeypatch.setattr(bounded, "KEPT_ELEMENTS", 0)
-    passed, failed = (judge(op, *call, outputs) for outputs in (good, bad))
+    expectation = Expectation(op, *call, False, (), kept_elements=0)
+    passed, failed = (expectation.judge(outputs) for outputs in (good, bad))
     assert passed.variance_ratio == pytest.approx(whole[0].variance_ratio, rel=0.1)
     assert (failed.failures[0].rank, failed.failures[0].index) == (len(good) - 1, whole[1].failures[0].index)
 
