@@ -6,7 +6,6 @@ python .ci/sample_exports.py run FOLDER      needs the generate extra
 
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ import onnxruntime
 import moespec
 from moespec.generation import Decoder, TextModel
 
-TESTS = Path(__file__).parents[1] / "tests"
 # Between them: fused attention with sinks, a recurrent layer, and each quantised operator.
 SAMPLES = {"float32": ("gpt_oss", None, 1e-4), "int4": ("granitemoehybrid", "int4", 0.05)}
 IDS = np.arange(1, 25).reshape(2, 12)
@@ -29,15 +27,12 @@ def logits(decoder: Decoder) -> np.ndarray:
 
 
 def write(folder: Path) -> None:
-    sys.path.insert(0, str(TESTS))
-    from support.tiny_models import tiny_model
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from support.tiny_models import save_byte_tokenizer, tiny_model
 
-    lender = zipfile.Path(TESTS / "frozen/exports/0.1.0.zip", "bfloat16-no-fuse/")
     for name, (family, quantize, _) in SAMPLES.items():
         with tempfile.TemporaryDirectory() as checkpoint:
-            tiny_model(family, vocab_size=257).save_pretrained(checkpoint)
-            for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-                Path(checkpoint, file).write_bytes((lender / file).read_bytes())
+            tiny_model(family, vocab_size=save_byte_tokenizer(checkpoint)).save_pretrained(checkpoint)
             # The export is checked against torch, so its logits here can be the reference.
             moespec.export(checkpoint, folder / name, quantize=quantize, verbose=False)
         np.save(folder / f"{name}.npy", logits(TextModel(folder / name).decoder(batch=2)))
