@@ -20,6 +20,7 @@ from .graphs import inline_callers_of, nodes, remove, scopes
 from .model import DOMAINS, STANDARD_OPSET, element_type, imported_opsets, node_attrs
 from .overloads import overload, signature
 from .soundness import require_sound
+from .staleness import failing_when_stale, store_floats_as_floats
 
 _IR_WITH_OVERLOADS = 10
 
@@ -41,6 +42,7 @@ def attach_functions(model: ModelProto) -> ModelProto:
         call = _Node.of(node, opsets, dtype)
         node.ClearField("overload")
         if has_body(node.op_type, call.attrs):
+            store_floats_as_floats(node, call.op)
             overloads, purpose = attached[call.op], signature(call.attrs, call.inputs)
             if purpose not in overloads:
                 function = call.function(_ensure_standard_opset(result))
@@ -115,7 +117,9 @@ class _Node:
         steps = body(
             self.op.name, self.attrs, {name: name for name in self.inputs}, list(self.op.outputs), "_", opset
         )
-        return _function(self.op, "", steps, opset)
+        return _function(
+            self.op, "", failing_when_stale(steps, self.op, self.attrs, self.inputs, opset), opset
+        )
 
 
 def _tripwire(op: Operator, opset: int) -> FunctionProto:

@@ -4,8 +4,11 @@ import zipfile
 
 import numpy as np
 import onnx
+import onnx.inliner
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import moespec
 from moespec.spec.onnx.check import check_model
@@ -109,6 +112,56 @@ def test_an_edit_is_found_and_the_node_decides(edited, message):
     expected = moespec.reference("Experts", {name: INPUTS[name] for name in node.input if name}, attrs)["out"]
     for got in (moespec.run(moespec.session(model), INPUTS), run_stock(moespec.lower(model), INPUTS)):
         np.testing.assert_allclose(got["out"], expected, atol=1e-5)
+
+
+def stating(**attrs):
+    model = moespec.make_model("Experts", INPUTS, ATTRS)
+    model.graph.node[0].attribute.extend(helper.make_attribute(*each) for each in attrs.items())
+    return moespec.attach_functions(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "edit"),
+    [("limit", 3, 2.0), ("activation", "relu", "gelu"), ("weight_on_input", 1, 0), ("limit", 0.5, None)],
+)
+def test_stock_onnxruntime_does_not_run_the_old_body_of_an_edited_node(name, value, edit):
+    model = stating(**{name: value})
+    expected = moespec.reference("Experts", INPUTS, ATTRS | {name: value})["out"]
+    for each in (model, onnx.inliner.inline_local_functions(model)):
+        np.testing.assert_allclose(run_stock(each, INPUTS)["out"], expected, atol=1e-5)
+    np.testing.assert_allclose(ReferenceEvaluator(model).run(None, INPUTS)[0], expected, atol=1e-5)
+
+    del model.graph.node[0].attribute[-1]
+    if edit is not None:
+        model.graph.node[0].attribute.append(helper.make_attribute(name, edit))
+    with pytest.raises(Exception, match="the node has changed"):
+        run_stock(model, INPUTS)
+
+
+def test_stock_onnxruntime_refuses_a_node_that_has_gained_an_input():
+    with pytest.raises(Exception, match="the node has changed"):
+        run_stock(with_another_input(), INPUTS)
+
+
+def test_stock_onnxruntime_refuses_a_node_that_has_lost_an_input():
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run_stock(without_an_input(), INPUTS)
+
+
+def test_the_test_for_edits_is_gone_once_the_model_is_loaded(tmp_path):
+    def operators_run(model):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        run_stock(model, INPUTS, options)
+        return sorted(node.op_type for node in nodes(onnx.load(tmp_path / "loaded.onnx").graph))
+
+    model = stating(activation="relu", limit=2.0)
+    untested = onnx.ModelProto.FromString(model.SerializeToString())
+    untested.opset_import[0].version = 18
+    untested = moespec.attach_functions(untested)
+    assert len(model.functions[0].node) > len(untested.functions[0].node)
+    assert operators_run(model) == operators_run(untested)
 
 
 def test_changes_that_keep_the_meaning_are_no_problem():
