@@ -6,10 +6,10 @@ from google.protobuf.message import Message
 from onnx import ModelProto
 
 from moespec.errors import MoespecError
-from .graphs import nodes
+from .graphs import Scope, nodes, subgraphs
 
 MAX_CALL_DEPTH = 100
-MAX_CALLED_NODES = 10**6
+MAX_NODES = 10**6
 
 _Name = tuple[str, str, str]  # domain, name and overload
 
@@ -18,8 +18,19 @@ _PROSE = frozenset({"doc_string", "producer_name", "producer_version", "metadata
 
 
 def require_sound(model: ModelProto) -> None:
+    _require_few_nodes(model)
     _require_utf8(model)
     _require_bounded_calls(model)
+
+
+def _require_few_nodes(model: ModelProto) -> None:
+    """Counts a scope's nodes before it looks into any of them."""
+    count, pending = 0, list[Scope]([model.graph, *model.functions])
+    while pending:
+        scope = pending.pop()
+        if (count := count + len(scope.node)) > MAX_NODES:
+            raise MoespecError(f"the model has more than {MAX_NODES:,} nodes")
+        pending += subgraphs(scope)
 
 
 def _require_utf8(message: Message) -> None:
@@ -51,5 +62,5 @@ def _require_bounded_calls(model: ModelProto) -> None:
         name = error.args[1][0][1]
         raise MoespecError(f"the local function {name} is recursive, which ONNX forbids") from None
     called = sum(size.get((node.domain, node.op_type, node.overload), 0) for node in nodes(model.graph))
-    if called > MAX_CALLED_NODES:
-        raise MoespecError(f"the model's local functions expand to more than {MAX_CALLED_NODES:,} nodes")
+    if called > MAX_NODES:
+        raise MoespecError(f"the model's local functions expand to more than {MAX_NODES:,} nodes")

@@ -56,6 +56,14 @@ def test_calls_that_would_take_too_long(read, levels, calls, words):
 
 
 @each_reader
+def test_too_many_nodes(read):
+    model = router()
+    model.graph.MergeFromString(onnx.GraphProto(node=[onnx.NodeProto()]).SerializeToString() * 10**6)
+    with pytest.raises(moespec.MoespecError, match="more than 1,000,000 nodes"):
+        read(model)
+
+
+@each_reader
 def test_a_recursive_function(read):
     model = nested(2, 1)
     model.functions[1].node[0].op_type = "F1"
