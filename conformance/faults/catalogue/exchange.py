@@ -178,6 +178,10 @@ def _scales_of_rank_0(kernel: ExpertParallel, correct: Step, letter: str, layer:
     return np.resize(kernel.ranks[0]["a1"], len(own)) if letter + layer == "a1" else own
 
 
+def _with_foreign_slots(kernel: ExpertParallel, correct: Step, x: Array, weight: Array, expert: int) -> Array:
+    return np.asarray(correct(x, weight, expert) + 0 * correct(x, weight, 0))
+
+
 def _first_ranks_only(count: int) -> Change:
     return _of_slots(lambda k, source, target, slots: slots if target < count else slots[:0])
 
@@ -238,6 +242,9 @@ FAULTS = [
            after("routed", lambda k, ids: first_of_repeats(ids)), "k > 1"),
     _fault("no-expert-as-index", "The id -1 is sent to the last expert.",
            after("routed", lambda k, ids: np.where(ids < 0, len(k.holder) - 1, ids))),
+    _fault("foreign-slots-masked-by-product",
+           "Other ranks' slots run on the first local expert with the weight 0, which keeps its NaN.",
+           around("term", _with_foreign_slots), "k > 1 and L > 1"),
 
     _fault("idle-rank-crash", "The exchange fails when a later rank has no tokens.",
            _crash_if(lambda k, rank: rank and not _tokens(k, rank)), source=_DEEP_EP + "pull/374"),

@@ -29,17 +29,13 @@ def _softmax_of_given(kernel: Router, ids: Array) -> Array:
 
 
 def _inverse(kernel: Experts, places: Array) -> Array:
-    inverse = np.full(len(places), -1)
-    inverse[places[(places >= 0) & (places < len(places))]] = np.flatnonzero(
-        (places >= 0) & (places < len(places))
-    )
-    return inverse
+    held = np.flatnonzero((places >= 0) & (places < len(places)))
+    return replaced(np.full(len(places), -1), places[held], held)
 
 
 def _without_aliases(kernel: Experts, places: Array) -> Array:
-    return replaced(
-        np.full(len(places), -1), firsts := np.unique(places, return_index=True)[1], places[firsts]
-    )
+    firsts = np.unique(places, return_index=True)[1]
+    return replaced(np.full(len(places), -1), firsts, places[firsts])
 
 
 def _weighted_before_norm(kernel: Experts, correct: Step, x: Array, weight: Array, expert: int) -> Array:
