@@ -60,10 +60,10 @@ class WeightFormat:
         return elements.decode(packed, self.element)
 
     def spread(self, per_block: Array, shape: tuple[int, ...], gating: str = "none") -> Array:
-        """For each weight of a matrix, the value of its block."""
-        rows, columns = shape
-        by_row = per_block[self.scale_rows(rows, gating)]
-        return by_row.repeat(self.block_columns or columns, axis=1)[:, :columns]
+        """For each weight of matrices [..., rows, columns], the value of its block."""
+        *_, rows, columns = shape
+        by_row = per_block[..., self.scale_rows(rows, gating), :]
+        return by_row.repeat(self.block_columns or columns, axis=-1)[..., :columns]
 
 
 @dataclass(frozen=True)

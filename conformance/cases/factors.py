@@ -33,6 +33,10 @@ def flag(setting: str) -> Factor:
     return {"": {}, setting: {setting: 1}}
 
 
+def on_ranks(*counts: int) -> Factor:
+    return {f"ranks{count}": {"world_size": count} for count in counts}
+
+
 def only(factor: Factor, *labels: str) -> Factor:
     return {label: factor[label] for label in labels}
 

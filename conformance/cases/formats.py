@@ -104,6 +104,12 @@ def without(pairs: Factor, others: Factor) -> Factor:
 # Exact data exists for these, and for the second in float32 too.
 EXACT = without(SHIPPED, pair("int8_block", "a8"))
 EXACT_IN_FLOAT32 = without(EXACT, where(EXACT, "fp8_token", "fp8_block"))
+EXACT_IN_BLOCKS: Factor = {label: each for label, each in EXACT.items() if each.get("block_rows") == 128}
+# Changes to a call on fp8_row weights that keep its signature.
+TWINS: Factor = {
+    "int": {"weight_type": "int"},
+    **only(QUANTISING, "x_fp8_token", "x_fp8_block", "x_fp8_block_pow2", "x_mxfp8", "x_mxfp4"),
+}
 
 
 def fixed(pairs: Factor) -> Factors:

@@ -140,9 +140,7 @@ class Stored:
         return {name: each for name, each in zip(self.names, tensors, strict=True) if each is not None}
 
     def _spread(self, per_block: Array) -> Array:
-        _, rows, columns = self.shape
-        by_row = per_block[:, self.form.scale_rows(rows, self.gating)]
-        return by_row.repeat(self.form.block_columns or columns, axis=2)[..., :columns]
+        return self.form.spread(per_block, self.shape, self.gating)
 
     def _of_blocks(self, per_part: Array) -> Array:
         """A value of gate and one of up, for each row of the scales."""

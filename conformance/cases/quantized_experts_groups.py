@@ -57,7 +57,7 @@ _WITH_ANCHORS: Factors = {
 _EXACT_USUAL: Factors = {**_COMMON, **_USUAL, "dtype": NARROW_FLOATS}
 _NO_SCHEME: Factors = {"activation_bits": only(formats.ACTIVATIONS, "x_float"), **EXACT_2}
 _FORMAT = ("bits", "block_size", "scales")
-_IN_BLOCKS = fixed({label: each for label, each in formats.EXACT.items() if each.get("block_rows") == 128})
+_IN_BLOCKS = fixed(formats.EXACT_IN_BLOCKS)
 _PARTIAL: Factor = {
     f"H{H}_I{I}": {"H": H, "I": I} for H, I in zip(formats.PARTIAL, formats.PARTIAL[::-1], strict=True)
 }
@@ -79,10 +79,6 @@ _HUGE: Factor = {
 }
 _SLOTS: Settings = {"k": (8, 9, 10), "L": 12, "T": range(6, 12), "H": 64, "I": 32}
 _NEW_FORMATS = without(formats.FORMATS, only(formats.FORMATS, "int8", "int4"))
-_TWINS: Factor = {
-    "int": {"weight_type": "int"},
-    **only(formats.QUANTISING, "x_fp8_token", "x_fp8_block", "x_fp8_block_pow2", "x_mxfp8", "x_mxfp4"),
-}
 _ROUTINGS = only(EDGES, *(label for label in EDGES if label not in formats.HARD_ROWS))
 _BYTE_SCALES = fixed(only(SHIPPED, "mxfp4_x_float", "mxfp8_x_mxfp8", "nvfp4_x_float"))
 _EVERY_SCALE: Factor = {
@@ -201,7 +197,7 @@ GROUPS = of_opset_2(
         )
         for label in ("fp8_block_x_float", "nvfp4_x_nvfp4")
     ),
-    twins(_TWIN, _TWINS, BFLOAT16_ONLY),
+    twins(_TWIN, formats.TWINS, BFLOAT16_ONLY),
     *twins_2(formats.FORMATS["int8"]),
     Group("dense", "calibrated", formats.PER_EXPERT, _FORMAT, 1, _TWO),
     Group("dense", "scales", {**_NO_SCHEME, **_USUAL}, ("dtype", "scales"), settings=_TWO),

@@ -29,7 +29,7 @@ def _stored(weights, form, gating="none"):
     whole = np.float32(max(peaks.max(), 1e-9) / 2688 if form.tensor_scale else 1)
     scales = RULES["up" if form.scales[0] == "uint8" else "peak"](peaks / whole, top)
     scales = elements.stored_scales(scales, form.scales[0])
-    steps = np.stack([form.spread(each, weights.shape[1:], gating) for each in elements.scale_values(scales)])
+    steps = form.spread(elements.scale_values(scales), weights.shape, gating)
     codes = form.encode(elements.nearest(weights / np.where(steps == 0, 1, steps * whole), form.element))
     tensor_scales = np.full((len(weights), 1 if gating == "none" else 2), whole)
     return codes, scales, tensor_scales if form.tensor_scale else None

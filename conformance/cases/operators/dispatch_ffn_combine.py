@@ -16,6 +16,7 @@ from moespec.conformance.cases.factors import (
     around_tiles,
     batches,
     flag,
+    on_ranks,
     only,
     past,
     reach_limit,
@@ -151,10 +152,6 @@ def _place(point: Point) -> Settings:
     return {"I": point["N"] // 2, "mask": 0.75 if point["present(x_active_mask)"] else None}
 
 
-def _ranks(*counts: int) -> Factor:
-    return {f"ranks{count}": {"world_size": count} for count in counts}
-
-
 _LOADS: Factor = {"": {}, **{name: {"load": name} for name in ("unequal", "idle_first", "idle_last")}}
 _EXACT: Factors = {"dtype": NARROW_FLOATS, "limit": OFF}
 _INTEGERS: Settings = {"matrix": "integers"}
@@ -205,7 +202,7 @@ _BUSY: Factor = {
 }
 _TWINS: Factor = {"limit": {"swiglu_limit": 0.625}, "overflow": {"room": "cut"}}
 _CROWDED: Settings = {"routing": "last", "room": "all", "mask": None, "k": 1}
-_ALL_RANKS = _ranks(2, 4, 8)
+_ALL_RANKS = on_ranks(2, 4, 8)
 _SPREAD: Settings = {"L": (1, 2, 3), "T": range(6, 24)}
 # The corner that serving stacks use, and that is all some kernels take.
 _USUAL: Factors = {"dtype": BFLOAT16_ONLY, "room": OFF, "routing": OFF}
@@ -242,7 +239,7 @@ GENERATORS = {
             Group(
                 "dense",
                 "small",
-                {"ranks": _ranks(2), "load": _LOADS},
+                {"ranks": on_ranks(2), "load": _LOADS},
                 strength=1,
                 settings=_SMALL,
                 tier="quick",
@@ -275,8 +272,8 @@ GENERATORS = {
             Group("model", "", {"model": layers(real_size=False), "dtype": BFLOAT16_ONLY}),
             Group("dense", "mix", {"ranks": _ALL_RANKS, "load": _LOADS}, cross=None, settings=_SPREAD),
             Group("exact", "mix", {"ranks": _ALL_RANKS, **_EXACT}, cross=None, settings=_SPREAD | _INTEGERS),
-            Group("edge", "at", {"edge": _EDGES, "ranks": _ranks(2, 8)}, cross=(), settings=_SPREAD),
-            Group("dense", "usual", {"ranks": _ranks(2), **_USUAL}, settings=_USUAL_SIZES, tier="quick"),
+            Group("edge", "at", {"edge": _EDGES, "ranks": on_ranks(2, 8)}, cross=(), settings=_SPREAD),
+            Group("dense", "usual", {"ranks": on_ranks(2), **_USUAL}, settings=_USUAL_SIZES, tier="quick"),
             Group(
                 "dense",
                 "usual_mix",
@@ -307,7 +304,7 @@ GENERATORS = {
                 settings={"world_size": 8, "T": 256, "H": 2048, "I": 768, "L": 16, "k": 8},
                 tier="large",
             ),
-            *batches("T", {"H": 64, "I": (32, 64), "L": (2, 3)}, {"ranks": {"": {}, **_ranks(2)}}),
+            *batches("T", {"H": 64, "I": (32, 64), "L": (2, 3)}, {"ranks": {"": {}, **on_ranks(2)}}),
             Group(
                 "exact",
                 "tuned",

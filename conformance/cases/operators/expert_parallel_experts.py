@@ -32,6 +32,7 @@ from moespec.conformance.cases.factors import (
     beyond_float16,
     levels,
     of_opset_2,
+    on_ranks,
     only,
     past,
     tuning_ranges,
@@ -41,11 +42,6 @@ from moespec.conformance.cases.formats import FORMATS, SHIPPED
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
 from moespec.conformance.cases.models import MODELS, as_shipped, whole_layers
 from moespec.conformance.cases.routing import ROUNDING
-
-
-def _ranks(*counts: int) -> Factor:
-    return {f"ranks{count}": {"world_size": count} for count in counts}
-
 
 _TRANSPORTS: Factor = {
     f"sent_{name}": {"transport_scheme": name} for name in ("fp8_token", "fp8_block", "fp8_block_pow2")
@@ -98,7 +94,7 @@ _USUAL: Factors = {
 }
 _EXACT: Factors = {**_USUAL, "dtype": NARROW_FLOATS}
 _ANY_LAYER: Factors = {"stored": OFF, "rows": OFF, "norm": OFF, "limit": OPTIONS["limit"], **RECTIFIED}
-_SEVERAL = _ranks(2, 3, 4, 8)
+_SEVERAL = on_ranks(2, 3, 4, 8)
 _MOSTLY_TWO: Factors = {"ranks": {"": {"world_size": (2, 2, 2, 4)}}}
 
 _EDGES: Factor = {
@@ -171,13 +167,13 @@ _REAL: Factor = {
     "deepseek_v3": {"H": 7168, "I": 2048, "world_size": 16, "L": 1, "k": 8, "T": 4}
     | SHIPPED["fp8_block_x_fp8_block"],
 }
-_MANY = _ranks(16, 18)
+_MANY = on_ranks(16, 18)
 
 _GROUPS = of_opset_2(
     Group("dense", "small", {**_USUAL, "load": _LOADS}, strength=1, tier="quick"),
     Group("dense", "small_sent", {**_USUAL, "rows": _TRANSPORTS}, strength=1, tier="quick"),
-    Group("dense", "small_mix", {"ranks": _ranks(1, 2, 4)}, ("dtype", "shares"), 1, tier="quick"),
-    Group("exact", "small", {**_EXACT, "route": _ROUTES, "ranks": _ranks(2, 4)}, (), 1, SATURATED, "quick"),
+    Group("dense", "small_mix", {"ranks": on_ranks(1, 2, 4)}, ("dtype", "shares"), 1, tier="quick"),
+    Group("exact", "small", {**_EXACT, "route": _ROUTES, "ranks": on_ranks(2, 4)}, (), 1, SATURATED, "quick"),
     Group("edge", "small", {**_USUAL, "edge": only(_EDGES, "no_tokens", "unread")}, (), tier="quick"),
     *map(_on_one_rank, FLOATS),
     Group("dense", "mix", {"load": {"": {"load": tuple(_LOADS)}}, **_MOSTLY_TWO}, cross=None, complete=True),
@@ -205,7 +201,7 @@ _GROUPS = of_opset_2(
     Group(
         "exact",
         "shares",
-        {**_ANY_LAYER, "shares": _SHARES, "ranks": _ranks(3, 8)},
+        {**_ANY_LAYER, "shares": _SHARES, "ranks": on_ranks(3, 8)},
         (),
         1,
         INTEGERS,
@@ -241,8 +237,8 @@ _GROUPS = of_opset_2(
         settings=SATURATED | {"H": 16, "I": 8, "k": 2},
         fallbacks=OR_DENSE,
     ),
-    Group("edge", "at", {**_USUAL, "edge": _EDGES, "ranks": _ranks(2, 4)}, strength=1),
-    Group("edge", "no_experts", {"shares": _NO_EXPERTS, "ranks": _ranks(2, 4)}, ()),
+    Group("edge", "at", {**_USUAL, "edge": _EDGES, "ranks": on_ranks(2, 4)}, strength=1),
+    Group("edge", "no_experts", {"shares": _NO_EXPERTS, "ranks": on_ranks(2, 4)}, ()),
     Group(
         "edge",
         "sent",

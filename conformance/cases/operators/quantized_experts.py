@@ -46,17 +46,17 @@ from moespec.conformance.cases.factors import (
     past,
     tuning_ranges,
 )
+from moespec.conformance.cases.formats import BLOCKS
 from moespec.conformance.cases.generator import Factor, Factors, Generator, Group, Settings
 from moespec.conformance.cases.routing import ROUNDING
 from moespec.conformance.cases.values import HARD_TOKENS
 
 _BITS: Factor = {"int4": {"bits": 4}, "int8": {"bits": 8}}
-_BLOCKS: Factor = {"": {}, **{f"block{size}": {"block_size": size} for size in (32, 64, 128, 256)}}
 _A8: Factor = {"a8": {"activation_bits": 8}}
 _FORMAT = ("dtype", "bits", "block_size", "activation_bits")
 # The two as one factor, so that every format meets every level of another.
 _WEIGHTS: Factors = {
-    "bits": {f"{a}_{b}".strip("_"): {**_BITS[a], **_BLOCKS[b]} for a in _BITS for b in _BLOCKS},
+    "bits": {f"{a}_{b}".strip("_"): {**_BITS[a], **BLOCKS[b]} for a in _BITS for b in BLOCKS},
     "block_size": OFF,
 }
 
@@ -73,9 +73,9 @@ _W8A8: Factors = {
     "bits": only(_BITS, "int8"),
     "activation_bits": _A8,
 }
-_REAL: Factors = {"dtype": BFLOAT16_ONLY, "block_size": only(_BLOCKS, "block32")}
+_REAL: Factors = {"dtype": BFLOAT16_ONLY, "block_size": only(BLOCKS, "block32")}
 _LARGEST: Factors = {**_REAL, **PLAIN, "bits": only(_BITS, "int8")}
-_WIDE_BLOCKS: Factors = {"block_size": only(_BLOCKS, "block64", "block128", "block256")}
+_WIDE_BLOCKS: Factors = {"block_size": only(BLOCKS, "block64", "block128", "block256")}
 _LONG_BLOCKS: Factor = {
     "T256": {"T": past(256), "L": 1, "k": 1},
     "H2048": {"H": past(2048), "T": range(4, 12), "L": 1},
@@ -104,7 +104,7 @@ GENERATORS = {
         options={
             "dtype": FLOATS,
             "bits": _BITS,
-            "block_size": _BLOCKS,
+            "block_size": BLOCKS,
             "activation_bits": {**OFF, **_A8},
             **OPTIONS,
         },
@@ -113,7 +113,7 @@ GENERATORS = {
         conflicts=[*CONFLICTS, *formats.CONFLICTS],
         groups=[
             Group("dense", "small", _ROWS, ("dtype", "activation"), 1, SMALL, "quick"),
-            Group("dense", "small", {"block_size": only(_BLOCKS, "block32")}, settings=SMALL, tier="quick"),
+            Group("dense", "small", {"block_size": only(BLOCKS, "block32")}, settings=SMALL, tier="quick"),
             Group("dense", "small_w8", _W8A8, settings=SMALL, tier="quick"),
             Group("exact", "small", {**_EXACT, **_ROWS}, strength=1, settings=SMALL | INTEGERS, tier="quick"),
             Group("edge", "small", {"edge": SMALL_EDGES, **_ROWS}, cross=(), settings=SMALL, tier="quick"),
@@ -155,7 +155,7 @@ GENERATORS = {
             Group("exact", "huge", {"size": HUGE, **_EXACT, **_ROWS}, settings=INTEGERS, fallbacks=OR_SMOOTH),
             Group("exact", "huge", {"size": HUGE, **_W8A8}, strength=1, settings=SATURATED),
             Group(
-                "dense", "wide", {**USUAL, "block_size": only(_BLOCKS, "block128")}, ("bits",), settings=WIDE
+                "dense", "wide", {**USUAL, "block_size": only(BLOCKS, "block128")}, ("bits",), settings=WIDE
             ),
             *oversights("s1", "s2", {"bits": 8}),
             Group("model", "", {**models(real_size=False), **_SMALL_BLOCKS}, cross=("bits",)),

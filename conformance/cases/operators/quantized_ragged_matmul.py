@@ -64,7 +64,7 @@ _BYTE_SCALES = fixed(only(SHIPPED, "mxfp4_x_float", "mxfp8_x_mxfp8", "nvfp4_x_fl
 _PARTIAL: Factor = {
     f"K{K}_N{N}": {"K": K, "N": N} for K, N in zip(formats.PARTIAL, formats.PARTIAL[::-1], strict=True)
 }
-_IN_BLOCKS = fixed({label: each for label, each in formats.EXACT.items() if each.get("block_rows") == 128})
+_IN_BLOCKS = fixed(formats.EXACT_IN_BLOCKS)
 _HUGE = only(LONG, "R65536", "K16384", "N8192", "E1024")
 # For each dtype, a format that lets the other sizes stay small.
 _NARROWEST: Factor = {
@@ -79,10 +79,6 @@ _NARROWEST: Factor = {
 _FAST: Settings = {"K": (128, 256), "N": (64, 128, 256), "E": (2, 3)}
 _FEW: Settings = {"E": (2, 3)}
 _TWIN: Settings = {**formats.FORMATS["fp8_row"], "R": 24, "K": 256, "N": 32, "E": 3}
-_TWINS: Factor = {
-    "int": {"weight_type": "int"},
-    **only(formats.QUANTISING, "x_fp8_token", "x_fp8_block", "x_fp8_block_pow2", "x_mxfp8", "x_mxfp4"),
-}
 _BFLOAT16: Factors = {"dtype": BFLOAT16_ONLY}
 
 
@@ -219,7 +215,7 @@ GENERATORS = {
                 strength=1,
                 settings={"matrix": "lone_codes", "K": 64, "N": 128, "E": 2, "R": 12},
             ),
-            twins(_TWIN, _TWINS, BFLOAT16_ONLY),
+            twins(_TWIN, formats.TWINS, BFLOAT16_ONLY),
             Group(
                 "exact",
                 "long",

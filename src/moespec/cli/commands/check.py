@@ -1,7 +1,6 @@
 """`moespec check`: the constraints that a model breaks, and the files of an export that are damaged."""
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -35,17 +34,14 @@ def command(
 
 
 def _damaged_files(folder: Path) -> list[str]:
-    from rich.console import Console
-    from rich.progress import Progress
-
+    from moespec.progress import showing
     from moespec.runtime.folder import read_manifest
     from moespec.runtime.integrity import differences
 
-    manifest, console = read_manifest(folder), Console(stderr=True)
+    manifest = read_manifest(folder)
     if manifest.version == 1:
         print(
             "This export is of format 1, which has no digests: its weights are not checked.", file=sys.stderr
         )
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Reading files", total=sum(each.size for each in manifest.digests.values()))
-        return list(differences(folder, manifest, partial(progress.advance, task)))
+    with showing("Reading files", sum(each.size for each in manifest.digests.values())) as advance:
+        return list(differences(folder, manifest, advance))
