@@ -69,11 +69,8 @@ def regenerated(page: Path) -> str:
 
 def _part(name: str, page: str) -> str:
     if name == "operators":
-        rows = [
-            (str(op.number), f"[{op.name}](operators/{op.name}.md)", f"`{op.domain}`", op.summary)
-            for op in operators()
-        ]
-        return Table(("", "Operator", "Domain", "What it does"), list(rows)).markdown()
+        rows = [(f"[{op.name}](operators/{op.name}.md)", f"`{op.domain}`", op.summary) for op in operators()]
+        return Table(("Operator", "Domain", "What it does"), list(rows)).markdown()
     op = operator(page)
     if name == "constraints":
         return constraint_table(op).markdown()
