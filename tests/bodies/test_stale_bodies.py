@@ -157,6 +157,9 @@ def test_the_test_for_edits_is_gone_once_the_model_is_loaded(tmp_path):
         return sorted(node.op_type for node in nodes(onnx.load(tmp_path / "loaded.onnx").graph))
 
     model = stating(activation="relu", limit=2.0)
+    # The node that gives a graph's output is never removed.
+    model.graph.node[0].output[0] = "inner"
+    model.graph.node.append(helper.make_node("Neg", ["inner"], ["out"]))
     untested = onnx.ModelProto.FromString(model.SerializeToString())
     untested.opset_import[0].version = 18
     untested = moespec.attach_functions(untested)

@@ -17,7 +17,22 @@ def run_program_of(page, heading=""):
 
 @pytest.mark.filterwarnings("ignore::moespec.conformance.ConformanceWarning")
 def test_the_first_programs_choose_the_two_best_experts():
-    assert run_program_of("docs/python.md")["weights"][0] == pytest.approx([0.6439, 0.2369], abs=1e-4)
+    by_reference = run_program_of("docs/python.md")["outputs"]["weights"]
+    by_evaluator = run_program_of("docs/python.md", "## The Python functions")["weights"]
+    np.testing.assert_allclose([by_reference[0], by_evaluator[0]], [[0.6439, 0.2369]] * 2, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_implementation_in_the_specification_conforms():
+    names = run_program_of("spec/README.md")
+    np.testing.assert_allclose(
+        names["combine"](**names["inputs"])["out"], names["expected"]["out"], atol=2e-3
+    )
+
+
+def test_the_program_that_draws_cases(capsys):
+    assert run_program_of("docs/cases.md")["ranks"][0]["x"].ndim == 2
+    assert "/opset2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("heading", ["## Loading it", "## With moespec.session"])
