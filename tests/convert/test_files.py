@@ -148,7 +148,16 @@ def inflate(folder):
     (folder / "model.onnx").write_bytes(model.SerializeToString())
 
 
+def crowd(folder):
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    model.graph.node.extend([onnx.NodeProto(op_type="MoE", domain="com.microsoft")] * 4096)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+
+
 FAULTS = {
+    "more than 4,096 MoE and QMoE nodes": crowd,
+    "nested more than 32 deep": lambda old: old.joinpath(*"a" * 33).mkdir(parents=True),
+    "more than its limit": lambda old: os.truncate(old / "genai_config.json", 2**20 + 1),
     "is cut short": lambda old: cut_short(old / "model.onnx"),
     "may be cut short": lambda old: cut_short(old / "model.onnx.data"),
     "which is missing": lambda old: (old / "model.onnx.data").unlink(),

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from moespec import MoespecError
+from moespec.cli.commands.generate import printed
 from moespec.distributed.launch import current_job
 from moespec.generation import Chat, TextModel
-from moespec.text import plain_text
 from support.ranks import PATIENCE
 
 pytest.importorskip("tokenizers")
@@ -44,7 +44,7 @@ def mpiexec():
 
 def answers(exports, *turns):
     chat = Chat(TextModel(exports / "bfloat16-no-fuse", threads=1))
-    return "".join(plain_text("".join(chat.reply(turn, 6))) + "\n" for turn in turns)
+    return "".join(printed("".join(chat.reply(turn, 6))) + "\n" for turn in turns)
 
 
 def start(command, **variables):
@@ -77,12 +77,16 @@ def test_ctrl_c_ends_every_rank_and_leaves_no_shared_memory(mpiexec, generate):
     assert errors.count("moespec") == errors.count("moespec: interrupted") == ("Open MPI" not in version)
 
 
-def test_ranks_without_mpi4py_do_not_run_alone(generate):
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_a_rank_without_mpi4py_ends_the_job(mpiexec, generate, lacking):
+    """The other rank stands for one that waits in MPI_Init."""
     program = "import sys; sys.modules['mpi4py'] = None; from moespec.cli.main import main; main()"
-    with start([sys.executable, "-c", program, *generate[3:], "Hi"], PMI_SIZE="2", PMI_RANK="0") as rank:
-        out, errors = rank.communicate("", PATIENCE)
-    assert (rank.returncode, out, errors.count("\n")) == (2, "", 1)
-    assert errors.startswith("moespec: running on 2 ranks needs mpi4py")
+    ranks = [["sleep", "600"]]
+    ranks.insert(lacking, [sys.executable, "-c", program, *generate[3:], "Hi"])
+    with start([mpiexec[0], "-n", "1", *ranks[0], ":", "-n", "1", *ranks[1]]) as job:
+        errors = job.communicate("", PATIENCE)[1]
+    assert job.returncode != 0
+    assert errors.count("running on 2 ranks needs mpi4py") == 1
 
 
 def test_with_the_variables_of_torchrun(generate, exports):
@@ -106,15 +110,15 @@ def test_with_the_variables_of_torchrun(generate, exports):
         ({"PMI_SIZE": "1", "PMI_RANK": "0"}, None),
         # Training scripts and batch jobs leave these behind, with no launcher.
         ({"WORLD_SIZE": "8", "RANK": "0", "SLURM_NTASKS": "8"}, None),
-        ({"PMI_SIZE": "4", "PMI_RANK": "3", "MPI_LOCALRANKID": "1"}, (4, 3, 1)),
-        ({"OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_RANK": "2", "PMIX_RANK": "2"}, (3, 2, 2)),
-        ({"PMIX_RANK": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "0"}, (8, 5, 0)),
-        ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "4", "RANK": "1", "PMI_SIZE": "2"}, (4, 1, 1)),
+        ({"PMI_SIZE": "4", "PMI_RANK": "3"}, (4, 3)),
+        ({"OMPI_COMM_WORLD_SIZE": "3", "OMPI_COMM_WORLD_RANK": "2", "PMIX_RANK": "2"}, (3, 2)),
+        ({"PMIX_RANK": "5", "SLURM_STEP_NUM_TASKS": "8"}, (8, 5)),
+        ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "4", "RANK": "1", "PMI_SIZE": "2"}, (4, 1)),
     ],
 )
 def test_each_launcher_is_known_by_its_variables(variables, expected):
     job = current_job(variables)
-    assert (job and (job.size, job.rank, job.rank_on_host)) == expected
+    assert (job and (job.size, job.rank)) == expected
 
 
 def test_a_variable_that_is_no_count_is_named():

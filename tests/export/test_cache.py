@@ -9,6 +9,8 @@ import pytest
 from moespec import MoespecError
 from moespec.generation import Decoder, TextModel
 from moespec.runtime.attention import with_own_attention
+from moespec.runtime.folder import read_manifest, write_manifest
+from moespec.runtime.integrity import digest
 from moespec.spec.onnx.graphs import nodes
 
 WINDOW = 6
@@ -24,6 +26,9 @@ def windowed(exported, tmp_path_factory):
         if node.op_type == "GroupQueryAttention":
             node.attribute.append(onnx.helper.make_attribute("local_window_size", WINDOW))
     onnx.save(model, folder / "model.onnx")
+    manifest = read_manifest(folder)
+    manifest.digests["model.onnx"] = digest(folder / "model.onnx")
+    write_manifest(folder, manifest)
     return folder
 
 
@@ -114,3 +119,24 @@ def test_a_ring_goes_back_as_far_as_it_holds_or_to_the_end_of_the_prompt(windowe
     assert decoder.length == kept
     got = decoder.step([sequence[kept:]], keep=0)
     np.testing.assert_allclose(got, model.decoder().step([sequence], keep=len(got[0])), atol=1e-4)
+
+
+@pytest.mark.parametrize("has_window", [False, True])
+@pytest.mark.parametrize("then", [1, 500])
+def test_ctrl_c_while_the_cache_grows_loses_nothing(exported, windowed, has_window, then):
+    class Interrupted(dict):
+        def __setitem__(self, name, array):
+            super().__setitem__(name, array)
+            raise KeyboardInterrupt
+
+    model = TextModel(windowed if has_window else exported, threads=1)
+    decoder, steady = model.decoder(2), model.decoder(2)
+    for each in (decoder, steady):
+        feed(each, IDS[:, :400], 20)
+    [buffers] = decoder._buffers
+    buffers.arrays = Interrupted(buffers.arrays)
+    with pytest.raises(KeyboardInterrupt):
+        decoder.step(IDS[:, 400:900])
+    buffers.arrays = dict(buffers.arrays)
+    ids = IDS[:, 400 : 400 + then]
+    np.testing.assert_allclose(decoder.step(ids, keep=0), steady.step(ids, keep=0), atol=1e-4)

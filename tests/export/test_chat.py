@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 from moespec import MoespecError
-from moespec.generation import Chat, Decoder, Generation, TextModel, Vocabulary
+from moespec.generation import Chat, Decoder, Generation, TextModel, Vocabulary, templates
 
 MESSAGES = [
     {"role": "system", "content": "Be brief"},
@@ -45,10 +45,55 @@ def test_messages_and_tools_are_encoded_as_by_transformers(checkpoint, copy):
         assert Vocabulary(copy).encode(MESSAGES, tools=given) == expected.input_ids
 
 
-@pytest.mark.parametrize("messages", [[], ["Hello"], [{"role": "user", "text": "Hello"}], {"role": "user"}])
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [],
+        ["Hello"],
+        [{"role": "user", "text": "Hello"}],
+        {"role": "user"},
+        [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}],
+        [{"role": "user", "content": "Hello", "name": object()}],
+    ],
+)
 def test_bad_messages(exported, messages):
     with pytest.raises(MoespecError, match="message"):
         Vocabulary(exported).encode(messages)
+
+
+def test_parts_of_text_are_one_string(exported):
+    parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
+    vocabulary = Vocabulary(exported)
+    assert vocabulary.encode([{"role": "user", "content": parts}]) == vocabulary.encode("Hello")
+
+
+def test_a_template_that_never_ends_is_stopped_and_the_next_one_runs(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(templates, "_MOST_SECONDS", 0.05)
+        with pytest.raises(MoespecError, match=r"more than its limit of 0\.05 seconds"):
+            templates.render(
+                "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", {}, 9
+            )
+    assert templates.render("{{ word }}\r\n!", {"word": "grüß\n"}, 9) == "grüß\n\n!"
+
+
+def test_files_as_an_editor_saves_them(copy):
+    expected, template = Vocabulary(copy).encode(MESSAGES), copy / "chat_template.jinja"
+    for path in (copy / "tokenizer.json", template):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert Vocabulary(copy).encode(MESSAGES) == expected
+    template.write_text(template.read_text("utf-8"), "utf-16")
+    with pytest.raises(MoespecError, match="save it as UTF-8"):
+        Vocabulary(copy)
+
+
+@pytest.mark.parametrize("arguments", [[], ["-"], ["--messages", "long.json"]])
+def test_the_command_refuses_a_long_prompt(exported, command, monkeypatch, tmp_path, arguments):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "long.json").write_bytes(data := b"a" * (2**23 + 1))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    code, _, err = command("generate", exported, *arguments)
+    assert (code, "its limit of 8,388,608" in err) == (2, True)
 
 
 def test_special_tokens_are_streamed_but_for_the_end_token(copy, edit):

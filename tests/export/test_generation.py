@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 
 from moespec import MoespecError
+from moespec.cli.commands.generate import printed
 from moespec.generation import Decoder, Generation, TextModel
-from moespec.text import plain_text
 
 
 def test_the_command_gives_the_text_of_transformers_without_importing_it(checkpoint, exported):
@@ -26,11 +27,24 @@ def test_the_command_gives_the_text_of_transformers_without_importing_it(checkpo
     program += "from moespec.cli.main import main; main()"
     arguments = ["generate", exported, "Grüß Gott", "--system", "Be brief", "--max-new-tokens", "20"]
     result = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, check=True)
-    assert result.stdout.decode() == plain_text(expected) + "\n"
+    assert result.stdout.decode() == printed(expected) + "\n"
     assert re.fullmatch(
         r"prompt: \d+ tokens, .*; generated: 20 tokens, [\d.]+ tokens/s; stopped at --max-new-tokens\n",
         result.stderr.decode(),
     )
+
+
+def test_an_answer_is_printed_as_it_is_but_for_control_characters():
+    text = "1\u202f000\xa0€ \U0001f469\u200d\U0001f4bb \u0645\u06cc\u200c\u0631\u3000\t\r\n"
+    assert printed(text + "\x1b[2J\x9b\0") == text + r"\x1b[2J\x9b\x00"
+
+
+def test_a_graph_with_one_byte_changed_is_refused(copy):
+    data = bytearray((copy / "model.onnx").read_bytes())
+    data[len(data) // 2] ^= 1
+    (copy / "model.onnx").write_bytes(data)
+    with pytest.raises(MoespecError, match="damaged or was edited"):
+        TextModel(copy)
 
 
 def test_a_cache_kept_in_place_equals_one_that_is_copied(exported):
@@ -119,16 +133,31 @@ def test_a_character_is_streamed_whole(exported):
         ("moespec.json", {"digests": {}}, "at digests"),
         ("generation_config.json", '{"top_k": 5,}', "generation_config.json is not JSON"),
         ("generation_config.json", {"top_p": "0.9"}, "generation_config.json: top_p must be"),
+        ("generation_config.json", {"repetition_penalty": 10**400}, "repetition_penalty must be"),
+        ("generation_config.json", 2**20 + 1, "more than its limit"),
+        ("chat_template.jinja", 2**20 + 1, "more than its limit"),
+        ("tokenizer.json", 2**27 + 1, "more than its limit"),
+        (
+            "tokenizer.json",
+            {"normalizer": {"type": "Precompiled", "precompiled_charsmap": ""}},
+            "cannot be read",
+        ),
+        ("tokenizer.json", {"model": {"type": "WordLevel", "vocab": {}, "unk_token": "?"}}, "cannot encode"),
+        ("model.onnx", 2**30, "damaged or was edited"),
         ("model.onnx.data", None, "lost its model.onnx.data"),
         ("model.onnx.data", "cut short", "cannot load"),
         ("tokenizer.json", None, "without a tokenizer"),
         ("chat_template.jinja", "{{ ''.__class__.__mro__ }}", "chat template failed.*unsafe"),
+        ("chat_template.jinja", "{{ 'a' * 2**31 }}", "limit of 1,073,741,824 bytes of memory"),
+        ("chat_template.jinja", "{{ 'a'.ljust(2**23 + 1) }}", "prompt is longer than its limit"),
     ],
 )
 def test_a_damaged_folder(exported, tmp_path, name, content, match):
     path = shutil.copytree(exported, tmp_path / "copy") / name
     if content is None:
         path.unlink()
+    elif isinstance(content, int):
+        os.truncate(path, content)
     else:
         path.write_text(
             content if isinstance(content, str) else json.dumps(json.loads(path.read_text()) | content)

@@ -24,6 +24,8 @@ _INPUTS = {
 }
 _PER_CALL = ("x", "logits", "router_weights")
 _STORED = (*FLOAT_TYPES, "uint8", "float8_e4m3fn", "float8_e8m0fnu")
+# Verifying takes memory for every expert, slot and column of each token, however small the file is.
+_MOST_EXPERTS, _MOST_SLOTS, _MOST_WIDTH = 16_384, 128, 65_536
 # Every attribute that we know, with its default.
 _DEFAULTS: dict[str, int | float | str] = {
     "k": 1,
@@ -96,6 +98,13 @@ class Contrib:
         weights = {formal: constants[name] for formal, name in given.items()}
         for name in given.values():
             _require_whole(name, constants[name], model_path)
+        if attrs.get("k", 1) > _MOST_SLOTS:
+            raise Unconvertible(f"a token has more than {_MOST_SLOTS} experts")
+        for experts, *widths in (weights[formal].dims for formal in ("w1", "w2")):
+            if experts > _MOST_EXPERTS or max(widths, default=0) > _MOST_WIDTH:
+                raise Unconvertible(
+                    f"it has more than {_MOST_EXPERTS:,} experts, or a matrix wider than {_MOST_WIDTH:,}"
+                )
         return cls(node, _DEFAULTS | attrs, feeds, weights, given, types.get(feeds["x"], UNKNOWN), model_path)
 
     @property

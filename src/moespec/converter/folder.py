@@ -17,7 +17,7 @@ from .graph import has_moe
 
 # A clone's history holds the weights a second time, and a download's cache describes the old files.
 _NOT_COPIED = (".git", ".cache")
-_MOST_ENTRIES = 100_000
+_MOST_ENTRIES, _MOST_DEPTH = 100_000, 32
 
 
 def rewrite_folder(
@@ -64,13 +64,7 @@ def rewrite_folder(
 
 def _files_of(folder: Path, models: set[str]) -> dict[str, Path]:
     """Each file's name in the folder, and where it really is. A download cache has links to its files."""
-    paths = []
-    for count, path in enumerate(_walk(folder)):
-        if count == _MOST_ENTRIES:
-            raise MoespecError(
-                f"{folder} holds more than {_MOST_ENTRIES:,} files, so it is no model's folder"
-            )
-        paths.append(path)
+    paths = _walk(folder)
     found = {path.relative_to(folder).as_posix(): Path(os.path.realpath(path)) for path in sorted(paths)}
     homes = [
         folder.resolve(),
@@ -84,10 +78,22 @@ def _files_of(folder: Path, models: set[str]) -> dict[str, Path]:
     return found
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir():
-        if path.name not in _NOT_COPIED and not path.name.startswith(files.STAGE_PREFIX):
-            yield from _walk(path) if path.is_dir() and not path.is_symlink() else [path]
+def _walk(root: Path) -> list[Path]:
+    """Everything but the real folders."""
+    folders, others = [(root, 0)], []
+    for folder, depth in folders:
+        if depth > _MOST_DEPTH:
+            raise MoespecError(f"{root} has folders nested more than {_MOST_DEPTH} deep")
+        for path in folder.iterdir():
+            if path.name in _NOT_COPIED or path.name.startswith(files.STAGE_PREFIX):
+                continue
+            if len(folders) + len(others) > _MOST_ENTRIES:
+                raise MoespecError(f"{root} holds more than {_MOST_ENTRIES:,} files and folders")
+            if path.is_dir() and not path.is_symlink():
+                folders.append((path, depth + 1))
+            else:
+                others.append(path)
+    return others
 
 
 def _moe_models(folder: Path, names: list[str], sources: dict[str, Path]) -> Iterator[tuple[str, ModelProto]]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from moespec.documents import read_json
+from moespec.documents import MAX_TYPED_BYTES, read_json
 from moespec.errors import FormatError, MoespecError
 from moespec.runtime.library import library_name
 
@@ -18,7 +18,7 @@ _GPU_PROVIDERS = ("cuda", "webgpu", "nvtensorrtrtx")
 class Config:
     def __init__(self, folder: Path) -> None:
         self._path = folder / CONFIG_FILE
-        self._document = read_json(self._path)
+        self._document = read_json(self._path, limit=MAX_TYPED_BYTES)
         model = self._document.get("model")
         if not isinstance(model, dict) or not isinstance(model.get("decoder"), dict):
             raise FormatError(f"{self._path} has no model.decoder, as one for onnxruntime-genai does")

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
+from moespec.errors import MoespecError
 from moespec.progress import showing
 from moespec.spec.call import TensorInfo
 from moespec.spec.onnx.bodies import OLDEST_OPSET
@@ -20,6 +22,7 @@ from .trial import Trials
 
 # Before this version, every initializer must also be an input.
 _IR_WITH_CONSTANTS = 4
+_MOST_NODES = 4096
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,16 @@ def convert_model(
     """The converted model, or None if no node was. The argument is used up. `label` precedes nodes' names."""
     if any(map(is_moe, nodes(*model.functions))):
         model = inline_callers_of(model, [DOMAIN])
-    sites, prefixes = list(_sites(model.graph, {}, {})), unused_prefixes(model.graph)
+    sites = list(islice(_sites(model.graph, {}, {}), _MOST_NODES + 1))
+    if len(sites) > _MOST_NODES:
+        raise MoespecError(f"{path} has more than {_MOST_NODES:,} MoE and QMoE nodes")
     imports = {entry.domain or "ai.onnx": entry for entry in model.opset_import}
     opset = imports["ai.onnx"].version if "ai.onnx" in imports else STANDARD_OPSET
     needed, viewed = imports[OUR_DOMAIN].version if OUR_DOMAIN in imports else 0, set[str]()
     converted_before = len(report.converted)
 
     with showing("Converting nodes", len(sites)) as advance:
-        for site, prefix in zip(sites, prefixes, strict=False):
+        for site, prefix in zip(sites, unused_prefixes(model.graph), strict=False):
             name = _name(site.node, label, report)
             try:
                 if opset < OLDEST_OPSET or model.ir_version < _IR_WITH_CONSTANTS:

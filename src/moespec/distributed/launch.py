@@ -57,22 +57,15 @@ class _Launcher:
     sign: str
     size: str
     rank: str
-    rank_on_host: str
     world: Callable[[int], AbstractContextManager[object]]
 
 
 # One may be started by another, as torchrun is by srun, so the innermost comes first.
 _LAUNCHERS = (
-    _Launcher("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", "LOCAL_RANK", _gloo_world),
-    _Launcher(
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        _mpi_world,
-    ),
-    _Launcher("PMI_SIZE", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", _mpi_world),
-    _Launcher("PMIX_RANK", "SLURM_STEP_NUM_TASKS", "PMIX_RANK", "SLURM_LOCALID", _mpi_world),
+    _Launcher("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", _gloo_world),
+    _Launcher("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", _mpi_world),
+    _Launcher("PMI_SIZE", "PMI_SIZE", "PMI_RANK", _mpi_world),
+    _Launcher("PMIX_RANK", "SLURM_STEP_NUM_TASKS", "PMIX_RANK", _mpi_world),
 )
 
 
@@ -80,28 +73,23 @@ _LAUNCHERS = (
 class Job:
     size: int
     rank: int
-    rank_on_host: int
     world: Callable[[int], AbstractContextManager[object]]
-    waits_for_absent_hosts: bool
+    overlooks_early_exits: bool
     """MPICH's launcher overlooks a rank that exits before it has joined, unless a signal ended it."""
 
     @contextmanager
     def joined(self) -> Iterator[object]:
         """The communicator of all ranks. An error in the block, or Ctrl-C, ends the process at once."""
         self._end_at_interrupt()
-        has_joined = False
+        by_signal = self.overlooks_early_exits
         try:
             with self.world(self.size) as communicator:
-                has_joined = True
+                by_signal = False
                 yield communicator
         except (MoespecError, OSError, MemoryError) as error:
-            # What is not installed is missing for a whole host, and perhaps not on rank 0's.
-            if not has_joined and self.rank_on_host:
-                self._leave(None, 2)
-            by_signal = self.waits_for_absent_hosts and not has_joined
             self._leave(str(error) or type(error).__name__, 2, by_signal)
         except Exception:
-            self._leave(traceback.format_exc(), 1)
+            self._leave(traceback.format_exc(), 1, by_signal)
 
     def _end_at_interrupt(self) -> None:
         """A thread of its own, since Python's handlers wait until a kernel or a collective returns."""
@@ -117,15 +105,14 @@ class Job:
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def _leave(self, message: str | None, status: int, by_signal: bool = False) -> NoReturn:
+    def _leave(self, message: str, status: int, by_signal: bool = False) -> NoReturn:
         """Without Python's own ending, in which MPI would wait for the other ranks."""
         _leaving.acquire()
         if self.rank:
             time.sleep(_GRACE_SECONDS + _TURN_SECONDS * min(self.rank, _MOST_TURNS))
-        if message:
-            source = f"moespec, rank {self.rank}" if self.rank else "moespec"
-            with suppress(OSError):
-                os.write(2, f"{source}: {plain_text(message)}\n".encode(errors="backslashreplace"))
+        source = f"moespec, rank {self.rank}" if self.rank else "moespec"
+        with suppress(OSError):
+            os.write(2, f"{source}: {plain_text(message)}\n".encode(errors="backslashreplace"))
         if by_signal:
             signal.raise_signal(signal.SIGTERM)
         os._exit(status)
@@ -147,7 +134,4 @@ def current_job(variables: Mapping[str, str] = os.environ) -> Job | None:
         return int(text)
 
     size, rank = number(launcher.size, 1), number(launcher.rank, 0)
-    if size <= 1:
-        return None
-    spans_hosts = number("MPI_LOCALNRANKS", size) < size
-    return Job(size, rank, number(launcher.rank_on_host, rank), launcher.world, spans_hosts)
+    return Job(size, rank, launcher.world, "MPI_LOCALNRANKS" in variables) if size > 1 else None

@@ -132,9 +132,10 @@ class Decoder:
         for group in self._buffers:
             for end in range(2, length + 1):
                 group.reserve(end - 1, end)
+                if not group.is_bound:
+                    self._bind(group)
             for array in group.arrays.values():
                 array[:] = array[:, :, :1].copy()
-            self._bind(group)
         for name in self._carried.keys() - self._fixed_states():
             copies = self._carried[name].numpy().repeat(length, _TIME_AXIS)
             self._carried[name] = onnxruntime.OrtValue.ortvalue_from_numpy(copies)
@@ -182,7 +183,8 @@ class Decoder:
         """`ids` and `mask` are whole, from the first cached position. Without a mask, nothing is padding."""
         length, total = self.length, ids.shape[1]
         for group in self._buffers:
-            if group.reserve(length, total):
+            group.reserve(length, total)
+            if not group.is_bound:
                 self._bind(group)
         is_padded = mask is not None and not mask.all()
         if mask is None:
@@ -206,8 +208,8 @@ class Decoder:
 
         # Outputs come in the order in which they were first bound, and the buffers need no wrapping.
         outputs = self._binding.get_outputs_as_ortvaluevector()
-        self._carried = {name: onnxruntime.OrtValue(outputs[at]) for at, name in enumerate(self._carried, 1)}
-        self._ids, self._mask, self._is_padded = ids, mask, is_padded
+        carried = {name: onnxruntime.OrtValue(outputs[at]) for at, name in enumerate(self._carried, 1)}
+        self._carried, self._ids, self._mask, self._is_padded = carried, ids, mask, is_padded
         return np.array(outputs[0].numpy())
 
     def _checked(self, ids: npt.ArrayLike, mask: npt.ArrayLike | None) -> tuple[Array, Array | None]:
@@ -235,6 +237,7 @@ class Decoder:
             shared = onnxruntime.OrtValue.ortvalue_from_numpy(array)
             self._binding.bind_ortvalue_input(name, shared)
             self._binding.bind_ortvalue_output(present_name(name), shared)
+        group.is_bound = True
 
 
 def _window(shape: Sequence[object]) -> int | None:

@@ -1,20 +1,19 @@
 """The tokenizer and the chat template of an exported folder."""
 
-import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from moespec.documents import MAX_TYPED_BYTES, read_json
+from moespec.errors import FormatError, MoespecError
+from moespec.files import read_bytes
+from moespec.text import shorten
+from .templates import render
 
-from moespec.documents import read_json
-from moespec.errors import MoespecError
-
+# About two million tokens. A prompt's positions are known only once it is tokenized, which is slow.
+MAX_PROMPT_BYTES = 8 << 20
+_MAX_TOKENIZER_BYTES = 128 << 20
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 Message = Mapping[str, Any]
@@ -31,10 +30,9 @@ class Vocabulary:
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise MoespecError(f"{folder} has no tokenizer.json: it was exported without a tokenizer")
-        try:
-            self._tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise MoespecError(f"{path} cannot be read: {error}") from None
+        description = _read_text(path, _MAX_TOKENIZER_BYTES)
+        with _tokenizer_errors(f"{path} cannot be read"):
+            self._tokenizer = Tokenizer.from_str(description)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._end_tokens = end_tokens
@@ -65,18 +63,19 @@ class Vocabulary:
             raise MoespecError("messages, tools and a system message need the chat template")
         text = self._as_chat(prompt, system, tools) if chat else str(prompt)
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError:
             raise MoespecError("the prompt is not valid UTF-8") from None
-        # A template writes its own start token.
-        return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
+        require_short(size)
+        with _tokenizer_errors("the tokenizer cannot encode the prompt"):
+            # A template writes its own start token.
+            return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of `tokens` piece by piece, holding back a character until its last byte arrives.
 
         Special tokens are spelled out, since they may mark a tool call. Only an end token is dropped.
         """
-        decode = partial(self._tokenizer.decode, skip_special_tokens=False)
         # How a token is spelled can depend on the one before it, so decode after some context.
         ids, shown = prompt[-4:], len(prompt[-4:])
         piece = ""
@@ -84,12 +83,16 @@ class Vocabulary:
             if token in self._end_tokens:
                 continue
             ids.append(token)
-            piece = decode(ids)[len(decode(ids[:shown])) :]
+            piece = self._decode(ids)[len(self._decode(ids[:shown])) :]
             if piece and not piece.endswith(_UNFINISHED):
                 yield piece
                 ids, shown, piece = ids[shown:], len(ids) - shown, ""
         if piece:
             yield piece
+
+    def _decode(self, ids: list[int]) -> str:
+        with _tokenizer_errors("the tokenizer cannot decode the answer"):
+            return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def _as_chat(
         self, prompt: str | Sequence[Message], system: str | None, tools: Sequence[Any] | None
@@ -103,54 +106,52 @@ class Vocabulary:
         if system is not None:
             messages = [{"role": "system", "content": system}, *messages]
         special = {k: v for k, v in self._settings.items() if k.endswith("_token") and isinstance(v, str)}
-        try:
-            template = _sandbox().from_string(source)
-            return template.render(
-                messages=messages, add_generation_prompt=True, tools=tools, documents=None, **special
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise MoespecError(f"the chat template failed: {error}") from None
+        given = {"messages": messages, "add_generation_prompt": True, "tools": tools, "documents": None}
+        return render(source, special | given, MAX_PROMPT_BYTES + 1)
 
 
-def checked_messages(messages: Any) -> list[Any]:
+def require_short(prompt_bytes: int) -> None:
+    if prompt_bytes > MAX_PROMPT_BYTES:
+        raise MoespecError(f"the prompt is longer than its limit of {MAX_PROMPT_BYTES:,} bytes")
+
+
+def checked_messages(messages: Any) -> list[Message]:
     """A template would render a misspelt key as nothing."""
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise MoespecError("expected a list of one message or more")
-    for number, message in enumerate(messages, 1):
-        has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-        if not has_role or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
-            raise MoespecError(f'message {number} must have a "role", and "content" or "tool_calls"')
-    return list(messages)
+    return [_checked_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _checked_message(message: Any, number: int) -> Message:
+    has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+    if not has_role or not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
+        raise MoespecError(f'message {number} must have a "role", and "content" or "tool_calls"')
+    if isinstance(parts := message.get("content"), list):
+        # Every template takes a string. Given a list, some print its brackets and others leave it out.
+        if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+            return {**message, "content": "".join(part["text"] for part in parts)}
+        if message["role"] != "tool":
+            raise MoespecError(f'message {number} has a part without "text", and the model reads only text')
+    return dict(message)
 
 
 def _read_template(path: Path) -> str | None:
-    return path.read_text("utf-8-sig", "replace") if path.is_file() else None
+    return _read_text(path, MAX_TYPED_BYTES) if path.exists() else None
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _read_text(path: Path, limit: int) -> str:
+    try:
+        return read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise FormatError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _sandbox() -> jinja2.Environment:
-    """The dialect that chat templates are written in. They come with a model, so they are not trusted."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
+@contextmanager
+def _tokenizer_errors(failure: str) -> Iterator[None]:
+    """tokenizers raises a bare Exception, or a BaseException without a public class if its Rust panics."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise MoespecError(f"{failure}: {shorten(str(error))}") from None

@@ -1,6 +1,6 @@
 """How a model asks to be decoded: its `generation_config.json`, read as transformers reads it."""
 
-import math
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moespec.documents import read_json
+from moespec.documents import MAX_TYPED_BYTES, read_json
 from moespec.errors import FormatError, MoespecError
 from moespec.runtime.folder import SETTINGS_FILE
 from moespec.spec.tensors import Array
@@ -58,7 +58,7 @@ class Settings:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
+    return type(value) in (int, float) and 0 <= value <= sys.float_info.max
 
 
 def _is_count(value: Any) -> bool:
@@ -135,4 +135,4 @@ def parse_settings(document: Mapping[str, Any], source: object) -> Settings:
 
 def read_settings(folder: Path) -> Settings:
     path = folder / SETTINGS_FILE
-    return parse_settings(read_json(path), path) if path.exists() else Settings()
+    return parse_settings(read_json(path, limit=MAX_TYPED_BYTES), path) if path.exists() else Settings()

@@ -13,7 +13,8 @@ from onnx import ModelProto
 
 from moespec.errors import MoespecError
 from moespec.runtime.attention import CacheType, with_own_attention
-from moespec.runtime.folder import MODEL_FILE, read_manifest
+from moespec.runtime.folder import MODEL_FILE, Manifest, read_manifest
+from moespec.runtime.integrity import digest
 from moespec.runtime.recurrence import with_own_recurrence
 from moespec.runtime.sessions import session_of_checked
 from moespec.runtime.sources import checked_source, rewritten_source
@@ -72,6 +73,7 @@ class TextModel:
             self.manifest.version == 1 and self.manifest.quantize
         )
         self._cache: CacheType = cache or ("int16" if rounds else "float32")
+        _require_as_exported(self._folder / MODEL_FILE, self.manifest)
         checked_source(self._folder / MODEL_FILE)
 
     @cached_property
@@ -152,11 +154,8 @@ class TextModel:
         The model's penalties and suppressed tokens apply under any sampler. A `decoder` from an earlier run
         saves reading again what the two sequences start with.
         """
-        sequence, limit, ends = (
-            [*run.prompt, *run.tokens],
-            self.manifest.max_positions,
-            self.manifest.eos_token_ids,
-        )
+        sequence = [*run.prompt, *run.tokens]
+        limit, ends = self.manifest.max_positions, self.manifest.eos_token_ids
         if not sequence:
             raise MoespecError("the prompt is empty")
         if limit is not None and len(run.prompt) > limit:
@@ -183,6 +182,14 @@ class TextModel:
                 return
             yield token
         run.stop_reason = "max_new_tokens"
+
+
+def _require_as_exported(graph: Path, manifest: Manifest) -> None:
+    """The graph holds the small weights and the places of the large ones, so damage may give wrong text."""
+    if (expected := manifest.digests.get(MODEL_FILE)) is None or not graph.is_file():
+        return
+    if graph.stat().st_size != expected.size or digest(graph) != expected:
+        raise MoespecError(f"{graph} is damaged or was edited; copy or export the folder again")
 
 
 def _overridden(settings: Settings, **options: Any) -> Settings:

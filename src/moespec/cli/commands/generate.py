@@ -1,6 +1,7 @@
 """`moespec generate`."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from moespec.generation import Chat, Generation, TextModel
 
 _OWN = "the model's"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _STOPS: dict[str | None, str] = {
     "end_token": "at the end token",
     "max_new_tokens": "at --max-new-tokens",
@@ -89,7 +91,7 @@ def command(
         if unsupported := model.settings.unsupported:
             print(f"The model asks for {', '.join(unsupported)}, which is not applied.", file=sys.stderr)
         if prompt == "-":
-            prompt = _text(sys.stdin.buffer.read())
+            prompt = _read(sys.stdin.buffer.read)
 
         if prompt is None and messages is None:
             if chat is False or not model.vocabulary.has_chat_template:
@@ -140,7 +142,7 @@ def _converse(chat: "Chat", reply: Callable[[str], Any], is_split: bool) -> None
     while True:
         if at_terminal or is_split:
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := _text(sys.stdin.buffer.readline())):
+        if not (line := _read(sys.stdin.buffer.readline)):
             return
         if not line.strip():
             continue
@@ -156,16 +158,18 @@ def _converse(chat: "Chat", reply: Callable[[str], Any], is_split: bool) -> None
             _print_speed(chat.last)
 
 
-def _text(data: bytes) -> str:
+def _read(reader: Callable[[int], bytes]) -> str:
+    from moespec.generation.prompting import MAX_PROMPT_BYTES, require_short
+
+    require_short(len(data := reader(MAX_PROMPT_BYTES + 1)))
     return data.decode("utf-8-sig", "surrogateescape")
 
 
 def _read_messages(path: Path) -> list[Any]:
-    from moespec.documents import MAX_JSON_BYTES
     from moespec.files import read_bytes
-    from moespec.generation.prompting import checked_messages
+    from moespec.generation.prompting import MAX_PROMPT_BYTES, checked_messages
 
-    data = read_bytes(path, MAX_JSON_BYTES)
+    data = read_bytes(path, MAX_PROMPT_BYTES)
     try:
         return checked_messages(json.loads(data))
     except (ValueError, RecursionError) as error:
@@ -174,9 +178,14 @@ def _read_messages(path: Path) -> list[Any]:
         raise FormatError(f"{path}: {error}") from None
 
 
+def printed(text: str) -> str:
+    """`plain_text` alone would also spell out no-break spaces and joiners, which are part of an answer."""
+    return _CONTROLS.sub(lambda found: plain_text(found[0]), text)
+
+
 def _print(pieces: Iterator[str]) -> None:
     for piece in pieces:
-        print(plain_text(piece), end="", flush=True)
+        print(printed(piece), end="", flush=True)
     print(flush=True)
 
 
