@@ -61,6 +61,12 @@ def test_bad_messages(exported, messages):
         Vocabulary(exported).encode(messages)
 
 
+def test_tokenizers_with_its_new_api_is_refused(exported, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(MoespecError, match="pip install 'tokenizers<1'"):
+        Vocabulary(exported)
+
+
 def test_parts_of_text_are_one_string(exported):
     parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
     vocabulary = Vocabulary(exported)

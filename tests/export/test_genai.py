@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from moespec.generation import Chat, TextModel, read_manifest
+from moespec.generation import Chat, TextModel
 from moespec.generation.settings import parse_settings
+from moespec.runtime.folder import read_manifest
 from support.pages import ROOT
 
 pytest.importorskip("onnxruntime_genai")

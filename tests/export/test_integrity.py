@@ -7,8 +7,9 @@ import onnxruntime
 import pytest
 
 from moespec import MoespecError, session
-from moespec.generation import Decoder, TextModel, read_manifest
+from moespec.generation import Decoder, TextModel
 from moespec.runtime import integrity
+from moespec.runtime.folder import read_manifest
 from moespec.runtime.integrity import digest
 
 

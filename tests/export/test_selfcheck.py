@@ -8,7 +8,7 @@ import pytest
 
 import moespec
 from moespec import MoespecError
-from moespec.generation import read_manifest
+from moespec.runtime.folder import read_manifest
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")

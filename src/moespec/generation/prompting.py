@@ -14,6 +14,7 @@ from .templates import render
 # About two million tokens. A prompt's positions are known only once it is tokenized, which is slow.
 MAX_PROMPT_BYTES = 8 << 20
 _MAX_TOKENIZER_BYTES = 128 << 20
+_NEEDS_TOKENIZERS = "generating text needs a release of tokenizers before 1.0: pip install 'tokenizers<1'"
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 Message = Mapping[str, Any]
@@ -24,15 +25,17 @@ class Vocabulary:
 
     def __init__(self, folder: Path, end_tokens: Collection[int] = ()) -> None:
         try:
-            from tokenizers import Tokenizer
+            import tokenizers
         except ImportError:
-            raise MoespecError("generating text needs tokenizers: pip install tokenizers") from None
+            raise MoespecError(_NEEDS_TOKENIZERS) from None
+        if not tokenizers.__version__.startswith("0."):  # 1.0 has another API
+            raise MoespecError(_NEEDS_TOKENIZERS)
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise MoespecError(f"{folder} has no tokenizer.json: it was exported without a tokenizer")
         description = _read_text(path, _MAX_TOKENIZER_BYTES)
         with _tokenizer_errors(f"{path} cannot be read"):
-            self._tokenizer = Tokenizer.from_str(description)
+            self._tokenizer = tokenizers.Tokenizer.from_str(description)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._end_tokens = end_tokens
