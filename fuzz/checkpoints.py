@@ -20,6 +20,7 @@ from moespec.exporter.recoding import common_coding, present, recoded
 from moespec.generation import TextModel
 from support.quantised_checkpoints import gpt_oss, write_checkpoint
 from support.quantised_layouts import LAYOUTS
+from support.runner import moespec
 from support.tiny_models import save_byte_tokenizer, tiny_model
 
 # A whole export takes as long as fifty trials that stop once every matrix is read.
@@ -46,6 +47,11 @@ def prepare(sound: Path) -> None:
     model.save_pretrained(shards, max_shard_size="100KB")
     model.config.save_pretrained(pickled)
     torch.save(model.state_dict(), pickled / "pytorch_model.bin")
+
+    with mock.patch.object(pipeline, "_write_graph", _read_every_matrix):
+        for folder in sound.glob("*/*"):
+            ran = moespec("export", folder, sound.parent / "out", "--dtype", "float32")
+            assert _ALL_READ in ran.err, ran
 
 
 def _damage_tensor(path: Path, rng: random.Random) -> None:

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import moespec
-from moespec.generation import TextModel
+from moespec.generation import Decoder, TextModel
 from moespec.spec.onnx import graphs
 
 torch = pytest.importorskip("torch")
@@ -83,6 +83,14 @@ def test_a_family_matches_torch(family, settings, router, experts, other_ops, tm
     assert ("ring_for_window_6" in windows) == (family in ("gpt_oss", "phimoe", "ergo"))
     if find_spec("onnxruntime_genai"):
         assert genai_error(model, tmp_path) < 1e-4
+
+    # Padding between tokens gives the right logits, or an error where a window or a recurrence counts it.
+    unaware, gapped = Decoder(session, close_gaps=False), np.insert(ids[:1], 3, 0, axis=1)
+    if family == "deepseek_v3":
+        np.testing.assert_allclose(unaware.step(gapped, gapped > 0)[0, -1], expected[0, -1], atol=1e-4)
+    else:
+        with pytest.raises(moespec.MoespecError, match="bad input: this model would count padding"):
+            unaware.step(gapped, gapped > 0)
 
 
 def test_a_loaded_model_comes_back_unchanged(tmp_path):

@@ -261,6 +261,7 @@ def test_absurd_sizes_are_refused_before_anything_is_built(sharded, edit):
         ({"max_position_embeddings": 2**64}, "positions; an export takes from 1 to 2,147,483,647"),
         ({"max_position_embeddings": 0}, "states 0 positions"),
         ({"max_position_embeddings": 10**9, "rope_parameters": DYNAMIC}, "from 1 to 2,097,152"),
+        ({"rope_parameters": DYNAMIC | {"partial_rotary_factor": 1e8}}, "tables of .* limit of 268,435,456"),
     ],
 )
 def test_a_count_past_its_limit(sharded, edit, settings, match):
@@ -293,10 +294,12 @@ def test_weights_that_transformers_would_misread(sharded, change, match):
     refused(sharded, match)
 
 
-def test_codes_without_a_config_are_not_taken_for_values(sharded):
-    name = "lm_head.weight"
-    change_tensors(shard_of(sharded, name), lambda old: old | {name: old[name].to(torch.float8_e4m3fn)})
-    refused(sharded, "lm_head.weight is float8_e4m3fn .* no quantization_config")
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("lm_head.weight", "float8_e4m3fn"), ("model.norm.weight", "complex64")]
+)
+def test_codes_without_a_config_are_not_taken_for_values(sharded, name, dtype):
+    change_tensors(shard_of(sharded, name), lambda old: old | {name: old[name].to(getattr(torch, dtype))})
+    refused(sharded, f"{name} is {dtype} .* no quantization_config")
 
 
 def test_an_adapter_is_not_passed_over(sharded):

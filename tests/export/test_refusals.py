@@ -47,11 +47,20 @@ def test_what_the_opset_cannot_express_is_named(tmp_path):
     refused(tiny_model("mixtral", hidden_act="mish"), tmp_path, "MixtralExperts.*Mish")
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_experts_without_a_width(tmp_path):
+    refused(tiny_model("mixtral", intermediate_size=0), tmp_path, "the experts of MixtralExperts are empty")
+
+
 def test_what_is_not_a_language_model(tmp_path):
     refused(object(), tmp_path, "expected a transformers model")
     refused(tiny_model("mixtral").model, tmp_path, "not a causal language model")
     refused(tmp_path / "no" / "such" / "folder", tmp_path, "neither a folder nor a model")
     refused(tmp_path, tmp_path, "has no config.json")
+
+
+def test_a_name_that_transformers_does_not_know(checkpoint, tmp_path):
+    refused(edited(checkpoint, tmp_path, hidden_act="SILU"), tmp_path, "'SILU' is unknown")
 
 
 def test_a_damaged_checkpoint(checkpoint, tmp_path):

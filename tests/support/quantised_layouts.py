@@ -27,6 +27,10 @@ def scaled(block, **more):
     return writing(write.fp8, block=block, scale="weight_scale", **more)
 
 
+def in_four_axes(w):
+    return scaled((128, 128), shape=(-(-len(w) // 128), 1, -1, 1))(w)
+
+
 # The config, the writer, and the format that keeps a matrix of 136 x 160, with its block.
 LAYOUTS = {
     "fp8": (FP8, write.fp8, "fp8_block 128"),
@@ -80,7 +84,7 @@ LAYOUTS = {
     ),
     "modelopt nvfp4": (modelopt("NVFP4"), write.nvfp4, "nvfp4 16"),
     "modelopt rows": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), scaled((1, 0), shape=-1), "fp8_row 0"),
-    "modelopt blocks": (modelopt("fp8_pb_wo"), scaled((128, 128), shape=(2, 1, 2, 1)), "fp8_block 128"),
+    "modelopt blocks": (modelopt("fp8_pb_wo"), in_four_axes, "fp8_block 128"),
     "modelopt tensor": (modelopt("FP8"), scaled((0, 0), shape=(), input_scale=ONE), "fp8_tensor 0"),
     "modelopt mxfp8": (modelopt("MXFP8"), scaled((1, 32), dtype=np.uint8), "mxfp8 32"),
     "modelopt mixed": (modelopt("MIXED_PRECISION") | {"quantized_layers": MIXED}, write.nvfp4, "nvfp4 16"),

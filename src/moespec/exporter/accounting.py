@@ -28,7 +28,7 @@ def refuse_misfits(source: str, found: Mapping[str, Matrix], wanted: Mapping[str
                 f"{list(wanted[name].shape)}"
             )
         holds_codes = matrix.dtype.itemsize == 1 if matrix.dtype.is_floating_point else matrix.ndim > 1
-        if holds_codes and wanted[name].is_floating_point():
+        if (holds_codes or matrix.dtype.is_complex) and wanted[name].is_floating_point():
             raise ExportError(
                 f"{name} is {str(matrix.dtype).removeprefix('torch.')} in {source}, and its config.json has "
                 "no quantization_config that explains this"

@@ -1,5 +1,6 @@
 """Why an export did not happen."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -48,7 +49,10 @@ def first_line(error: BaseException) -> str:
     """The root of another library's failure, short enough for a message."""
     while error.__cause__ is not None and not isinstance(error, OSError):
         error = error.__cause__
-    line, *rest = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    text = re.sub(r"^\[Errno \d+\] ", "", str(error))
+    line, *rest = [line.strip() for line in text.strip().splitlines()] or [type(error).__name__]
+    if isinstance(error, KeyError) and " " not in line:  # it gives the key alone
+        line = f"{line} is unknown or missing"
     if line.endswith(":"):  # it only introduces the cause
         line = " ".join([line, *rest])
     return shorten(line, 300)

@@ -56,6 +56,8 @@ def describe(module: Any) -> ExpertLayer:
     """It runs parts of the module, so a twin must have its weights."""
     if getattr(module, "_is_expert_parallel", False):
         raise ExportError(f"{type(module).__name__} holds one rank's experts only; load the whole model")
+    if not module.down_proj.numel():
+        raise ExportError(f"the experts of {type(module).__name__} are empty: {list(module.down_proj.shape)}")
     first = "gate_up_proj" if module.has_gate else "up_proj"
     inner, hidden = module.down_proj.shape[1:] if module.is_transposed else module.down_proj.shape[:0:-1]
     attrs, gamma = _identify_gate(module, inner), None

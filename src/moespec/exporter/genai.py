@@ -166,7 +166,7 @@ def write_files(
     # genai takes no token outside the vocabulary, and must have an end token even if the model has none.
     tokens = range(manifest.vocab_size)
     ends = [token for token in manifest.eos_token_ids if token in tokens]
-    pad = pad_token if pad_token in tokens else next(iter(ends), 0)
+    pad = pad_token if isinstance(pad_token, int) and pad_token in tokens else next(iter(ends), 0)
     config: dict[str, Any] = {
         "model": {
             "type": "phimoe" if renews_cache else "decoder",

@@ -24,6 +24,8 @@ from .experts import expert_modules
 from .matrices import InMemory, Matrix
 from .quantized import ZeroBias
 
+_MAX_COMPUTED_BYTES = 1 << 28
+
 
 @dataclass(frozen=True)
 class Weighted:
@@ -65,9 +67,16 @@ def bind(model: PreTrainedModel, tensors: Mapping[str, Matrix], source: str, not
         else:
             _put(model, name, torch.empty_like(outline, device="cpu"))
     # What no checkpoint holds, such as rotary frequencies, the model computes now.
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if name not in wanted:
-            _put(model, name, torch.empty_like(buffer, device="cpu"))
+    computed = {
+        name: each for name, each in model.named_buffers(remove_duplicate=False) if name not in wanted
+    }
+    if (size := sum(each.nbytes for each in computed.values())) > _MAX_COMPUTED_BYTES:
+        raise ExportError(
+            f"the config.json of {source} makes the model compute tables of {size:,} bytes, more than the "
+            f"limit of {_MAX_COMPUTED_BYTES:,}"
+        )
+    for name, buffer in computed.items():
+        _put(model, name, torch.empty_like(buffer, device="cpu"))
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
     model.tie_weights(missing_keys=missing, recompute_mapping=False)

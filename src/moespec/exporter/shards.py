@@ -6,7 +6,7 @@ from pathlib import Path
 from zipfile import ZIP_STORED, ZipFile, is_zipfile
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from moespec.text import shorten
 from .errors import ExportError, first_line
@@ -57,10 +57,10 @@ def read_shard(path: Path) -> dict[str, Matrix]:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the weights")
         return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickled(path)
-    except SafetensorError as error:
-        raise ExportError(f"cannot load {path}: it is cut short or damaged ({first_line(error)})") from error
-    except Exception as error:  # torch names a damaged file in many ways
+    except (ValueError, PermissionError, MemoryError) as error:
         raise ExportError(f"cannot load {path}: {first_line(error)}") from error
+    except Exception as error:  # torch names a damaged file in many ways
+        raise ExportError(f"cannot load {path}: it is cut short or damaged ({first_line(error)})") from error
 
 
 def _read_pickled(path: Path) -> dict[str, Matrix]:

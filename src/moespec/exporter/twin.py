@@ -74,6 +74,7 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
 def _ask_for_plain_forward(config: PreTrainedConfig) -> None:
     config._attn_implementation = "eager"
     config._experts_implementation = "eager"
+    config.return_dict = True
     for switch in ("output_router_logits", "output_attentions", "output_hidden_states"):
         if getattr(config, switch, False):
             setattr(config, switch, False)
