@@ -19,7 +19,9 @@ from support.runner import moespec, report_of, right_outputs, with_status
 
 _CLAIMS: dict[str, Any] = {
     "name": "acme",
+    "opset": 2,
     "supports": {
+        "QuantizedRaggedMatMul": ["uint8"],
         "Combine": ["bfloat16"],
         "Dispatch": ["float16"],
         "BatchMatMulReduceScatterAlltoAll": ["float16"],

@@ -1,4 +1,4 @@
-"""Damages certificates, shards, saved failures and waiver files, and gives them to each of their readers."""
+"""Damages certificates, shards, saved failures, waivers and configs, and gives them to their readers."""
 
 import contextlib
 import json
@@ -10,10 +10,13 @@ from pathlib import Path
 from damage import damage_file, fuzz, run
 
 from moespec.conformance.certificate.archive import CERTIFICATE, MANIFEST, REPORT, open_certificate
+from moespec.conformance.sweep.config import read_layer
 from moespec.errors import MoespecError
 from support.runner import QUICK_COMBINE, certify, forge, members_of, moespec, repack, report_of, reseal
+from support.sweeps import FP8, GPTQ, NVFP4, TINY, tiny_model
 
 _FORMAT_1 = Path(__file__).parents[1] / "tests/frozen/certificates/0.1.0-conforming.zip"
+_MODELS = sorted((Path(__file__).parents[1] / "benchmarks/models").glob("*.json"))
 _WAIVERS = {"waivers": [{"cases": ["Combine/edge"], "reason": "The last column", "expires": "2999-01-01"}]}
 
 
@@ -25,17 +28,11 @@ def prepare(sound: Path) -> None:
     certify("WrongOnRandomData", sound / "mixed", *words)
     for part in (1, 2):
         certify("WrongOnRandomData", sound / f"shard{part}", *words, "--shard", f"{part}/2")
-    moespec(
-        "certify",
-        "--backend",
-        "reference",
-        "--out",
-        sound / "ranks",
-        "--tier",
-        "quick",
-        "--op",
-        "BatchMatMulReduceScatterAlltoAll",
-    )
+    reference = ("certify", "--backend", "reference", "--tier", "quick")
+    moespec(*reference, "--out", sound / "ranks", "--op", "BatchMatMulReduceScatterAlltoAll")
+    moespec(*reference, "--out", sound / "opset2", "--op", "QuantizedRaggedMatMul")
+    model = tiny_model(sound, quantization_config=GPTQ)
+    moespec(*reference, "--out", sound / "model", "--model", model, "--case", "*-T1?")
     moespec("cases", "--out", sound / "cases", *QUICK_COMBINE, "--case", "Combine/edge/float32")
     shutil.unpack_archive(_FORMAT_1, sound / "old")
 
@@ -78,8 +75,28 @@ def _verify(folder: Path, *sounds: Path) -> str:
     return "intact"
 
 
+def _config(work: Path, rng: random.Random) -> str:
+    """What is read as a layer must read back from a report as the same layer."""
+    work.mkdir()
+    path = work / "config.json"
+    own = rng.choice([TINY, *(json.loads(each.read_bytes()) for each in _MODELS)])
+    path.write_text(
+        json.dumps(own | rng.choice([{}, *({"quantization_config": q} for q in (FP8, GPTQ, NVFP4))]))
+    )
+    damage_file(path, rng)
+    try:
+        layer = read_layer(str(work))
+    except MoespecError:
+        return "config: refused"
+    assert layer.from_json(json.loads(json.dumps(layer.to_json(), allow_nan=False))) == layer
+    return "config: read"
+
+
 def trial(sound: Path, work: Path, rng: random.Random) -> str:
-    reader = rng.choice(["verify"] * 5 + ["merge"] * 3 + ["compare", "replay", "waivers", "overwrite"])
+    others = ["compare", "replay", "waivers", "overwrite"]
+    reader = rng.choice([*["verify"] * 6, *["merge"] * 2, *["config"] * 24, *others])
+    if reader == "config":
+        return _config(work, rng)
     if reader == "merge":
         first, second = rng.sample([sound / "shard1", sound / "shard2"], 2)
         ran = run("merge", _damaged(first, work, rng), second, "--out", work / "merged")
@@ -99,7 +116,7 @@ def trial(sound: Path, work: Path, rng: random.Random) -> str:
         # Without a backend it reads the case, and stops short of a worker.
         ran = run("replay", rng.choice([folder, folder / CERTIFICATE]) / saved)
         return f"replay: {'read' if 'add --backend' in ran.err else 'refused'}"
-    original = sound / rng.choice(["failing", "mixed", "mixed", "ranks", "old"])
+    original = sound / rng.choice(["failing", "mixed", "mixed", "ranks", "opset2", "model", "model", "old"])
     folder = _damaged(original, work, rng)
     if reader == "compare":
         return f"compare: exit {run('compare', folder, original, '--out', work / 'page.html').status}"

@@ -18,6 +18,9 @@ from moespec.text import shorten
 
 MAX_JSON_BYTES = 32 << 20
 MAX_TYPED_BYTES = 1 << 20
+# An empty list takes 3 bytes in a file and 64 in memory. A report has a few lists and objects for each case.
+_MAX_BRACKETS = 2_000_000
+_UNITS = {"maxItems": "entries", "maxProperties": "entries", "maxLength": "characters"}
 
 
 def read_json(path: Path, kind: str | None = None, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
@@ -29,6 +32,8 @@ def parse_json(data: bytes, path: Path, kind: str | None) -> dict[str, Any]:
 
     Without a kind the file is another library's, which may repeat keys and write Infinity.
     """
+    if kind and data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+        raise FormatError(f"{path} has more lists and objects than its limit of {_MAX_BRACKETS:,}")
     strict: dict[str, Any] = {"object_pairs_hook": _unique, "parse_float": _finite, "parse_constant": _finite}
     try:
         document = json.loads(data, **strict if kind else {})
@@ -59,7 +64,9 @@ def check_format(document: object, kind: str, source: str) -> None:
         error = best_match([error])
         place = "" if error.json_path == "$" else f", at {error.json_path.removeprefix('$.')}"
         message = "it is empty" if error.validator_value == r"\S" else error.message
-        if len(message) >= 300:
+        if unit := _UNITS.get(str(error.validator)):
+            message = f"it is too long: the limit is {error.validator_value:,} {unit}"
+        elif len(message) >= 300:
             # It quotes the offending value first, and that may be most of the file.
             message = f"{message[:100]} ... {message[-150:]}"
         raise FormatError(f"{source}{shorten(place, 200)}: {message}")

@@ -55,7 +55,7 @@ def test_too_many_waivers(waivers, patterns, tmp_path):
     waiver = {"cases": ["*"] * patterns, "reason": "known", "expires": "2999-01-01"}
     document = {"format": "moespec-waivers", "version": 1, "waivers": [waiver] * waivers}
     (tmp_path / "waivers.json").write_text(json.dumps(document))
-    assert "is too long" in refusal(
+    assert f"the limit is {max(waivers, patterns) - 1} entries" in refusal(
         *CERTIFY, "--out", tmp_path / "out", "--waivers", tmp_path / "waivers.json"
     )
 

@@ -232,6 +232,8 @@ def test_a_zip_file_that_readers_could_take_differently_is_refused(passing, name
         ("", "line 1"),
         ("[]", "not of type 'object'"),
         ("[" * 100_000, "nested too deeply"),
+        ("[" + "[]," * 2_000_000 + "[]]", "more lists and objects than its limit of 2,000,000"),
+        ('{"cases": [{"extra_calls": [{}, {}, {}, {}, {}]}]}', "the limit is 4 entries"),
         ('{"version": 99}', "format version 99, and this release knows none above"),
         ('{"opset_version": 99, "novelty": 1}', "opset version 99"),
         ('{"selection": {"suite_version": 99}}', "upgrade moespec"),
