@@ -1,4 +1,4 @@
-"""Sorting a run's failures into groups, and finding what sets each apart. docs/running.md has the rules."""
+"""Sorting a run's failures into groups, and finding what sets each apart."""
 
 from .groups import Group, failure_groups
 from .symptoms import symptom_of

@@ -66,6 +66,7 @@ def _identity(backend: IsolatedBackend, report: Report, cases: Sequence[Case]) -
         "the version of moespec, Python, NumPy or the system": [report.moespec_version, report.host],
         "the backend, its device or its claims": [report.adapter, backend.claims.to_json()],
         "the selection of cases": [report.selection.to_json(), [identity(case) for case in cases]],
+        "the use of --listen": backend.meeting is not None,
         "the time or memory limit": vars(backend.limits),
         "an environment variable": {
             key: os.environ[key] for key in os.environ if not _INCIDENTAL.fullmatch(key)

@@ -46,8 +46,8 @@ def read_layer(
         raise _refusal(source, str(error)) from None
     except KeyError as error:
         raise _refusal(source, f"its description of the format lacks {error}") from None
-    except (TypeError, AttributeError, RecursionError) as error:
-        raise _refusal(source, f"its config has a value of the wrong type ({error})") from None
+    except (TypeError, AttributeError, ValueError, ArithmeticError, RecursionError) as error:
+        raise _refusal(source, f"its config has a value of the wrong type or size ({error})") from None
     parts = {"expert_shard": [*expert_shard], "tensor_parallel": tensor_parallel}
     return Layer.from_json({"name": shorten(name, 200), **found, **parts})
 

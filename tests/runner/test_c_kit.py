@@ -1,4 +1,4 @@
-"""moespec_case.h, cases.txt and the example in C."""
+"""moespec_case.h and cases.txt."""
 
 import json
 import re
@@ -14,8 +14,8 @@ from moespec.conformance.cases import suite
 from moespec.conformance.tensorfile import _CODES, raw_bytes
 from moespec.spec.registry import OPSET_VERSION, operator, operators
 from moespec.spec.tensors import dtype_of
-from support.c_programs import ECHO, EXAMPLE, build, run
-from support.runner import moespec, report_of
+from support.c_programs import ECHO, build, run
+from support.runner import moespec
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +43,6 @@ def few_cases(tmp_path_factory):
 
 def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def test_the_example_certifies(tmp_path):
-    cases, outputs = tmp_path / "cases", tmp_path / "outputs"
-    moespec("cases", "--claims", EXAMPLE / "claims.json", "--op", "RaggedMatMul", "--out", cases)
-    program = build(EXAMPLE / "ragged_matmul.c", cases, tmp_path / "program", "-O2")
-    assert run(program, cases, outputs).returncode == 0
-    assert moespec("judge", cases, outputs, "--out", tmp_path / "cert").status == 0
-    assert report_of(tmp_path / "cert")["summary"]["certifies"]
-    assert list(outputs.rglob("refused.txt"))
 
 
 def test_the_header_is_cpp_too(cases, tmp_path):

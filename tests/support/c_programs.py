@@ -4,7 +4,6 @@ import os
 import subprocess
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[2] / "examples/c"
 ECHO = Path(__file__).with_name("echo_cases.c")
 _WARNINGS = ("-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror")
 

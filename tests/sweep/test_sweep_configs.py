@@ -216,6 +216,11 @@ def test_a_container_has_less_memory_than_its_host(tmp_path, monkeypatch):
         read_layer(tiny_model(tmp_path)).require_memory(copies=2)
 
 
+def test_a_block_of_three_axes_is_refused(tmp_path):
+    with pytest.raises(MoespecError, match="cannot be tested"):
+        read_layer(tiny_model(tmp_path, quantization_config=FP8 | {"weight_block_size": [1, 128, 128]}))
+
+
 def test_a_config_past_its_limit(tmp_path):
     with (tmp_path / "config.json").open("wb") as file:
         file.truncate((32 << 20) + 1)
