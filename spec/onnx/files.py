@@ -17,6 +17,7 @@ from .soundness import require_sound
 
 # Runtimes map external data into memory, so each file that is appended keeps its alignment to pages.
 _ALIGNMENT = 2**16
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def rewrite(
@@ -59,11 +60,18 @@ def model_file(path: Path) -> Path:
 
 
 def load_model(path: Path) -> ModelProto:
+    if not path.exists():
+        raise MoespecError(f"{path} does not exist")
     if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF or not path.is_file():
         raise MoespecError(f"{path} is not an ONNX model, which is a regular file of less than 2 GiB")
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise MoespecError(
+                    f"{path} is a Git LFS pointer: fetch the model with `git lfs pull`"
+                ) from None
         raise MoespecError(f"{path} is not an ONNX model, or is cut short") from None
     if not model.HasField("graph"):
         raise MoespecError(f"{path} is not an ONNX model: it has no graph")

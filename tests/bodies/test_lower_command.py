@@ -110,7 +110,7 @@ def point_outside(model):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda model: model.unlink(), "No such file"),
+        (lambda model: model.unlink(), "does not exist"),
         (lambda model: model.write_text("not a model"), "not an ONNX model"),
         (lambda model: model.write_text(""), "no graph"),
         (lambda model: model.with_name("weights").unlink(), "is missing"),

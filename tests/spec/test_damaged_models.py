@@ -108,3 +108,13 @@ def test_a_file_of_weights_is_refused_unread(tmp_path):
         sparse.truncate(2**36)
     with pytest.raises(moespec.MoespecError, match="less than 2 GiB"):
         load_model(tmp_path / "model.onnx.data")
+
+
+def test_a_model_that_was_never_fetched(tmp_path):
+    with pytest.raises(moespec.MoespecError, match=r"model\.onnx does not exist"):
+        load_model(tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 1234\n"
+    )
+    with pytest.raises(moespec.MoespecError, match="git lfs pull"):
+        load_model(tmp_path / "model.onnx")
