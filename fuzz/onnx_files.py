@@ -282,7 +282,8 @@ def main() -> int:
         check_model(with_our_node(random.Random(0), Path(name)))
         model = contrib.save(contrib.model_of(contrib.layer()), Path(name, "moe.onnx"))
         moespec.convert(model, Path(name, "new.onnx"), threads=1)
-    while cpu_seconds() < options.seconds:
+    start = cpu_seconds()
+    while cpu_seconds() - start < options.seconds:
         with tempfile.TemporaryDirectory() as name:
             (folder := Path(name, "model")).mkdir()
             command = rng.choice(options.command or [*COMMANDS])
@@ -293,7 +294,7 @@ def main() -> int:
                 shutil.copytree(folder, kept, dirs_exist_ok=True)
                 print(f"{result}: {kept}", flush=True)
             outcomes[result] += 1
-    print(f"{cpu_seconds():.0f} s of CPU time: {dict(sorted(outcomes.items()))}")
+    print(f"{cpu_seconds() - start:.0f} s of CPU time: {dict(sorted(outcomes.items()))}")
     return 1 if any("FAULT" in result for result in outcomes) else 0
 
 

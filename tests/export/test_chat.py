@@ -67,6 +67,16 @@ def test_tokenizers_with_its_new_api_is_refused(exported, monkeypatch):
         Vocabulary(exported)
 
 
+def test_a_role_that_the_template_leaves_out_is_named(copy):
+    messages = [{"role": "User", "content": "Hello"}]
+    assert Vocabulary(copy).encode(messages) == Vocabulary(copy).encode("<s>U:Hello\na:", chat=False)
+    (copy / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role == 'user' %}{{ m }}{% endfor %}"
+    )
+    with pytest.raises(MoespecError, match="leaves out messages of the role 'User'"):
+        Vocabulary(copy).encode(messages)
+
+
 def test_parts_of_text_are_one_string(exported):
     parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
     vocabulary = Vocabulary(exported)

@@ -1,6 +1,5 @@
 """Running an old node and its replacement side by side, on the model's own weights."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,8 +10,9 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from moespec.runtime import run, session
-from moespec.spec.onnx.files import data_extent, relocate
+from moespec.runtime import run
+from moespec.runtime.sessions import session_of_checked
+from moespec.runtime.sources import rewritten_source
 from moespec.spec.onnx.model import IR_VERSION, STANDARD_OPSET, element_type
 from moespec.spec.registry import OPSET_VERSION
 from moespec.spec.schema import DOMAIN as OUR_DOMAIN
@@ -96,10 +96,8 @@ def _layer(
             cause = " ".join(str(error).split()).rpartition("&) ")[2].rpartition("Status Message: ")[2]
             raise Unconvertible(f"{failure} ({shorten(cause, 200)})") from None
 
-    model = _model(old, nodes, views)
-    if folder := _gather_data(old, model):
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    loaded = attempt(session, model, options)
+    source = rewritten_source(_model(old, nodes, views), old.model_path, options)
+    loaded = attempt(session_of_checked, source, options)
     return lambda feeds: attempt(run, loaded, feeds)[old.node.output[0]]
 
 
@@ -119,18 +117,6 @@ def _model(old: Contrib, nodes: list[NodeProto], views: list[TensorProto]) -> Mo
         model.graph.initializer.append(old.weights[formal])
         model.graph.initializer[-1].name = name
     return model
-
-
-def _gather_data(old: Contrib, model: ModelProto) -> str | None:
-    """Name the external data from one folder, which is returned. onnxruntime maps it, and follows no link."""
-    tensors = [each for each in model.graph.initializer if each.data_location == TensorProto.EXTERNAL]
-    if not tensors:
-        return None
-    extents = [data_extent(old.model_path, tensor) for tensor in tensors]
-    folder = os.path.commonpath([file.parent for file, _, _ in extents])
-    for tensor, (file, offset, length) in zip(tensors, extents, strict=True):
-        relocate(tensor, str(file.relative_to(folder)), offset, length)
-    return folder
 
 
 def _feeds(new: Translation, tokens: int, random: np.random.Generator) -> Tensors:

@@ -103,14 +103,25 @@ class Vocabulary:
         source = self._tool_template if tools is not None and self._tool_template else self._template
         if source is None:
             raise MoespecError("this model has no chat template")
-        messages = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
-        )
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = checked_messages(asked)
         if system is not None:
             messages = [{"role": "system", "content": system}, *messages]
         special = {k: v for k, v in self._settings.items() if k.endswith("_token") and isinstance(v, str)}
         given = {"messages": messages, "add_generation_prompt": True, "tools": tools, "documents": None}
-        return render(source, special | given, MAX_PROMPT_BYTES + 1)
+        text = render(source, special | given, MAX_PROMPT_BYTES + 1)
+        require_short(len(text))
+        _require_roles_known(messages, source, text)
+        return text
+
+
+def _require_roles_known(messages: Sequence[Message], template: str, text: str) -> None:
+    """Many templates pass over a role that they do not name, such as "User". Others print any role."""
+    last_of_role = {message["role"]: message.get("content") for message in messages}
+    for role, content in last_of_role.items():
+        is_named = role in ("user", "assistant") or f"'{role}'" in template or f'"{role}"' in template
+        if not is_named and isinstance(content, str) and content.strip() not in text:
+            raise MoespecError(f"the chat template leaves out messages of the role {shorten(role, 50)!r}")
 
 
 def require_short(prompt_bytes: int) -> None:
