@@ -1,4 +1,4 @@
-"""Operators 1 to 4 and 6, at sizes where they use several threads and each of their paths."""
+"""The routers, the dispatches and Combine, at sizes where they use several threads and each of their paths."""
 
 import numpy as np
 import pytest

@@ -242,7 +242,7 @@ class BuriesItsCause(Right):
 
 
 class OverRanks(Backend):
-    """Operator 12 from collectives alone, so it is right only if `groups` holds the right communicators."""
+    """BatchMatMulReduceScatterAlltoAll from collectives alone, which needs the right `groups`."""
 
     name = "over-ranks"
     supports = {"BatchMatMulReduceScatterAlltoAll": ["float16"]}
