@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from moespec.backends.ascend import AscendBackend
+from moespec.spec.registry import operator
 
 pytest.importorskip("torch")
 pytest.importorskip("yaml")
@@ -34,26 +35,15 @@ def test_without_torch_npu_it_says_what_to_install(tmp_path):
 
 
 @needs_wheel
-@pytest.mark.parametrize(
-    ("version", "selection", "left_out"),
-    [
-        (ascend.NEWEST, [], set()),
-        # The operators that need four ranks are MindSpeed's, and make no call of torch_npu.
-        (
-            ascend.OLDEST,
-            ["--max-ranks", 2],
-            {"AlltoAllAllGatherBatchMatMul", "BatchMatMulReduceScatterAlltoAll"},
-        ),
-    ],
-    ids=["newest", "oldest"],
-)
-def test_the_quick_tier_passes_over_the_stand_ins(tmp_path, version, selection, left_out):
-    words = "--backend", f"{ascend.__file__}:StandInBackend", "--tier", "quick", "--out", tmp_path
-    result = python("-m", "moespec", "certify", *words, *selection, MOESPEC_TORCH_NPU_VERSION=version)
+@pytest.mark.parametrize(("version", "ranks"), [(ascend.OLDEST, 8), (ascend.NEWEST, 1)])
+def test_the_quick_tier_passes_over_the_stand_ins(tmp_path, version, ranks):
+    """The next test makes the calls on several ranks with the newest release."""
+    words = "--backend", f"{ascend.__file__}:StandInBackend", "--tier", "quick", "--max-ranks", ranks
+    result = python("-m", "moespec", "certify", *words, "--out", tmp_path, MOESPEC_TORCH_NPU_VERSION=version)
     assert result.returncode == 0, result.stdout + result.stderr
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
     passed = {case["op"] for case in cases if case["status"] == "passed"}
-    assert passed == AscendBackend.supports.keys() - left_out
+    assert passed == {op for op in AscendBackend.supports if ranks > 1 or not operator(op).is_distributed}
 
 
 @needs_wheel

@@ -1,4 +1,4 @@
-"""Started by test_ascend.py on two ranks: DispatchFFNCombine through each signature of vllm-ascend."""
+"""Started by test_ascend.py on two ranks: torch_npu's exchange, and each signature of vllm-ascend's."""
 
 import itertools
 import sys
@@ -23,17 +23,26 @@ def check(backend, tokens=(5, 5), omit=("x_active_mask",), **attrs):
         for rank, count in enumerate(tokens)
     ]
     inputs = [tensors | {"expert_idx": tensors["expert_idx"].clip(0)} for tensors, _ in calls]
-    outputs = [None, None]
-    dist.all_gather_object(
-        outputs, backend.run(OP, inputs[dist.get_rank()], operator(OP).with_defaults(attrs))
-    )
-    assert_conforms(OP, inputs, attrs, outputs)
+    assert_both_conform(backend, OP, inputs, attrs)
+
+
+def check_the_exchange(backend):
+    op, attrs = "ExpertParallelExperts", {"world_size": 2, "group": "ep", "num_experts": 8}
+    inputs = [random_call(op, "bfloat16", seed=rank, attrs=attrs)[0] for rank in range(2)]
+    assert_both_conform(backend, op, inputs, attrs)
+
+
+def assert_both_conform(backend, op, inputs, attrs):
+    outputs, own = [None, None], backend.run(op, inputs[dist.get_rank()], operator(op).with_defaults(attrs))
+    dist.all_gather_object(outputs, own)
+    assert_conforms(op, inputs, attrs, outputs)
 
 
 def main():
     backend = StandInBackend()
     dist.init_process_group("gloo")
     backend.groups = {"ep": dist.group.WORLD}
+    check_the_exchange(backend)
     masked = [{"omit": ()}, {"tokens": (0, 7)}, {"tokens": (0, 0)}]
     since = {"0.15": [{}, {"transB": 1}], "0.19.1": masked, "0.20.2": [{"swiglu_limit": 0.01}]}
     for release, (needed, calls) in itertools.product(SIGNATURES, since.items()):

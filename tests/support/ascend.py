@@ -84,13 +84,11 @@ def _install_torch_npu(stand_ins):
     _module("torch_npu.npu._backends", get_soc_version=npu.get_soc_version)
     shape_functions = runpy.run_path(str(root / "op_plugin/meta/_meta_registrations.py"))
 
-    # The wheel has this one's shape function under an inner name.
-    library.impl("npu_format_cast", torch.ops.npu._npu_format_cast, "Meta")
     for stand_in in stand_ins.TORCH_NPU:
         op = getattr(torch.ops.npu, stand_in.__name__)
-        # The wheel has no shape function for packing int4.
-        packs = stand_in is stand_ins.npu_convert_weight_to_int4pack
-        library.impl(stand_in.__name__, stand_in if packs else _checked(op, stand_in), "CPU")
+        # The wheels have no shape function under these names.
+        unchecked = stand_in in (stand_ins.npu_convert_weight_to_int4pack, stand_ins.npu_format_cast)
+        library.impl(stand_in.__name__, stand_in if unchecked else _checked(op, stand_in), "CPU")
         setattr(torch_npu, stand_in.__name__, op)
     return library, shape_functions
 

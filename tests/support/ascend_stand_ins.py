@@ -122,10 +122,9 @@ def npu_grouped_matmul(
         out = out + bias[0].repeat_interleave(counts, 0)
     if rows.dtype != torch.int8:
         return [out.float().to(rows.dtype)]
-    # The schema takes a dtype as torch's number for it.
-    dtype, scale_dtype = {5: (torch.float16, torch.float32), 15: (torch.bfloat16, torch.bfloat16)}[
-        output_dtype
-    ]
+    # Later schemas take a dtype as torch's number for it.
+    dtype = {5: torch.float16, 15: torch.bfloat16}.get(output_dtype, output_dtype)
+    scale_dtype = {torch.float16: torch.float32, torch.bfloat16: torch.bfloat16}[dtype]
     assert (scale[0].dtype, per_token_scale[0].dtype) == (scale_dtype, torch.float32)
     return [(out * scale[0].repeat_interleave(counts, 0) * per_token_scale[0][:, None]).to(dtype)]
 
