@@ -45,6 +45,7 @@ jobs:
           export PATH="$PWD/.venv/bin:$RUNNER_TEMP/micromamba:$PATH"
           .ci/check-sanitizers full
           .ci/check-upstream --newest
+          .ci/check-newest-triton triton
 
   # pyproject.toml has cibuildwheel's settings. Each wheel must pass the quick tier in the image that built it.
   wheel:

@@ -59,7 +59,21 @@ CHECKS = {
     "dot": (BF16, lambda a, b: tl.dot(a, b), lambda a, b: a.float() @ b.float()),
     "sum": (BF16, lambda a, b: tl.sum(a, 1, keep_dims=True), lambda a, b: a.sum(1, keepdim=True)),
     "sum of all": (BF16, lambda a, b: tl.sum(a), lambda a, b: a.sum()),
-    "running sum": (BF16, lambda a, b: tl.cumsum(a, 1), lambda a, b: a.float().cumsum(1)),
+    "running sum": (
+        BF16,
+        lambda a, b: tl.cumsum(a, 1).to(a.dtype),
+        lambda a, b: a.float().cumsum(1).to(BF16),
+    ),
+    "running product": (
+        BF16,
+        lambda a, b: tl.cumprod(tl.where(a < b, -2.0, 0.5).to(a.dtype), 1, reverse=True),
+        lambda a, b: torch.where(a < b, -2.0, 0.5).flip(1).cumprod(1).flip(1),
+    ),
+    "least": (
+        BF16,
+        lambda a, b: tl.min(a, 1, return_indices=True)[0][:, None],
+        lambda a, b: a.amin(1)[:, None],
+    ),
     "argmax": (BF16, lambda a, b: tl.argmax(a, 1)[:, None], lambda a, b: a.argmax(1, keepdim=True)),
     "own reduction": (BF16, lambda a, b: tl.reduce(a, 0, _larger)[None, :], lambda a, b: a.amax(0)),
     "to an integer": (BF16, lambda a, b: a.to(tl.int32), lambda a, b: a.int()),

@@ -28,7 +28,7 @@ def repair_floats() -> None:
     _repair_casts()
     _repair_elementwise()
     _repair_dot()
-    _repair_sums()
+    _repair_reductions()
     _repair_atomics()
 
 
@@ -117,23 +117,37 @@ def _repair_dot() -> None:
     _Builder.create_dot = create_dot
 
 
-def _repair_sums() -> None:
-    """Triton widens the other reductions and the scans itself."""
-    add_up = interpreter.ReduceOps.sum
+def _repair_reductions() -> None:
+    """Each release of Triton widens only some of these itself."""
 
-    def rounding_once(self: Any, tensor: Any) -> Any:
-        if not _is_narrow(tensor.handle):
-            return add_up(self, tensor)
-        total = add_up(self, self.to_tensor(_widened(tensor.handle).data, tl.float32))
-        bits = _rounded(total.handle.data, tensor.dtype).data
-        return self.to_tensor(bits if total.type.is_block() else bits[0], tensor.dtype)
+    def in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
+        def rounding_once(self: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            def narrowed(result: Any) -> Any:
+                """A result may be several tensors, and indices among them."""
+                if isinstance(result, list | tuple):
+                    return tuple(map(narrowed, result))
+                if not result.dtype.is_fp32():
+                    return result
+                bits = _rounded(result.handle.data, tensor.dtype).data
+                return self.to_tensor(bits if result.type.is_block() else bits[0], tensor.dtype)
 
-    interpreter.ReduceOps.sum = rounding_once
+            if not _is_narrow(tensor.handle):
+                return method(self, tensor, *args, **kwargs)
+            wide = self.to_tensor(_widened(tensor.handle).data, tl.float32)
+            return narrowed(method(self, wide, *args, **kwargs))
+
+        return rounding_once
+
+    methods = {interpreter.ReduceOps: ("sum", "min_max"), interpreter.ScanOps: ("cumsum", "cumprod")}
+    for owner, names in methods.items():
+        for name in names:
+            setattr(owner, name, in_float32(getattr(owner, name)))
 
 
 def _repair_atomics() -> None:
     """It has no atomic sum in bfloat16."""
-    atomic = _Builder.create_atomic_rmw
+    # The builder's own loads and stores have other parameters in each release.
+    atomic, memory = _Builder.create_atomic_rmw, interpreter._interpreter
 
     def create_atomic_rmw(
         self: Any, operation: Any, pointers: Any, values: Any, mask: Any, *rest: Any
@@ -143,11 +157,12 @@ def _repair_atomics() -> None:
         waiting, before = np.broadcast_to(mask.data, pointers.data.shape).astype(bool), values.data * 0
         while waiting.any():
             # Lanes with one address take turns.
-            lanes, turn = np.flatnonzero(waiting), _Handle(np.zeros(waiting.shape, bool), tl.int1)
-            turn.data.flat[lanes[np.unique(pointers.data.flat[lanes], return_index=True)[1]]] = True
-            held = self.create_masked_load(pointers, turn, None, None, None, False)
-            self.create_masked_store(pointers, self.create_fadd(held, values), turn, None, None)
-            before, waiting = np.where(turn.data, held.data, before), waiting & ~turn.data
+            lanes, turn = np.flatnonzero(waiting), np.zeros(waiting.shape, bool)
+            turn.flat[lanes[np.unique(pointers.data.flat[lanes], return_index=True)[1]]] = True
+            before = memory.load(pointers.data, turn, before, before.dtype)
+            sums = self.create_fadd(_Handle(before, values.dtype.scalar), values)
+            memory.store(pointers.data, sums.data, turn)
+            waiting &= ~turn
         return _Handle(before, values.dtype.scalar)
 
     _Builder.create_atomic_rmw = create_atomic_rmw
