@@ -30,11 +30,12 @@ class TorchBackend(TorchDeviceBackend):
                 for op, dtypes in self.supports.items()
                 if "AlltoAll" not in op
             }
-            self.limits = {"DispatchFFNCombine": ["world_size == 1"]}
+            added = {"DispatchFFNCombine": ["world_size == 1"]}
             if self.opset > 1:
                 no_nvfp4 = "block_size != 16 and activation_scheme != 'nvfp4'"
-                self.limits |= {op: [no_nvfp4] for op in self.supports if op.startswith("Quantized")}
-                self.limits |= {"ExpertParallelExperts": ["world_size == 1", no_nvfp4]}
+                added |= {op: [no_nvfp4] for op in ("QuantizedExperts", "QuantizedRaggedMatMul")}
+                added |= {"ExpertParallelExperts": ["world_size == 1", no_nvfp4]}
+            self.limits = {op: [*self.limits.get(op, ()), *added.get(op, ())] for op in self.supports}
 
     def compute(self, op: str, tensors: TorchTensors, attrs: Attrs) -> TorchTensors:
         return plain.run(op, tensors, attrs, self.groups)

@@ -155,6 +155,15 @@ def test_equal_logits_tie_exactly_wherever_they_stand(score):
         assert backend.run("TopKRouter", {"logits": row[None]}, attrs)["ids"].tolist() == [[0, 1]]
 
 
+def test_apple_s_gpu_adds_its_limits_to_those_of_a_subclass(monkeypatch):
+    class Narrow(TorchBackend):
+        limits = {"Combine": ["k == 2"], "DispatchFFNCombine": ["k == 2"]}  # noqa: RUF012
+
+    monkeypatch.setattr("moespec.backends.torch.base._select_device", torch.device)
+    limits = Narrow("mps").limits
+    assert (limits["Combine"], limits["DispatchFFNCombine"]) == (["k == 2"], ["k == 2", "world_size == 1"])
+
+
 def test_an_unknown_group_or_one_of_the_wrong_size_is_named():
     from moespec.kernels.collectives import process_group
 

@@ -12,6 +12,7 @@ from moespec.conformance.judge import judge
 from moespec.spec.activation_schemes import SCHEMES
 from moespec.spec.counterexamples import example
 from support import devices
+from support.bodies import random_call
 from support.devices import layer
 from support.pages import assert_matches_example, worked_examples
 from support.quantized import FP8_TILE_EDGES, quantized_layer, quantized_product
@@ -248,6 +249,18 @@ def assert_refused(op, inputs, attrs):
 
 
 WILD = np.array([-(2**31), -2, 4, 2**31 - 1], np.int32)
+
+
+def test_an_id_out_of_range_makes_its_token_nan_in_dispatch_ffn_combine(run):
+    sizes = {"T": 6, "L": 4}
+    inputs, attrs = random_call("DispatchFFNCombine", "bfloat16", omit=["x_active_mask"], sizes=sizes)
+    attrs |= {"max_output_size": inputs["expert_idx"].size}
+    inputs["expert_idx"][:4, 0] = -1
+    clean = run("DispatchFFNCombine", inputs, attrs)
+    inputs["expert_idx"][:4, 0] = WILD
+    outputs = run("DispatchFFNCombine", inputs, attrs)
+    assert_only_nan_in(slice(4), outputs["out"], clean["out"])
+    np.testing.assert_array_equal(outputs["expert_token_nums"], clean["expert_token_nums"])
 
 
 @pytest.mark.parametrize(("tokens", "mapped"), [(1, False), (6, False), (6, True)])

@@ -70,6 +70,8 @@ def main():
         check(torch.compile(dropping_an_empty_result, backend="aot_eager", fullgraph=True))
         check_that_all_ranks_refuse_together()
         check(as_on_cuda)
+    with register_group(own_name := f"rank{dist.get_rank()}", dist.group.WORLD):
+        check(lambda tensors: as_on_cuda(tensors, group=own_name))
     dist.destroy_process_group()
 
 

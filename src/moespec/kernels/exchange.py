@@ -54,6 +54,9 @@ def dispatch_ffn_combine(
     ids = tensors["expert_idx"]
     if "x_active_mask" in tensors:
         ids = torch.where(tensors["x_active_mask"][:, None], ids, -1)
+    # To refuse an id out of range, the host would have to wait for the device. Its token is made NaN.
+    stray = (ids < -1) | (ids >= ranks * held)
+    ids = ids.masked_fill(stray, -1)
 
     # Every rank learns every count, and so knows before sending which of its slots the receiver would cut.
     index, counts = local.sort(ids, ranks * held)
@@ -72,7 +75,7 @@ def dispatch_ffn_combine(
     expert = expert.repeat_interleave(taken[:, rank].flatten(), output_size=sum(received))
     y = all_to_all(local.int8_ffn(codes, scales, expert, tensors, attrs), group, received, sent)
     return {
-        "out": local.combine(y, tensors["probs"], index),
+        "out": local.combine(y, tensors["probs"], index).masked_fill(stray.any(1, keepdim=True), torch.nan),
         "expert_token_nums": asked[:, rank].sum(0).to(torch.int32),
     }
 

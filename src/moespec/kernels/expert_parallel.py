@@ -90,7 +90,8 @@ def _destinations(ids: Tensor, holder: Tensor) -> Tensor:
 def _digests(tensors: TorchTensors, attrs: Attrs, holder: Array) -> tuple[int, int]:
     """Of what all ranks must have in common: the call without its first axes, and the placement."""
     forms = [(name, tensor.dtype, tensor.shape[1:]) for name, tensor in sorted(tensors.items())]
-    call = forms, sorted(_OP.with_defaults(attrs).items()), len(holder)
+    # A group's name only finds the group in its own process.
+    call = forms, sorted({**_OP.with_defaults(attrs), "group": ""}.items()), len(holder)
     return zlib.crc32(repr(call).encode()), zlib.crc32(holder.tobytes())
 
 
