@@ -1,4 +1,4 @@
-"""The routers, the dispatches and Combine, at sizes where they use several threads and each of their paths."""
+"""The routers, the dispatches and Combine, at sizes where they use several threads and each path."""
 
 import numpy as np
 import pytest
