@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <new>
 #include <string>
 #include <utility>
 
 #include "binding/ort_api.h"
+#include "binding/sanitizers.h"
 #include "binding/system_memory.h"
 
 namespace moespec::ort {
@@ -26,6 +28,11 @@ double reserve_beside(double copies) {
 
 // Null if the system refuses. Large pages make a copy faster to read.
 std::shared_ptr<uint8_t> map_memory(size_t bytes) {
+  if (kSanitized) {
+    constexpr std::align_val_t kLine{64};
+    return {static_cast<uint8_t*>(operator new(bytes, kLine)),
+            [=](uint8_t* block) { operator delete(block, kLine); }};
+  }
   constexpr size_t kLargePage = 2 << 20;
   const size_t length = bytes + (bytes < kLargePage ? 0 : kLargePage);
   void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -7,8 +7,8 @@
 
 namespace moespec::ort {
 
-// onnxruntime pads its buffers and cuts them from an arena, which would hide an overrun. So every output and
-// every piece of scratch memory is a heap block of its exact size.
+// onnxruntime pads its buffers and cuts them from an arena, which would hide an overrun. So every output,
+// piece of scratch memory and packed copy is a heap block of its exact size.
 #ifdef MOESPEC_SANITIZE
 constexpr bool kSanitized = true;
 #else

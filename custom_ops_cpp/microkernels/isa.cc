@@ -74,7 +74,7 @@ Choice choose() {
     fail("MOESPEC_ISA=", wanted, " needs instructions that this processor lacks; it can run: ", available);
   }
   if (!wanted.empty())
-    fail("MOESPEC_ISA=", wanted, " is not a known path; this processor can run: ", available);
+    fail("MOESPEC_ISA=", wanted, " is not a known instruction set; this processor can run: ", available);
   return choice;
 }
 

@@ -11,17 +11,8 @@ namespace {
 
 constexpr float kLargestLevel = 448.0f;
 
-int32_t bits_of(float value) {
-  int32_t bits;
-  std::memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
-
-float float_of(int32_t bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
+int32_t bits_of(float value) { return bit_cast<int32_t>(value); }
+float float_of(int32_t bits) { return bit_cast<float>(bits); }
 
 // The scale that `coarsen` takes, so that a row arrives with the bits that it would give. NaN if a value is
 // not finite.

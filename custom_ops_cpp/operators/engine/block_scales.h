@@ -47,9 +47,8 @@ struct BlockScales {
 // A buffer for each thread.
 class ScaleBuffers {
  public:
-  ScaleBuffers(const BlockScales& scales, Context& context)
-      : size_(scales.buffer_floats()),
-        memory_(size_ ? context.scratch<float>(context.thread_count(), size_) : nullptr) {}
+  ScaleBuffers(int64_t floats, Context& context)
+      : size_(floats), memory_(floats ? context.scratch<float>(context.thread_count(), floats) : nullptr) {}
   float* of(int worker) const { return memory_ + worker * size_; }
 
  private:

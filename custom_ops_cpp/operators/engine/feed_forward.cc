@@ -89,8 +89,8 @@ class Run {
         y_(layer.gamma ? context.scratch<float>(wave_.capacity(), hidden_) : nullptr),
         sums_(out_type == DType::kFloat32 ? nullptr : context.scratch<float>(chunk_capacity_, hidden_)),
         results_(context),
-        first_scales_(layer.first.scales, context),
-        second_scales_(layer.second.scales, context) {}
+        first_scales_(layer.first.scale_buffer_floats(), context),
+        second_scales_(layer.second.scale_buffer_floats(), context) {}
 
   void all_chunks() {
     for (first_token_ = 0; first_token_ < tokens_.count; first_token_ += chunk_capacity_) {

@@ -1,4 +1,4 @@
-// The routed two-layer network behind Experts, QuantizedExperts, ExpertChoiceMoE and DispatchFFNCombine.
+// The routed two-layer network behind every operator that runs whole experts.
 #pragma once
 
 #include <cstdint>

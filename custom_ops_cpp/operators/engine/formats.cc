@@ -12,6 +12,7 @@ struct Element {
   float factor;            // A level over what the kernels take for it.
 };
 
+// E4M3's levels span 18 bits, more than an integer dot product takes, so FP8 is always multiplied in float32.
 constexpr Element kElements[] = {
     {"int", 8, kCodes8ByFloats, kCodes8ByCodes, kCodes8ByCodes, 1.0f},
     {"int", 4, kCodes4ByFloats, kCodes4ByCodes, kCodes4ByFloats, 1.0f},

@@ -21,7 +21,7 @@ void grouped_matmul(const Weights& stored, const int64_t* counts, const GroupedR
   const uint8_t* const* row_list = prepared.list(wave.capacity(), context);
   float* widened = context.scratch<float>(context.thread_count(), depth);
   const ResultBuffers results(context);
-  const ScaleBuffers scales(weights.scales, context);
+  const ScaleBuffers scales(weights.scale_buffer_floats(), context);
   TaskList tasks(wave.capacity(), context);
   struct Source {
     int64_t expert, row;

@@ -19,7 +19,7 @@ void pack(const Weights& weights, uint8_t* to, Context& context) {
   scales.tensor_scales = nullptr;
   scales.factor = 1.0f;
   const size_t mark = context.scratch_mark();
-  const ScaleBuffers buffers(scales, context);
+  const ScaleBuffers buffers(scales.buffer_floats(), context);
   context.parallel_for(weights.experts * strips.parts, [&](int64_t task, int worker) {
     const int64_t expert = task / strips.parts, first = task % strips.parts * strips.part_columns,
                   end = first + strips.part_columns;

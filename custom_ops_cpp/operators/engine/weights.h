@@ -52,6 +52,7 @@ struct Weights {
   bool has_packed_scales() const { return strips.data && (first.block || first.has_zeros); }
   // The widest product whose scales can be decoded at once.
   int64_t most_columns() const { return has_packed_scales() ? INT32_MAX : scales.most_columns(); }
+  int64_t scale_buffer_floats() const { return has_packed_scales() ? 0 : scales.buffer_floats(); }
   float calibrated_scale(int64_t expert) const {
     return calibrated_scales ? calibrated_scales[is_calibrated_by_expert ? expert : 0] : 1.0f;
   }
