@@ -100,6 +100,12 @@ def test_the_first_value_past_a_limit_is_refused(op, name, last, step, constrain
         assert caught.value.constraint == f"{op}.{constraint}"
 
 
+def test_a_manifest_too_large_to_be_an_exports_is_refused(tmp_path):
+    (tmp_path / "moespec.json").write_text(f'{{"files": [{"0," * 2**19}0]}}')
+    with pytest.raises(moespec.MoespecError, match=r"moespec\.json .* limit of 1,048,576"):
+        moespec.session(tmp_path / "model.onnx")
+
+
 def test_a_file_too_large_to_be_a_model_is_refused(tmp_path):
     with (tmp_path / "model.onnx.data").open("wb") as file:
         file.truncate(2**31)

@@ -99,6 +99,21 @@ def test_weights_are_not_copied_if_their_scales_may_change(tmp_path):
     assert np.array_equal(doubled, 2 * first)
 
 
+def test_weights_are_not_copied_if_a_feed_may_override_them():
+    op, inputs, attrs = ragged_call("int8", [3], 128, 32)
+    model, options = moespec.make_model(op, inputs, attrs), onnxruntime.SessionOptions()
+    defaults = {name: inputs.pop(name) for name in ("weights", "scales")}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(array, name) for name, array in defaults.items()
+    )
+    options.log_severity_level = 3
+    options.add_session_config_entry("moespec.pack_weights", "always")
+    session = moespec.session(model, options, threads=1)
+    for feeds in ({}, {"weights": 255 - defaults["weights"]}, {"scales": 2 * defaults["scales"]}, {}):
+        expected = run_kernel(op, inputs | defaults | feeds, attrs)["out"]
+        assert np.array_equal(moespec.run(session, inputs | feeds)["out"], expected)
+
+
 @pytest.mark.parametrize(("setting", "is_copied"), [(None, False), ("always", True)])
 def test_weights_that_no_file_holds_are_copied_only_on_request(tmp_path, setting, is_copied):
     saved, options = SavedProduct(tmp_path), onnxruntime.SessionOptions()
@@ -157,7 +172,9 @@ def test_weights_stay_in_their_file_when_memory_is_short(tmp_path, request):
 
 
 def test_an_unknown_setting_is_refused_by_name(tmp_path):
-    with pytest.raises(Exception, match="pack_weights is 'yes', but must be auto, always or never"):
+    with pytest.raises(
+        moespec.MoespecError, match=r"^moespec\.pack_weights is 'yes', but must be auto, always or never"
+    ):
         SavedProduct(tmp_path).session("yes")
 
 

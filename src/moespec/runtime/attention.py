@@ -19,7 +19,7 @@ RING_PREFIX = "ring_for_window_"
 
 # Of GroupQueryAttention. An export gives it nothing else but lengths, which the mask's shape tells too.
 _PAST, _UNUSED, _MASK, _SINKS = slice(3, 5), (7, 8, 9, 12, 13, 14, 15), 10, 11
-_ATTRIBUTES = {"num_heads", "kv_num_heads", "scale", "local_window_size"}
+_ATTRIBUTES = {"num_heads", "kv_num_heads", "scale"}
 
 
 def with_own_attention(model: ModelProto, in_place_states: Collection[str], cache: CacheType) -> ModelProto:
@@ -32,7 +32,8 @@ def with_own_attention(model: ModelProto, in_place_states: Collection[str], cach
         if (attention := _attention_in(node)) is None:
             continue
         attrs, inputs = node_attrs(attention), [*attention.input, *[""] * 16]
-        is_as_exported = attrs.keys() <= _ATTRIBUTES and inputs[_MASK] and inputs[_PAST][0] in widths
+        has_our_attributes = attrs.keys() - {"local_window_size"} == _ATTRIBUTES
+        is_as_exported = has_our_attributes and inputs[_MASK] and inputs[_PAST][0] in widths
         if not is_as_exported or any(inputs[index] for index in _UNUSED):
             continue
         heads, past, rows = attrs["num_heads"], inputs[_PAST], f"{node.output[0]}/rows"

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from moespec.documents import dump_json, read_json
+from moespec.documents import MAX_TYPED_BYTES, dump_json, read_json
 from moespec.errors import MoespecError
 
 MANIFEST_FILE = "moespec.json"
@@ -76,7 +76,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise MoespecError(f"{folder} is not a folder; give one that `moespec export` wrote")
     if not path.is_file():
         raise MoespecError(f"{folder} is not a finished export: it has no {MANIFEST_FILE}")
-    document = read_json(path, "export")
+    document = read_json(path, "export", MAX_TYPED_BYTES)
     document["digests"] = {name: Digest(**each) for name, each in document.get("digests", {}).items()}
     return Manifest(**{each.name: document[each.name] for each in fields(Manifest) if each.name in document})
 

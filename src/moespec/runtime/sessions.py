@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakSet
 
 import onnxruntime
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from moespec.errors import ConstraintError, MoespecError
 from moespec.spec.registry import operators
@@ -22,6 +22,7 @@ _THREADS_ENTRY = "moespec.threads"
 # How onnxruntime wraps a kernel's message. For a node in a subgraph it does so again; the innermost counts.
 _KERNEL_MESSAGE = re.compile(r".*while running (\w+) node\. Name:'(.*?)' Status Message: (.*)", re.DOTALL)
 _REFUSAL = re.compile(r"(\w+\.C\d+): (.*)", re.DOTALL)
+_BAD_SETTING = re.compile(r"(MOESPEC_ISA=|(MOESPEC_PACK_WEIGHTS|moespec\.pack_weights) is ).*")
 # onnxruntime refuses options on which a library was registered twice.
 _registered: WeakSet[onnxruntime.SessionOptions] = WeakSet()
 
@@ -53,15 +54,17 @@ def session_of_checked(
 ) -> onnxruntime.InferenceSession:
     """`session`, for what `checked_source` returned."""
     _state_threads(options)
-    if options not in _registered:
-        options.register_custom_ops_library(library_path())
-        _registered.add(options)
     try:
+        if options not in _registered:
+            options.register_custom_ops_library(library_path())
+            _registered.add(options)
         names = [providers] if isinstance(providers, str) else list(providers)
         return onnxruntime.InferenceSession(source, options, providers=names)
-    except Fail as error:
+    except (Fail, RuntimeException) as error:
         if "Domain already set" in str(error):
             raise MoespecError("these options had the library already; session registers it itself") from None
+        if setting := _BAD_SETTING.search(str(error)):
+            raise MoespecError(setting[0]) from None
         raise
 
 
