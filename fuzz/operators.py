@@ -3,7 +3,11 @@
     .ci/with-sanitizer address python fuzz/operators.py --seconds 600
 
 A call that `moespec.validate` refuses must be refused on every rank, quickly, under the same constraint's id.
-Any other must pass `assert_conforms`. Each round depends on its number alone, so `--round N` repeats one.
+Any other must pass `assert_conforms`, and give the same bits from a packed copy of its weights.
+internal_operators.py has the rules for the operators outside the standard.
+
+Each round depends on its number alone, so `--round N` repeats one. At the end it lists the formats and
+schemes that no valid call has reached.
 """
 
 import argparse
@@ -23,12 +27,16 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import internal_operators
+
 import moespec
 from moespec.conformance import ConformanceWarning, InconclusiveError, assert_conforms
 from moespec.spec.call import call_with_arrays
 from moespec.spec.constraints import violations, world_size
 from moespec.spec.registry import operator, operators
 from moespec.spec.tensors import Attrs, Tensors
+from moespec.spec.weight_formats import FORMAT_ATTRS, weight_format
+from support.layers import WEIGHT_INPUTS
 from support.random_calls import damage, output_elements, pick, valid_calls
 from support.ranks import run_on_ranks
 
@@ -40,8 +48,43 @@ REFUSAL_SECONDS = 2  # For each rank, its session included.
 CALL_SECONDS = 300  # With its judging, which may take far longer than the call.
 
 
+NAMES = [*(op.name for op in operators()), *internal_operators.OPERATORS]
+SCHEME_ATTRIBUTES = ("activation_scheme", "transport_scheme")
+
+
 def operator_of(number: int) -> str:
-    return operators()[number % len(operators())].name
+    return NAMES[number % len(NAMES)]
+
+
+def is_packable(op: str, attrs: Attrs) -> bool:
+    """Whether the weights may meet int8 activations."""
+    has_int8_rows = attrs.get("activation_bits") == 8 or attrs.get("activation_scheme") == "int8_token"
+    return has_int8_rows or op == "DispatchFFNCombine"
+
+
+def features_of(op: str, inputs: Tensors, attrs: Attrs) -> set[str]:
+    """What a valid call reaches of `all_features`."""
+    attrs = operator(op).with_defaults(attrs)
+    found = {f"{name}={attrs[name]}" for name in SCHEME_ATTRIBUTES if name in attrs}
+    if attrs.get("bits"):
+        found |= {weight_format(attrs).name} | ({"zero points"} if {"z1", "zeros"} & inputs.keys() else set())
+        found |= {f"{each} with int8 activations" for each in found if is_packable(op, attrs)}
+    return {f"{op}: {each}" for each in found} & all_features(op)
+
+
+def all_features(op: str) -> set[str]:
+    if op in internal_operators.OPERATORS or "weight_type" not in (attributes := operator(op).attributes):
+        return set()
+    stored = [*FORMAT_ATTRS, "zero points"]
+    schemes = [
+        f"{name}={value}"
+        for name in SCHEME_ATTRIBUTES
+        if name in attributes
+        for value in attributes[name].schema["enum"]
+    ]
+    return {
+        f"{op}: {each}" for each in (*stored, *(f"{name} with int8 activations" for name in stored), *schemes)
+    }
 
 
 def draw(number: int) -> Iterator[tuple[str, list[Tensors], Attrs, int]]:
@@ -54,16 +97,16 @@ def draw(number: int) -> Iterator[tuple[str, list[Tensors], Attrs, int]]:
         yield op, inputs, valid, threads
         attrs, victim = dict(valid), pick(random, inputs)
         for _ in range(pick(random, (1, 1, 2, 3))):
-            damage(random, op, victim, attrs)
+            damage(random, operator(op).attributes, victim, attrs)
         # Damaged attributes may ask for any grid, so the rank runs alone.
         yield op, inputs if repr(attrs) == repr(valid) else [victim], attrs, threads
 
 
-def check(op: str, inputs: list[Tensors], attrs: Attrs, threads: int) -> str:
-    """The constraint that refused the call, or "accepted", or "skipped"."""
+def check(op: str, inputs: list[Tensors], attrs: Attrs, threads: int) -> list[str]:
+    """What to count: "skipped", "refused" and the constraint, or "accepted" and what the call reached."""
     broken = violations(op, inputs if len(inputs) > 1 else inputs[0], attrs)
     if not broken and output_elements(call_with_arrays(operator(op), inputs[0], attrs)) > 10 * MOST_ELEMENTS:
-        return "skipped"
+        return ["skipped"]
     started = time.process_time()
     results = run_on_ranks(op, inputs, attrs, threads=threads)
     seconds = time.process_time() - started
@@ -71,28 +114,52 @@ def check(op: str, inputs: list[Tensors], attrs: Attrs, threads: int) -> str:
         found = [each.constraint if isinstance(each, moespec.ConstraintError) else each for each in results]
         assert found == [broken[0].constraint] * len(inputs), f"expected {broken[0]}, got {results}"
         assert seconds < REFUSAL_SECONDS * len(inputs), f"refusing took {seconds:.1f} s"
-        return broken[0].constraint
+        return ["refused", broken[0].constraint]
     if world_size(op, attrs) != len(inputs):
         assert "no group named" in str(results[0]), f"expected a missing group, got {results[0]}"
-        return "skipped"
+        return ["skipped"]
     assert all(isinstance(each, dict) for each in results), f"a valid call gave {results}"
     with warnings.catch_warnings(action="ignore", category=ConformanceWarning), suppress(InconclusiveError):
         assert_conforms(op, inputs, attrs, results)
-    return "accepted"
+    counted = ["accepted"]
+    if any(np.any(each["out"]) for each in results if "out" in each):  # Otherwise no product may have run.
+        counted += features_of(op, inputs[0], attrs)
+    if is_packable(op, attrs):
+        constants = WEIGHT_INPUTS & inputs[0].keys()
+        packed = run_on_ranks(op, inputs, attrs, threads=threads % 3 + 1, constants=constants)
+        assert all(isinstance(each, dict) for each in packed), f"with constant weights it gave {packed}"
+        assert bits_of(packed) == bits_of(results), "packed weights give other bits"
+        counted.append("packed")
+    return counted
+
+
+def bits_of(results: list[Tensors]) -> list[bytes]:
+    """One NaN is as good as another."""
+    values = (each["out"].astype(np.float32) for each in results)
+    return [np.where(np.isnan(each), np.float32("nan"), each).tobytes() for each in values]
 
 
 def play(number: int, *, verbose: bool = False) -> Counter[str]:
     """Counts the round's outcomes, and its milliseconds of processor time. A hang ends the process."""
-    started = time.process_time()
-    outcomes: Counter[str] = Counter()
-    for op, inputs, attrs, threads in draw(number):
+
+    def begin(op: str, inputs: list[Tensors], attrs: Attrs, threads: int) -> None:
         signal.setitimer(signal.ITIMER_PROF, CALL_SECONDS)
         if verbose:
             ranks = (
                 ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in each.items()) for each in inputs
             )
             print(op, attrs, f"on {threads} threads", *ranks, sep="\n  ", flush=True)
-        outcomes[check(op, inputs, attrs, threads)] += 1
+
+    started, op = time.process_time(), operator_of(number)
+    outcomes: Counter[str] = Counter()
+    if op in internal_operators.OPERATORS:
+        random = np.random.default_rng(number)
+        for _ in range(VALID_CALLS_A_ROUND):
+            outcomes.update(internal_operators.outcomes(random, op, begin))
+    else:
+        for call in draw(number):
+            begin(*call)
+            outcomes.update(check(*call))
     return outcomes + Counter(milliseconds=round(1000 * (time.process_time() - started)))
 
 
@@ -110,16 +177,19 @@ def campaign(first: int, seconds: float, ops: list[str]) -> bool:
                 child = ProcessPoolExecutor(1)
         is_over = totals["milliseconds"] >= 1000 * seconds or totals["found"] >= MOST_FINDINGS
         if is_over or played % 24 == 0:
-            refusals = [times for outcome, times in totals.items() if "." in outcome]
+            constraints = sum("." in outcome for outcome in totals)
             print(
                 f"Rounds {first} to {number}, {totals['milliseconds'] // 1000} s: {totals['accepted']} calls "
-                f"accepted, {sum(refusals)} refused under {len(refusals)} constraints, "
+                f"accepted ({totals['packed']} also with constant weights), {totals['refused']} refused "
+                f"({constraints} constraints), {totals['survived']} damaged but run, "
                 f"{totals['skipped']} skipped, {totals['found']} found.",
                 flush=True,
             )
         if is_over:
             child.shutdown()
             break
+    for feature in sorted(each for op in ops for each in all_features(op) if not totals[each]):
+        print(f"Not reached: {feature}")
     return not totals["found"]
 
 
@@ -130,12 +200,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="of processor time")
     parser.add_argument("--first", type=int, default=0, help="the first round's number")
     parser.add_argument("--round", type=int, help="play this round alone, and show its calls")
-    names = [op.name for op in operators()]
-    parser.add_argument("--op", action="append", choices=names, help="only this operator; may be repeated")
+    parser.add_argument("--op", action="append", choices=NAMES, help="only this operator; may be repeated")
     arguments = parser.parse_args()
     if arguments.round is not None:
         play(arguments.round, verbose=True)
-    elif not campaign(arguments.first, arguments.seconds, arguments.op or names):
+    elif not campaign(arguments.first, arguments.seconds, arguments.op or NAMES):
         sys.exit(1)
 
 

@@ -44,7 +44,7 @@ def test_damaged_calls_get_the_verdict_of_the_specification(op):
     for _ in range(100):
         inputs, attrs = example(op, random.choice(operator(op).dtypes))
         for _ in range(random.integers(1, 4)):
-            damage(random, op, inputs, attrs)
+            damage(random, operator(op).attributes, inputs, attrs)
         call = {name: (array.dtype.name, array.shape) for name, array in inputs.items()}, attrs
         if broken := violations(op, inputs, attrs):
             assert refusal(op, inputs, attrs).constraint == broken[0].constraint, call

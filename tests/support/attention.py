@@ -15,7 +15,7 @@ ATTRIBUTES = ("num_heads", "scale", "window", "ring", "interleaved")
 HIDDEN = np.finfo(np.float32).min
 
 
-def session(inputs, attrs, threads=1):
+def model(inputs, attrs):
     def declared(name, like):
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(inputs[like].dtype), None)
 
@@ -23,11 +23,14 @@ def session(inputs, attrs, threads=1):
     node = helper.make_node("CachedAttention", names, OUTPUTS, domain=INTERNAL_DOMAIN, **attrs)
     outputs = list(map(declared, OUTPUTS, ("query", "past_key", "past_value")))
     graph = helper.make_graph([node], "attention", list(map(declared, inputs, inputs)), outputs)
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(INTERNAL_DOMAIN, 1)])
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(INTERNAL_DOMAIN, 1)])
+
+
+def session(inputs, attrs, threads=1):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.enable_cpu_mem_arena = 4, False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return moespec.session(model, options, threads=threads)
+    return moespec.session(model(inputs, attrs), options, threads=threads)
 
 
 def run(inputs, attrs, threads=1):

@@ -6,6 +6,7 @@ import onnxruntime
 from onnx import helper
 
 import moespec
+from moespec.runtime.values import dense, to_value
 from moespec.spec.onnx.model import DOMAINS, IR_VERSION
 
 OPSET_IMPORTS = [helper.make_opsetid("", 21), *(helper.make_opsetid(domain, 1) for domain in DOMAINS)]
@@ -18,6 +19,11 @@ def run_kernel(op, inputs, attrs=None, *, threads=1, constants=()):
     # Idle threads would spin for longer than this one call works.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("moespec.pack_weights", "always")
+    # In memory of their own, constants are watched by AddressSanitizer.
+    held = {name: dense(inputs[name]) for name in constants if inputs[name].size}
+    values = {name: to_value(array) for name, array in held.items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
     return moespec.run(moespec.session(model, options, threads=threads), feeds)
 
 

@@ -1,5 +1,6 @@
 """Random calls of any operator, drawn from its schema: valid ones, and damaged ones."""
 
+import copy
 import math
 
 import numpy as np
@@ -65,7 +66,7 @@ def valid_calls(random, op, *, most_elements):
             if rank > 0 and "T" in schema.sizes:  # Ranks may have different numbers of tokens.
                 own["T"] = int(random.integers(plan["sizes"]["T"] + 1))
             own_call = _planned_call(schema, plan | {"sizes": plan["sizes"] | own})
-            inputs.append(_draw_inputs(random, own_call) | placement)
+            inputs.append(_draw_inputs(random, own_call) | copy.deepcopy(placement))
         yield inputs, dict(plan["attrs"])
 
 
@@ -277,11 +278,11 @@ def _indices(random, call, shape):
     return random.choice(few, shape, p=random.dirichlet(np.full(len(few), 0.5)))
 
 
-def damage(random, op, inputs, attrs):
+def damage(random, attribute_names, inputs, attrs):
     """Change one thing about one rank's call, which usually makes it invalid."""
     name = pick(random, list(inputs))
     array = inputs[name]
-    attributes = list(operator(op).attributes)
+    attributes = list(attribute_names)
     indices = [each for each in inputs.values() if each.dtype.kind == "i" and each.itemsize > 1 and each.size]
     match random.integers(11):
         case 0 | 1 if attributes:

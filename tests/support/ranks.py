@@ -51,12 +51,13 @@ class Grid(ExitStack):
         self.ep, self.tp, self.size = ep, tp, ep * tp
         ep_boxes = [Mailbox(ep, timeout) for _ in range(tp)]
         tp_boxes = [Mailbox(tp, timeout) for _ in range(ep)]
-        self.ep_groups, self.ep_engines = [], []
+        self.ep_groups, self.ep_engines, self.tp_engines = [], [], []
         for rank in range(self.size):
             e, t = divmod(rank, tp)
             self.ep_engines.append(ThreadEngine(ep_boxes[t], e))
             self.ep_groups.append(self.enter_context(Group(f"ep{rank}", self.ep_engines[-1])))
-            self.enter_context(Group(f"tp{rank}", ThreadEngine(tp_boxes[e], t)))
+            self.tp_engines.append(ThreadEngine(tp_boxes[e], t))
+            self.enter_context(Group(f"tp{rank}", self.tp_engines[-1]))
 
     def attrs(self, op, rank=0):
         if op in ("DispatchFFNCombine", "ExpertParallelExperts"):
@@ -68,28 +69,28 @@ class Grid(ExitStack):
             "tp_world_size": self.tp,
         }
 
-    def run(self, op, inputs, attrs, odd_attrs=None, *, threads=1):
+    def run(self, op, inputs, attrs, odd_attrs=None, **settings):
         """Each rank's outputs, or its exception. `odd_attrs` changes the attributes of the last rank."""
 
         def one_rank(rank):
             own = self.attrs(op, rank) | attrs | (odd_attrs if odd_attrs and rank == self.size - 1 else {})
-            return run_kernel(op, inputs[rank], own, threads=threads)
+            return run_kernel(op, inputs[rank], own, **settings)
 
         with ThreadPoolExecutor(self.size) as pool:
             futures = [pool.submit(one_rank, rank) for rank in range(len(inputs))]
         return [future.exception() or future.result() for future in futures]
 
 
-def run_on_ranks(op, inputs, attrs, *, threads=1):
+def run_on_ranks(op, inputs, attrs, **settings):
     """Each rank's outputs, or its exception. A list of one runs alone, whatever the attributes say."""
     if len(inputs) == 1:
         try:
-            return [run_kernel(op, inputs[0], attrs, threads=threads)]
+            return [run_kernel(op, inputs[0], attrs, **settings)]
         except moespec.MoespecError as error:
             return [error]
     unnamed = {name: value for name, value in attrs.items() if not name.startswith("group")}
     with Grid(attrs.get("ep_world_size", len(inputs)), attrs.get("tp_world_size", 1)) as grid:
-        return grid.run(op, inputs, unnamed, threads=threads)
+        return grid.run(op, inputs, unnamed, **settings)
 
 
 def int8_layer(tokens=37, width=42, inner=24, experts=8, k=3, dtype=np.float16):
