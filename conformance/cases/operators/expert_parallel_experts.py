@@ -102,7 +102,8 @@ _EDGES: Factor = {
     **only(EDGES, "scaled", "vanishing", "poisoned"),
     "runs": {"routing": "runs", "T": 40, "k": 3, "L": 3, "H": 8, "I": 8},
     "every_expert": {"k": 16, "L": 2},
-    "bad_experts": {"matrix": "poisoned", "L": 4, "k": 2},
+    # Enough tokens that some use a neighbour of an expert that is not finite, and no such expert itself.
+    "bad_experts": {"matrix": "poisoned", "L": 4, "k": 2, "T": range(32, 40)},
 }
 _NO_EXPERTS: Factor = {
     "few_experts": {"L": 1, "short": range(1, 7)},

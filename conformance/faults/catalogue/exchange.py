@@ -182,6 +182,11 @@ def _with_foreign_slots(kernel: ExpertParallel, correct: Step, x: Array, weight:
     return np.asarray(correct(x, weight, expert) + 0 * correct(x, weight, 0))
 
 
+def _into_next_expert(kernel: ExpertParallel, correct: Step, layer: str, expert: int) -> Array:
+    following = min(expert + 1, len(kernel.inputs["w1"]) - 1)
+    return np.asarray(correct(layer, expert) + 0 * correct(layer, following))
+
+
 def _first_ranks_only(count: int) -> Change:
     return _of_slots(lambda k, source, target, slots: slots if target < count else slots[:0])
 
@@ -245,6 +250,9 @@ FAULTS = [
     _fault("foreign-slots-masked-by-product",
            "Other ranks' slots run on the first local expert with the weight 0, which keeps its NaN.",
            around("term", _with_foreign_slots), "k > 1 and L > 1"),
+    _fault("nan-expert-spoils-a-neighbour",
+           "A tile runs on into the next expert's matrix and is multiplied by 0, which keeps a NaN.",
+           around("matrix", _into_next_expert), "L > 1"),
 
     _fault("idle-rank-crash", "The exchange fails when a later rank has no tokens.",
            _crash_if(lambda k, rank: rank and not _tokens(k, rank)), source=_DEEP_EP + "pull/374"),
