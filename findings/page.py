@@ -1,7 +1,6 @@
 """docs/results.md, from certificates."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import jinja2
 
@@ -14,7 +13,8 @@ PAGE = FOLDER.parent / "docs" / "results.md"
 
 def render(reports: Sequence[Report]) -> str:
     """Every backend of every project needs a run of the full tier in which each failure is explained."""
-    by_backend = {report.adapter: report for report in reports if report.selection.tier == "full"}
+    whole = (each for each in reports if each.selection.tier == "full" and not each.selection.patterns)
+    by_backend = {report.adapter: report for report in whole}
     sections: list[tuple[Project, list[Run]]] = []
     for project in projects().values():
         if missing := [backend for backend in project.backends if backend not in by_backend]:
@@ -36,7 +36,7 @@ def render(reports: Sequence[Report]) -> str:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"covered": _covered, "tally": tally, "verdict": _verdict, "source": _source}
+    environment.filters |= {"covered": _covered, "tally": tally, "verdict": _verdict}
     return environment.get_template("results.md.j2").render(sections=sections)
 
 
@@ -57,7 +57,3 @@ def _verdict(run: Run) -> str:
     if run.report.certifies:
         return "Yes"
     return f"Every case passed. {' '.join(run.report.reservations)}"
-
-
-def _source(path: Path) -> str:
-    return path.read_text("utf-8").strip()

@@ -65,10 +65,12 @@ def test_a_weekly_backend_is_checked_only_when_that_is_asked_for(planted):
     assert "no finding explains" in next(check.changes(known, weekly=True))
 
 
-def test_the_page_takes_no_quick_run(planted, monkeypatch):
-    monkeypatch.setattr(page, "projects", lambda: {"planted": planted[0]()})
+@pytest.mark.parametrize("part", [{}, {"tier": "full", "patterns": ("*/exact/*",)}])
+def test_the_page_takes_no_quick_run_and_no_chosen_cases(planted, monkeypatch, part):
+    with_finding, report = planted
+    monkeypatch.setattr(page, "projects", lambda: {"planted": with_finding()})
     with pytest.raises(SystemExit, match="no certificate is of the full tier"):
-        page.render([planted[1]])
+        page.render([dataclasses.replace(report, selection=dataclasses.replace(report.selection, **part))])
 
 
 @pytest.mark.parametrize("known", project.projects().values(), ids=project.projects())
@@ -78,6 +80,6 @@ def test_the_page_has_every_finding_as_it_stands(known):
     for finding in known.findings:
         assert finding.text.strip() in text
         if finding.program:
-            program = (known.folder / finding.program).read_text("utf-8").strip()
-            assert program in text
+            program = (known.folder / finding.program).read_text("utf-8")
+            assert f"/{finding.program})" in text
             assert not re.search("(import|from) moespec", program)
