@@ -53,6 +53,8 @@ def test_the_random_source_gives_known_values():
 def test_ids_are_unique_and_safe_as_paths_and_shell_words():
     ids = [case.id for case in suite("large")]
     assert len({each.lower() for each in ids}) == len(ids)
+    # That ending is kept for the cases that are moved inside claims.
+    assert not [each for each in ids if re.search(r"-moved\d*(-ranks\d+)?$", each)]
     assert [each for each in ids if not re.fullmatch(r"(\w[\w-]*/){3}\w[\w-]*", each, re.ASCII)] == []
     assert max(map(len, ids)) <= 160
 

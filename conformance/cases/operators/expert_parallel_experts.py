@@ -255,7 +255,7 @@ _GROUPS = of_opset_2(
     replace(twins(_TWIN | FORMATS["fp8_row"], _FP8_TWINS, BFLOAT16_ONLY), name="format_twin"),
     replace(twins(_TWIN | {"world_size": 4}, _SEQUENCE, BFLOAT16_ONLY), name="route_twin"),
     replace(
-        twins(_TWIN | {"placement": "dealt"}, {"moved": {"placement": "scattered"}}, BFLOAT16_ONLY),
+        twins(_TWIN | {"placement": "dealt"}, {"scattered": {"placement": "scattered"}}, BFLOAT16_ONLY),
         name="map_twin",
     ),
     Group("precision", "fine", {**_USUAL, "data": FINE}, strength=1, settings={"T": 1, "load": "equal"}),
