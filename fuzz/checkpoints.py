@@ -23,7 +23,7 @@ from support.quantised_layouts import LAYOUTS
 from support.runner import moespec
 from support.tiny_models import save_byte_tokenizer, tiny_model
 
-# A whole export takes as long as fifty trials that stop once every matrix is read.
+# A whole export takes as long as dozens of trials that stop once every matrix is read.
 _SHARE_EXPORTED = 0.1
 _ALL_READ = "every matrix was read"
 _OPTIONS = [(), (), ("--dtype", "float32"), ("--dtype", "float16"), ("--quantize", "int4")]

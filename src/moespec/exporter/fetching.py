@@ -30,7 +30,7 @@ _WEIGHT_FILES = (
 )
 _MAX_INDEX_BYTES = 256 << 20
 _MAX_SHARDS = 10_000
-_MAX_TENSORS = 2_000_000
+_MAX_TENSORS = 1_000_000
 
 BeforeDownload = Callable[[int, Path], None]
 """Told how many bytes are about to be fetched, and to where."""
