@@ -17,7 +17,7 @@ OPERATORS = Implementations(__name__)
 
 
 def run(op: str, tensors: TorchTensors, attrs: Attrs, groups: Groups | None = None) -> TorchTensors:
-    """Compute a call, which may be one of an earlier opset. An operator of one rank refuses an invalid one."""
+    """Compute a call, which may be one of an earlier opset. Operators of one rank refuse an invalid one."""
     from moespec.kernels.validation import validate_call
 
     schema = operator(op)
