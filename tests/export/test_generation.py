@@ -47,6 +47,14 @@ def test_a_graph_with_one_byte_changed_is_refused(copy):
         TextModel(copy)
 
 
+def test_a_graph_without_a_digest_is_still_checked(copy, edit):
+    edit(copy / "moespec.json", version=1, digests={})
+    graph = copy / "model.onnx"
+    graph.write_bytes(graph.read_bytes().replace(b"batch", b"b\xf6tch"))
+    with pytest.raises(MoespecError, match=r"damaged.*not UTF-8"):
+        TextModel(copy)
+
+
 def test_a_cache_kept_in_place_equals_one_that_is_copied(exported):
     model = TextModel(exported)
     assert len(model.manifest.in_place_states) == 2

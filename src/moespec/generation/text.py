@@ -19,6 +19,7 @@ from moespec.runtime.recurrence import with_own_recurrence
 from moespec.runtime.sessions import session_of_checked
 from moespec.runtime.sources import checked_source, rewritten_source
 from moespec.spec.onnx.files import load_model
+from moespec.spec.onnx.soundness import require_sound
 from .decoder import Decoder
 from .prompting import Vocabulary
 from .sampling import Sampler
@@ -73,8 +74,9 @@ class TextModel:
             self.manifest.version == 1 and self.manifest.quantize
         )
         self._cache: CacheType = cache or ("int16" if rounds else "float32")
-        _require_as_exported(self._folder / MODEL_FILE, self.manifest)
-        checked_source(self._folder / MODEL_FILE)
+        if (graph := self._folder / MODEL_FILE).is_file():
+            _require_undamaged(graph, self.manifest)
+        checked_source(graph)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -184,12 +186,12 @@ class TextModel:
         run.stop_reason = "max_new_tokens"
 
 
-def _require_as_exported(graph: Path, manifest: Manifest) -> None:
+def _require_undamaged(graph: Path, manifest: Manifest) -> None:
     """The graph holds the small weights and the places of the large ones, so damage may give wrong text."""
-    if (expected := manifest.digests.get(MODEL_FILE)) is None or not graph.is_file():
-        return
-    if graph.stat().st_size != expected.size or digest(graph) != expected:
+    expected = manifest.digests.get(MODEL_FILE)
+    if expected and (graph.stat().st_size != expected.size or digest(graph) != expected):
         raise MoespecError(f"{graph} is damaged or was edited; copy or export the folder again")
+    require_sound(load_model(graph))
 
 
 def _overridden(settings: Settings, **options: Any) -> Settings:
