@@ -80,7 +80,7 @@ def _files_of(folder: Path, models: set[str]) -> dict[str, Path]:
 
 def _walk(root: Path) -> list[Path]:
     """Everything but the real folders."""
-    folders, others = [(root, 0)], []
+    folders, others = [(root, 0)], list[Path]()
     for folder, depth in folders:
         if depth > _MOST_DEPTH:
             raise MoespecError(f"{root} has folders nested more than {_MOST_DEPTH} deep")
