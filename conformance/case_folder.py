@@ -1,4 +1,4 @@
-"""The road by files: cases in ONNX's test-data layout, and judging the outputs that a vendor wrote."""
+"""Certifying through files: writing the cases in ONNX's test-data layout, and judging a vendor's outputs."""
 
 import filecmp
 import math

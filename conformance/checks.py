@@ -1,4 +1,4 @@
-"""The verdict on what a backend made of a problem. Every road, with or without workers, leads here."""
+"""The verdict on what a backend made of a problem. `certify`, `judge` and pytest all get it here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

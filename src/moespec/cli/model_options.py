@@ -45,10 +45,12 @@ TensorParallelOption = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Divide each expert's inner width by N.", rich_help_panel=_PANEL),
 ]
-DtypeOption = Annotated[Dtype | None, typer.Option(help="In place of the config's.", rich_help_panel=_PANEL)]
+DtypeOption = Annotated[
+    Dtype | None, typer.Option(help="The type to use in place of the config's.", rich_help_panel=_PANEL)
+]
 QuantizationOption = Annotated[
     Quantization | None,
-    typer.Option(help="How much of the checkpoint's to test. By default, all.", rich_help_panel=_PANEL),
+    typer.Option(help="How much of the checkpoint's format to test (all).", rich_help_panel=_PANEL),
 ]
 
 

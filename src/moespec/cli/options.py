@@ -38,25 +38,31 @@ CaseOption = Annotated[
     ),
 ]
 TierOption = Annotated[
-    Tier, typer.Option(help="quick takes seconds and never certifies; large has real sizes.")
+    Tier, typer.Option(help="quick is a sample and never certifies; large adds real sizes.")
 ]
 SeedOption = Annotated[int, typer.Option(help="Another seed draws a fresh suite.")]
 ShardOption = Annotated[
     str | None, typer.Option(metavar="i/n", help="Only the i-th of n parts, from 1. See `moespec merge`.")
 ]
 OutOption = Annotated[
-    Path, typer.Option("--out", metavar="DIR", help="For the certificate and its pages. Other files stay.")
+    Path, typer.Option("--out", metavar="DIR", help="The folder for the certificate and its reports.")
 ]
 WaiversOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="JSON: cases known not to pass, why, and until when.")
 ]
 TimeoutOption = Annotated[
     float | None,
-    typer.Option(metavar="SECONDS", help="For one call.", show_default="30, 60 or 1800, by tier"),
+    typer.Option(
+        metavar="SECONDS", help="The time limit of one call.", show_default="30, 60 or 1800, by tier"
+    ),
 ]
 MemoryOption = Annotated[
     float | None,
-    typer.Option(metavar="GiB", help="For one worker.", show_default="8; large tier: 3/4 of the machine"),
+    typer.Option(
+        metavar="GiB",
+        help="The memory limit of one worker.",
+        show_default="8; large tier: 3/4 of the machine",
+    ),
 ]
 
 

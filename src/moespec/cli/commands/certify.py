@@ -35,11 +35,11 @@ def command(
         float, typer.Option(metavar="SECONDS", min=0, help="The time for shrinking failures, in all.")
     ] = 20,
     max_ranks: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Put cases on more ranks outside the claim.")
+        int | None, typer.Option(metavar="N", min=1, help="Claim only the cases on at most N processes.")
     ] = None,
     listen: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Start no ranks, but let yours join. See `moespec worker`."),
+        typer.Option(metavar="HOST:PORT", help="Wait for ranks that you start with `moespec worker`."),
     ] = None,
     model: model_options.ModelOption = None,
     expert_shard: model_options.ExpertShardOption = None,

@@ -15,8 +15,8 @@ def command(
 ) -> None:
     """Check a certificate without the hardware: regenerate the inputs and judge the outputs again.
 
-    Exit 0: it certifies. 1: changed, or some cases failed. 2: not readable.
-    3: intact, but it does not certify, as a shard, a simulated run or one below the coverage floor.
+    Exit 0: it certifies. 1: it was changed, or some cases failed. 2: it cannot be read.
+    3: it is intact but does not certify, as with a shard, a quick run or a simulated device.
     """
     from moespec.cli.progress import one_line, tracked
     from moespec.cli.summary import make_console, print_claims, print_coverage, print_verdict, print_waivers
