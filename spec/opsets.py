@@ -28,8 +28,14 @@ def attrs_in(opset: int, op: str, attrs: Attrs) -> dict[str, Any]:
     """Without the attributes that later opsets added, as long as these keep their defaults."""
     newest, known = operator(op), operator(op, opset).attributes
     stored, defaults = newest.with_defaults(attrs), newest.with_defaults({})
+
+    def keeps_default(name: str) -> bool:
+        # 0.0 equals 0, but is not a valid integer attribute.
+        is_mistyped = newest.attributes[name].type == "integer" and isinstance(stored[name], float)
+        return stored[name] == defaults[name] and not is_mistyped
+
     return {
         name: value
         for name, value in attrs.items()
-        if name in known or name not in defaults or stored[name] != defaults[name]
+        if name in known or name not in defaults or not keeps_default(name)
     }

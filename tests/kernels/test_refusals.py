@@ -113,3 +113,9 @@ def test_a_session_works_after_a_refusal():
     with pytest.raises(moespec.ConstraintError, match="in the node 'layer 3'"):
         moespec.run(session, inputs | {"ids": inputs["ids"] + 9})
     moespec.conformance.assert_conforms("Experts", inputs, {}, moespec.run(session, inputs))
+
+
+def test_a_float_that_equals_a_later_integer_attributes_default_is_refused():
+    inputs, attrs = example("RaggedMatMul", "float32")
+    with pytest.raises(moespec.ConstraintError, match="padded is 0 or 1"):
+        run_kernel("RaggedMatMul", inputs, attrs | {"padded": 0.0})
