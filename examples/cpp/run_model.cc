@@ -1,7 +1,7 @@
 // Runs moespec operators from C++, with no Python: routes three tokens, and sorts them by expert.
 //
 //   c++ -std=c++17 run_model.cc -I<onnxruntime>/include -L<onnxruntime>/lib -lonnxruntime -o run_model
-//   ./run_model path/to/libmoespec.so routing.onnx
+//   ORT_DISABLE_TELEMETRY=1 ./run_model path/to/libmoespec.so routing.onnx
 //
 // routing.onnxtxt is that model as text. Only the line with RegisterCustomOpsLibrary differs from any other
 // onnxruntime program.
