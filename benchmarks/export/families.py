@@ -38,15 +38,18 @@ INTRODUCTION = """# Model families
 This page lists the Mixture-of-Experts model families that [`moespec export`](export.md) supports. A
 family's name is the `model_type` in its `config.json`, or in the `text_config` there.
 
-transformers has {total} causal language model families on its common experts interface. **{matching} of them
-export and match torch**, and {in_genai} also match in onnxruntime-genai. The exporter [refuses](#refused) the
-others, and any model whose experts do not use that interface.
+The exporter needs a model whose experts use transformers' common experts interface, which is the decorator
+`use_experts_implementation`. transformers has {total} such families of causal language models.
+**{matching} of them export and match torch**, and {in_genai} also match in onnxruntime-genai. The exporter
+[refuses](#refused) the others. Each family was tested as
+[a tiny model with random weights](#how-they-were-tested).
 
 ## Exported
 
-"Standard" means that the model's router or attention differs from `TopKRouter` or onnxruntime's fused
-attention, so its own code is exported in standard ONNX operators. "Recurrent" marks a family with
-linear-attention or state-space layers. The figures are [errors against torch](#how-they-were-tested).
+"Fused" attention is onnxruntime's `GroupQueryAttention`. "Standard" means that the model's router or
+attention computes something other than `TopKRouter` or that operator, so its own code is exported in standard
+ONNX operators. "Recurrent" marks a family with linear-attention or state-space layers. The figures are
+relative errors of the logits against torch.
 
 | Family | Router | Attention | Prefill | Padded batch | Cached decode | genai |
 |---|---|---|---|---|---|---|
@@ -60,8 +63,9 @@ PYTHONPATH=tests python benchmarks/export/families.py
 
 The script builds a tiny model of each family, with random weights and one layer of each kind. A sliding
 window is set to 6 positions. The model is saved, exported in float32, and run in three ways: by onnxruntime
-alone, with our kernels, and with our attention kernel as well. A figure is the largest error of any logit in
-the three, divided by the largest logit. A family matches if no figure exceeds {tolerance:g}.
+alone, with our library, and with our library and [our attention kernel](generate.md#the-cache). A figure is
+the largest error of any logit in those runs, divided by the largest logit. A family matches if no figure
+exceeds {tolerance:g}.
 
 | Column | Input |
 |---|---|
