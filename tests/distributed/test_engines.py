@@ -1,7 +1,6 @@
 """Real processes, over MPI and over gloo."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import psutil
 import pytest
 
 from support.binding import experts_call, run_kernel
+from support.blocks import programs
 from support.pages import ROOT
 from support.ranks import PATIENCE
 
@@ -37,13 +37,13 @@ def mpiexec():
     pytest.importorskip("mpi4py")
     # .ci/check-open-mpi names another MPI than the one beside this Python.
     library = os.environ.get("MPI4PY_LIBMPI")
-    programs = Path(library).parents[1] / "bin" if library else Path(sys.executable).parent
-    found = shutil.which("mpiexec", path=programs) or shutil.which("mpiexec")
+    folder = Path(library).parents[1] / "bin" if library else Path(sys.executable).parent
+    found = shutil.which("mpiexec", path=folder) or shutil.which("mpiexec")
     return found or pytest.skip("no mpiexec: pip install '.[mpi]'")
 
 
 def test_the_program_of_the_docs(mpiexec, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/distributed.md").read_text("utf-8"), re.DOTALL)
+    blocks = programs(ROOT / "docs/distributed.md")
     [program] = [block for block in blocks if "ExpertParallelExperts" in block]
     (tmp_path / "layer.py").write_text(program)
     subprocess.run([mpiexec, "-n", "2", sys.executable, tmp_path / "layer.py"], check=True, timeout=PATIENCE)

@@ -10,6 +10,7 @@ import pytest
 from moespec.generation import Chat, TextModel
 from moespec.generation.settings import parse_settings
 from moespec.runtime.folder import read_manifest
+from support.blocks import programs
 from support.pages import ROOT
 
 pytest.importorskip("onnxruntime_genai")
@@ -82,7 +83,7 @@ def test_the_example_holds_the_same_chat_as_moespec(copy, edit, ends):
 
 
 def test_the_program_in_the_readme_of_the_folder(exported, capsys):
-    program = re.findall(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.DOTALL)[-1]
+    program = programs(exported / "README.md")[-1]
     exec(program.replace("FOLDER", str(exported)).replace("print(tokenizer.decode", "print(len"), names := {})
     assert names["prompt"].tolist() == TextModel(exported).vocabulary.encode(
         "The capital of France is", False

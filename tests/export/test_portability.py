@@ -1,6 +1,5 @@
 """An export in onnxruntime alone. .ci/check-oldest runs one on the oldest onnxruntime."""
 
-import re
 import subprocess
 import sys
 
@@ -11,11 +10,8 @@ import pytest
 
 from moespec.generation import Decoder, TextModel
 from moespec.spec.onnx.graphs import nodes
+from support.blocks import programs
 from support.pages import ROOT
-
-
-def programs(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 @pytest.fixture(scope="module")

@@ -1,24 +1,21 @@
-import re
-
 import numpy as np
 import onnx
 import pytest
 
 import moespec
+from support.blocks import programs
 from support.pages import ROOT
 
 
-def run_program_of(page, heading=""):
-    text = (ROOT / page).read_text("utf-8")
-    program = re.findall(r"```python\n(.*?)```", text[text.index(heading) :], re.DOTALL)[0]
-    exec(program, names := {"__name__": "program"})
+def run_program_of(page, heading=None):
+    exec(programs(ROOT / page, heading)[0], names := {"__name__": "program"})
     return names
 
 
 @pytest.mark.filterwarnings("ignore::moespec.conformance.ConformanceWarning")
 def test_the_first_programs_choose_the_two_best_experts():
     by_reference = run_program_of("docs/python.md")["outputs"]["weights"]
-    by_evaluator = run_program_of("docs/python.md", "## The Python functions")["weights"]
+    by_evaluator = run_program_of("docs/python.md", "The Python functions")["weights"]
     np.testing.assert_allclose([by_reference[0], by_evaluator[0]], [[0.6439, 0.2369]] * 2, atol=1e-4)
 
 
@@ -35,7 +32,7 @@ def test_the_program_that_draws_cases(capsys):
     assert "/opset2" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("heading", ["## Loading it", "## With moespec.session"])
+@pytest.mark.parametrize("heading", ["Loading it", "With moespec.session"])
 def test_the_programs_that_load_the_library(heading):
     assert run_program_of("docs/onnxruntime.md", heading)["session"].get_outputs()[0].name == "ids"
 
@@ -45,7 +42,7 @@ def test_the_program_that_attaches_bodies(tmp_path, monkeypatch):
     onnx.save(
         moespec.make_model("TopKRouter", {"logits": np.ones((1, 4), np.float32)}, {"k": 2}), "model.onnx"
     )
-    run_program_of("docs/python.md", "## Running without the library")
+    run_program_of("docs/python.md", "Running without the library")
     assert [function.name for function in onnx.load("portable.onnx").functions] == ["TopKRouter"]
 
 
