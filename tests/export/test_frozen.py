@@ -1,13 +1,10 @@
 """Every later version must run what an earlier one exported. Never edit these archives; add new ones.
 
-Each holds exports of one tiny random granitemoe, and `expected.npz`: token ids, the logits that torch gives
-with the weights as each export stores them, and the text that transformers generates.
+Each holds exports of tiny random models, and `expected.npz`: token ids, the logits of each export, and the
+text that transformers generates. tests/frozen/write.py says where they come from.
 """
 
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,41 +13,44 @@ import pytest
 
 import moespec
 from moespec.generation import Generation, TextModel
+from moespec.runtime.folder import read_manifest, write_manifest
+from moespec.runtime.integrity import digest
+from support.frozen import logits_of, unpacked
+from support.runner import moespec as command
 
-FROZEN = Path(__file__).parents[1] / "frozen" / "exports"
-# Quantised exports round their activations, in ways that differ between kernels and processors.
-TOLERANCES = {"bfloat16-no-fuse": 1e-4, "bfloat16": 1e-4, "int8": 0.05, "int4": 0.05}
-# The first with GroupQueryAttention's `query_seqlens` that these were run on.
-FUSED_ATTENTION_SINCE = (1, 32)
+# Each release's exports. The first has a tokenizer, and generates what transformers does.
+EXPORTS = {
+    "0.1.0": ["bfloat16-no-fuse", "bfloat16", "int8", "int4"],
+    "0.2.0": ["bfloat16", "recurrent", "mxfp4", "int4"],
+}
+# These round their activations, in ways that differ between kernels and processors.
+QUANTISED = ("int8", "int4", "mxfp4")
+# The fused attention of 0.1.0 has GroupQueryAttention's `query_seqlens`, which older onnxruntime lacks.
+QUERY_SEQLENS_SINCE = (1, 32)
 
 
-@pytest.fixture(scope="module", params=["0.1.0"])
-def release(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("frozen")
-    shutil.unpack_archive(FROZEN / f"{request.param}.zip", folder)
-    return folder
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    return {release: unpacked("exports", release, tmp_path_factory.mktemp("frozen")) for release in EXPORTS}
 
 
-@pytest.fixture(params=TOLERANCES)
-def folder(request, release):
+@pytest.fixture(params=[(release, name) for release in EXPORTS for name in EXPORTS[release]], ids="-".join)
+def folder(request, releases):
+    release, name = request.param
     installed = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
-    if "no-fuse" not in request.param and installed < FUSED_ATTENTION_SINCE:
+    if release == "0.1.0" and "no-fuse" not in name and installed < QUERY_SEQLENS_SINCE:
         pytest.skip("this onnxruntime is older than the one that the export was made for")
-    return release / request.param
+    return releases[release] / name
 
 
 def assert_gives_the_logits(model, folder):
-    """Over a padded prompt, then through the cache."""
     expected = np.load(folder.parent / "expected.npz")
-    ids, mask, decoder = expected["ids"], expected["mask"], model.decoder(batch=2)
-    steps = [slice(0, 9), slice(9, 10), slice(10, 12)]
-    got = np.concatenate([decoder.step(ids[:, new], mask[:, new], keep=0) for new in steps], axis=1)[
-        mask == 1
-    ]
-    logits = expected[folder.name][mask == 1]
+    real = expected["mask"] == 1
+    got, logits = logits_of(model, expected["ids"], expected["mask"])[real], expected[folder.name][real]
     errors = np.linalg.norm(got - logits, axis=1) / np.linalg.norm(logits, axis=1)
     # Rounding changes the routing of a token now and then.
-    assert np.quantile(errors, 0.75 if folder.name.startswith("int") else 1) < TOLERANCES[folder.name]
+    share, tolerance = (0.75, 0.05) if folder.name in QUANTISED else (1, 1e-4)
+    assert np.quantile(errors, share) < tolerance
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -63,19 +63,31 @@ def test_it_lowers(folder, tmp_path):
     lowered = moespec.lower(onnx.load(copy / "model.onnx", load_external_data=False))
     assert "ai.moespec" not in {node.domain for node in (*lowered.graph.node, *lowered.functions)}
     onnx.save(lowered, copy / "model.onnx")
+    if (manifest := read_manifest(copy)).digests:
+        manifest.digests["model.onnx"] = digest(copy / "model.onnx")
+        write_manifest(copy, manifest)
     assert_gives_the_logits(TextModel(copy, threads=1, kernels=False), folder)
 
 
 def test_it_passes_the_check(folder):
-    result = subprocess.run(
-        [sys.executable, "-m", "moespec", "check", folder], capture_output=True, text=True
-    )
-    assert (result.returncode, result.stdout) == (0, "moespec nodes: 4, problems: 0\n")
+    graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+    ours = sum(node.domain == "ai.moespec" for node in graph.node)
+    ran = command("check", folder)
+    assert ours >= 4
+    assert (ran.status, ran.out) == (0, f"moespec nodes: {ours}, problems: 0\n")
 
 
-def test_it_generates_the_same_text(release):
+@pytest.mark.parametrize("release", EXPORTS)
+def test_it_generates_the_same_text(releases, release):
     pytest.importorskip("tokenizers")
-    expected, model = np.load(release / "expected.npz"), TextModel(release / "bfloat16-no-fuse", threads=1)
+    expected = np.load(releases[release] / "expected.npz")
+    model = TextModel(releases[release] / EXPORTS[release][0], threads=1)
     run = Generation(model.vocabulary.encode(str(expected["prompt"])))
     text = "".join(model.vocabulary.stream(run.prompt, model.tokens(run, len(expected["tokens"]))))
     assert (run.tokens, text) == (expected["tokens"].tolist(), str(expected["text"]))
+
+
+def test_a_quantised_export_generates_from_the_command_line(releases):
+    pytest.importorskip("tokenizers")
+    ran = command("generate", releases["0.2.0"] / "int4", "Hello", "--max-new-tokens", 8, "--threads", 1)
+    assert (ran.status, bool(ran.out.strip()), "8 tokens" in ran.err) == (0, True, True), ran

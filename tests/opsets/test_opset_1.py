@@ -1,7 +1,5 @@
 """What was written for opset 1 and suite 1 meets nothing of a later one."""
 
-import shutil
-
 import numpy as np
 import onnx
 import pytest
@@ -17,8 +15,8 @@ from moespec.spec.constraints import violations
 from moespec.spec.counterexamples import example
 from moespec.spec.onnx.check import check_model
 from moespec.spec.registry import operator, operators, versions
+from support.frozen import unpacked
 from support.in_process import check_backend
-from support.pages import ROOT
 from support.runner import forge, with_status
 from support.runner import moespec as command
 
@@ -108,9 +106,10 @@ def test_verify_tells_a_stricter_judge_from_a_forgery(tmp_path, monkeypatch):
         return checks
 
     monkeypatch.setattr(movement, "random_routing", stricter)
-    for name in ("conforming", "failing"):
-        shutil.unpack_archive(ROOT / f"tests/frozen/certificates/0.1.0-{name}.zip", tmp_path / name)
-    ran = command("verify", tmp_path / "conforming", "--html", tmp_path / "page.html")
+    conforming, failing = (
+        unpacked("certificates", f"0.1.0-{name}", tmp_path) for name in ("conforming", "failing")
+    )
+    ran = command("verify", conforming, "--html", tmp_path / "page.html")
     assert (ran.status, "is intact" in ran.out, "fails today's judge" in ran.out) == (3, True, True)
     assert ">Conforms<" not in (tmp_path / "page.html").read_text("utf-8")
 
@@ -119,6 +118,6 @@ def test_verify_tells_a_stricter_judge_from_a_forgery(tmp_path, monkeypatch):
         case["status"] = "passed"
         del case["cause"]
 
-    forge(tmp_path / "failing", promote)
-    ran = command("verify", tmp_path / "failing")
+    forge(failing, promote)
+    ran = command("verify", failing)
     assert (ran.status, "NOT VERIFIED Flaws" in ran.out) == (1, True)

@@ -1,13 +1,14 @@
 """What users stored with a release, every later release reads. The files under tests/frozen never change.
 
-The certificates are of the reference with a fault planted, and were written on Python 3.13.
+Those of 0.1.0 are of the reference with a fault planted, and were written on Python 3.13.
+tests/frozen/write.py wrote the later ones.
 """
 
+import hashlib
 import json
 import shutil
 from dataclasses import replace
 from datetime import date
-from pathlib import Path
 
 import onnx
 import pytest
@@ -18,24 +19,18 @@ from moespec.conformance.certificate.waivers import Waiver, read_waivers
 from moespec.conformance.claims import Claims
 from moespec.conformance.results import identity
 from moespec.conformance.selection import Selection
-from support.runner import certify, forge, moespec, report_of, with_status
-
-FROZEN = Path(__file__).parents[1] / "frozen"
-
-
-def unpacked(name, tmp_path):
-    shutil.unpack_archive(FROZEN / f"{name}.zip", tmp_path / name)
-    return tmp_path / name
+from support.frozen import sample, unpacked
+from support.runner import certify, forge, moespec, report_of, right_outputs, with_status
 
 
 @pytest.fixture
 def failing(tmp_path):
-    return unpacked("certificates/0.1.0-failing", tmp_path)
+    return unpacked("certificates", "0.1.0-failing", tmp_path)
 
 
 @pytest.fixture
 def conforming(tmp_path):
-    return unpacked("certificates/0.1.0-conforming", tmp_path)
+    return unpacked("certificates", "0.1.0-conforming", tmp_path)
 
 
 @pytest.fixture
@@ -71,7 +66,7 @@ def test_a_saved_failure_replays(failing):
 
 
 def test_a_waiver_file_reads():
-    column, tokens = read_waivers(FROZEN / "waivers/0.1.0.json")
+    column, tokens = read_waivers(sample("waivers", "0.1.0", ".json"))
     assert column.covers("Combine/exact/bfloat16/small", date(2999, 12, 31))
     assert "\u201cfixed\u201d" in column.reason
     assert tokens == Waiver(
@@ -79,23 +74,62 @@ def test_a_waiver_file_reads():
     )
 
 
-def test_a_case_folder_is_judged(tmp_path):
-    cases = unpacked("case_folders/0.1.0", tmp_path)
-    outputs = shutil.copytree(cases, tmp_path / "outputs")
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [
+        ("conforming", 0, "213 of 213 claimed cases passed"),
+        ("failing", 1, "2 of 53 claimed cases failed. 1 did not pass, under a waiver"),
+        ("model", 0, "shard 2 of 4"),
+    ],
+)
+def test_a_certificate_in_one_file_verifies(name, status, words, tmp_path):
+    path = sample("certificates", f"0.2.0-{name}", ".moespec")
+    ran = moespec("verify", path, "--html", tmp_path / "page.html")
+    assert (ran.status, "is intact" in ran.out, words in ran.out) == (status, True, True), ran
+    assert hashlib.sha256(path.read_bytes()).hexdigest() in ran.out
+
+
+def test_a_failure_in_one_file_replays_and_compares_with_a_folder(failing, tmp_path):
+    path = sample("certificates", "0.2.0-failing", ".moespec")
+    shutil.unpack_archive(path, tmp_path / "members", "zip")
+    [saved] = (tmp_path / "members").rglob("case.json")
+    assert moespec("replay", saved.parent, "--backend", "reference").status == 0
+    assert moespec("compare", failing, path, "--out", tmp_path / "both.html").status == 0
+
+
+def test_a_waiver_file_that_names_its_format_reads():
+    [waiver] = read_waivers(sample("waivers", "0.2.0", ".json"))
+    assert waiver == Waiver(
+        ("Combine/exact/*",), "The last column is lost until driver 2.1", date(2999, 12, 31)
+    )
+
+
+@pytest.mark.parametrize(("release", "count"), [("0.1.0", 10), ("0.2.0", 4)])
+def test_a_case_folder_is_judged(release, count, tmp_path):
+    cases = unpacked("case_folders", release, tmp_path)
+    # 0.1.0 wrote the right outputs beside the inputs.
+    outputs = right_outputs(cases, shutil.copytree(cases, tmp_path / "outputs"))
     for data in outputs.glob("*/negative/**/test_data_set_0"):
         (data / "refused.txt").write_text("invalid")
     assert moespec("judge", cases, outputs, "--out", tmp_path / "certificate").status == 0
-    assert report_of(tmp_path / "certificate")["summary"]["passed"] == 10
+    assert report_of(tmp_path / "certificate")["summary"]["passed"] == count
 
 
-def test_the_same_claims_give_the_same_files(tmp_path):
-    then, now = unpacked("case_folders/0.1.0", tmp_path), tmp_path / "now"
-    claims = FROZEN / "case_folders/0.1.0-claims.json"
-    assert moespec("cases", "--claims", claims, "--tier", "quick", "--out", now).status == 0
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_the_same_claims_give_the_same_files(release, tmp_path):
+    then, now = unpacked("case_folders", release, tmp_path), tmp_path / "now"
+    claims = sample("case_folders", release, "-claims.json")
+    chosen = [
+        f"--case={each}" for each in json.loads((then / "cases.json").read_text())["selection"]["cases"]
+    ]
+    assert moespec("cases", "--claims", claims, "--tier", "quick", *chosen, "--out", now).status == 0
     for path in then.rglob("input_*.pb"):
         assert onnx.load_tensor(now / path.relative_to(then)) == onnx.load_tensor(path)
     for path in then.rglob("model.onnx"):
         assert onnx.load(now / path.relative_to(then)).graph.node == onnx.load(path).graph.node
+    # A C program reads these lines.
+    for path in then.glob("cases.txt"):
+        assert set(path.read_text().splitlines()) <= set((now / path.name).read_text().splitlines())
 
 
 def test_a_changed_or_missing_file_of_a_folder_is_found(failing):

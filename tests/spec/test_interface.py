@@ -43,7 +43,7 @@ def test_what_counts_as_a_break(later, is_broken):
 
 def test_the_page_lists_all_that_the_front_doors_export():
     listed = {name.removesuffix("()") for name in interface.documented_names()}
-    for module in (moespec, moespec.conformance, moespec.distributed):
+    for module in (moespec, moespec.conformance, moespec.distributed, moespec.generation):
         for name in (f"{module.__name__}.{each}" for each in module.__all__):
             assert any(each == name or each.startswith(f"{name}.") for each in listed), name
 

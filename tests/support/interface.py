@@ -21,8 +21,12 @@ from moespec.spec.registry import operators, versions
 PAGE = Path(__file__).parents[2] / "docs" / "interface.md"
 # Their imports need torch or Triton.
 WITH_EXTRAS = ("moespec.export", "moespec.backends.torch", "moespec.backends.cuda", "torch.ops")
-# Only the runner passes these.
-PRIVATE_ARGUMENTS = {"moespec.conformance.cases.suite": ("within", "wanted_ids", "progress")}
+# Only our own code passes these.
+PRIVATE_ARGUMENTS = {
+    "moespec.conformance.cases.suite": ("within", "wanted_ids", "progress"),
+    "moespec.generation.Generation": ("cached", "stop_reason"),
+    "moespec.generation.TextModel.tokens": ("decoder",),
+}
 
 
 def documented_names():

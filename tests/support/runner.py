@@ -62,7 +62,9 @@ def with_status(report, status):
 def right_outputs(cases, outputs):
     """What a flawless program would write, but for its refusals."""
     for golden in cases.rglob("golden"):
-        shutil.copytree(golden, outputs / golden.relative_to(cases).with_name("test_data_set_0"))
+        shutil.copytree(
+            golden, outputs / golden.relative_to(cases).with_name("test_data_set_0"), dirs_exist_ok=True
+        )
     return outputs
 
 
