@@ -15,7 +15,7 @@ INTEGER_BLOCKS = (32, 64, 128, 256)
 """The standard's values of `block_size` for int4 and int8, besides 0 for a whole row."""
 EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 """The keys under which the methods list the layers that they left in floats."""
-# Each is tried for every layer.
+# Each may be tried for every layer.
 _MAX_SCHEMES = 4096
 
 
@@ -107,13 +107,18 @@ def method_of(settings: Settings) -> str:
 def schemes_of(settings: Settings) -> list[Scheme]:
     """A missing key raises KeyError, and a value of the wrong type TypeError or AttributeError."""
     schemes = _METHODS[method_of(settings)](settings)
-    if len(schemes) > _MAX_SCHEMES:
-        raise MoespecError(f"its quantization_config has more rules than the limit of {_MAX_SCHEMES:,}")
     for scheme in schemes:
         sizes = scheme.bits, scheme.block_rows, scheme.block_size
         if not all(type(size) is int and 0 <= size < 2**31 for size in sizes):
             raise TypeError(f"bits and block sizes of {sizes}")
+    if len(distinct(schemes)) > _MAX_SCHEMES:
+        raise MoespecError(f"its quantization_config has more formats than the limit of {_MAX_SCHEMES:,}")
     return schemes
+
+
+def distinct(schemes: Iterable[Scheme]) -> list[Scheme]:
+    """Each way of storing once, in order, and without the layers that it is for."""
+    return list(dict.fromkeys(replace(each, targets=(), modules=frozenset()) for each in schemes))
 
 
 def _listed(name: str, activations: str = "") -> Scheme:

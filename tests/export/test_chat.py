@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 
 import numpy as np
 import onnx
@@ -10,7 +11,8 @@ import onnxruntime
 import pytest
 
 from moespec import MoespecError
-from moespec.generation import Chat, Decoder, Generation, TextModel, Vocabulary, templates
+from moespec.confined import chat_template, process
+from moespec.generation import Chat, Decoder, Generation, TextModel, Vocabulary
 
 MESSAGES = [
     {"role": "system", "content": "Be brief"},
@@ -85,12 +87,32 @@ def test_parts_of_text_are_one_string(exported):
 
 def test_a_template_that_never_ends_is_stopped_and_the_next_one_runs(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(templates, "_MOST_SECONDS", 0.05)
+        patch.setattr(chat_template, "_MAX_SECONDS", 0.05)
         with pytest.raises(MoespecError, match=r"more than its limit of 0\.05 seconds"):
-            templates.render(
+            chat_template.render(
                 "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", {}, 9
             )
-    assert templates.render("{{ word }}\r\n!", {"word": "grüß\n"}, 9) == "grüß\n\n!"
+    assert chat_template.render("{{ word }}\r\n!", {"word": "grüß\n"}, 9) == "grüß\n\n!"
+
+
+def test_a_process_that_was_killed_between_two_turns_is_replaced(monkeypatch, tmp_path):
+    assert chat_template.render("a", {}, 9) == "a"
+    for worker in process._idle:
+        worker.kill()
+        worker.wait()
+    # The new one takes no module from the current folder, and `sys.path` may hold more than strings.
+    (tmp_path / "json.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", ["", *sys.path, tmp_path / "absent"])
+    assert chat_template.render("b", {}, 9) == "b"
+
+
+def test_a_frozen_application_does_not_start_itself_again(monkeypatch):
+    monkeypatch.setattr("sys.frozen", True, raising=False)
+    monkeypatch.setattr(process, "_take", lambda: pytest.fail("it asked for a process"))
+    assert chat_template.render("{{ word }}!", {"word": "a"}, 9) == "a!"
+    with pytest.raises(MoespecError, match=r"chat template failed.*unsafe"):
+        chat_template.render("{{ ''.__class__.__mro__ }}", {}, 9)
 
 
 def test_files_as_an_editor_saves_them(copy):

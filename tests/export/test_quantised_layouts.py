@@ -1,9 +1,12 @@
 """Reading each layout of quantised weights, and bringing it into the standard's formats."""
 
+import re
+
 import numpy as np
 import pytest
 
 from moespec import MoespecError
+from moespec.confined import patterns
 from moespec.spec.weight_formats import QuantizedMatrices, weight_format
 
 torch = pytest.importorskip("torch")
@@ -12,7 +15,7 @@ pytest.importorskip("onnxscript")
 
 from moespec.exporter.codes import Encoded  # noqa: E402
 from moespec.exporter.matrices import Coding, InMemory, Joined  # noqa: E402
-from moespec.exporter.quantized import as_matrices, patterns, read_quantization  # noqa: E402
+from moespec.exporter.quantized import as_matrices, read_quantization  # noqa: E402
 from moespec.exporter.recoding import common_coding, present, recoded  # noqa: E402
 from support import quantised_checkpoints as write  # noqa: E402
 from support.quantised_checkpoints import BF16, E4M3  # noqa: E402
@@ -93,10 +96,19 @@ def test_a_config_may_name_each_matrix_or_what_holds_it():
         assert [scheme.bits for scheme in next(found.schemes_for([f"mlp.experts.{layer}"]))] == bits
 
 
+def test_gptqmodel_may_have_a_rule_for_each_matrix():
+    names = [f"mlp.experts.{number}.up" for number in range(5000)]
+    rules = {f"+:^{re.escape(name)}$": {"bits": 8} for name in names[1:]} | {r".*\.1\.": {"group_size": 64}}
+    found = read_quantization("it", {"quantization_config": GPTQ | {"dynamic": rules}}, lambda _: None)
+    got = [[(s.bits, s.block_size) for s in each] for each in found.schemes_for([*names, f"{names[2]}per"])]
+    unnamed = [(4, 32), (8, 32), (4, 64)]
+    assert got == [unnamed, [(8, 32), (4, 64)], *[[(8, 32)]] * 4998, unnamed]
+
+
 def test_an_expression_that_would_never_end_is_stopped(monkeypatch):
     monkeypatch.setattr(patterns, "_MAX_SECONDS", 0.3)
     settings = LAYOUTS["ct int4"][0] | {"ignore": ["re:((.*)*)*!"]}
-    with pytest.raises(MoespecError, match=r"regular expressions .* more than the limit of 0.3 seconds"):
+    with pytest.raises(MoespecError, match=r"regular expressions .* more than its limit of 0.3 seconds"):
         read(settings, written(write.packed_integers)[0])
 
 
@@ -213,8 +225,11 @@ ROTATED = {"config_groups": {"R4": {"apply": [{"location": "weight_input"}, {"lo
         ("fp8", "wrong kind"),
         (GPTQ | {"bits": "4"}, "wrong kind"),
         (FP8 | {"weight_block_size": [2**70, 128]}, "wrong kind"),
-        (GPTQ | {"dynamic": {"+:(": {}}}, "regular expressions .* cannot be matched: .*missing"),
-        (GPTQ | {"dynamic": {str(n): {} for n in range(4096)}}, "more rules than the limit of 4,096"),
+        (GPTQ | {"dynamic": {"+:(": {}}}, "regular expressions .* failed: .*missing"),
+        (
+            GPTQ | {"dynamic": {str(n): {"group_size": n} for n in range(4097)}},
+            "more formats than the limit of 4,096",
+        ),
         (GPTQ | {"bits": 3}, "gptq with 3 bits"),
         (GPTQ | {"checkpoint_format": "marlin"}, "format 'marlin'"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),

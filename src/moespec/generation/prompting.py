@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from moespec.confined.chat_template import render
 from moespec.documents import MAX_TYPED_BYTES, read_json
 from moespec.errors import FormatError, MoespecError
 from moespec.files import read_bytes
 from moespec.text import shorten
-from .templates import render
 
 # About two million tokens. A prompt's positions are known only once it is tokenized, which is slow.
 MAX_PROMPT_BYTES = 8 << 20

@@ -1,5 +1,6 @@
 """A checkpoint's `quantization_config`, and whatever it shows that cannot be exported."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -10,15 +11,16 @@ from moespec.checkpoint_formats import (
     Scheme,
     Settings,
     UnknownFormatError,
+    distinct,
     method_of,
     patterns_among,
     quantization_settings,
     schemes_of,
 )
+from moespec.confined.patterns import matches
 from moespec.errors import MoespecError
 from moespec.exporter.errors import ExportError
 from .layouts import gptq_format
-from .patterns import matches
 
 _COMPRESSED_FORMATS = (
     "dense",
@@ -46,16 +48,19 @@ class Quantization:
         Exclusions count only where they are certain: most methods also list parts of names, each in its way.
         """
         listed = {name for key in EXCLUSIONS for name in self.settings.get(key) or ()}
-        excluded, *targeted = matches([patterns_among(listed), *(s.targets for s in self.schemes)], layers)
-        any_scheme = sorted(self.schemes, key=lambda scheme: not scheme.is_default)
-        for index, layer in enumerate(layers):
-            holders = set(accumulate(layer.split("."), "{}.{}".format))
-            named = [
-                scheme
-                for scheme, hits in zip(self.schemes, targeted, strict=True)
-                if hits[index] == "1" or holders & scheme.modules
-            ]
-            yield None if layer in listed or excluded[index] == "1" else named or any_scheme
+        matched = matches([*(each.targets for each in self.schemes), patterns_among(listed)], layers)
+        naming = defaultdict[str, list[int]](list)
+        for number, scheme in enumerate(self.schemes):
+            for module in scheme.modules:
+                naming[module].append(number)
+        any_scheme = distinct(sorted(self.schemes, key=lambda scheme: not scheme.is_default))
+        for layer, numbers in zip(layers, matched, strict=True):
+            if layer in listed or len(self.schemes) in numbers:
+                yield None
+                continue
+            for holder in accumulate(layer.split("."), "{}.{}".format):
+                numbers += naming.get(holder, ())
+            yield distinct(self.schemes[number] for number in sorted(numbers)) or any_scheme
 
     def refuse_unless_kept(self) -> None:
         """In floats the export would be several times the checkpoint's size, so that has to be asked for."""

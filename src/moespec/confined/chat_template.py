@@ -1,9 +1,7 @@
-"""The process that runs chat templates. It answers each line of JSON with one, and imports no moespec."""
+"""Running a chat template. Jinja's sandbox limits neither time nor memory."""
 
 import json
-import resource
-import signal
-import sys
+from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -12,6 +10,30 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from moespec.errors import MoespecError
+from .process import call
+
+_MAX_SECONDS = 5
+
+
+def render(source: str, variables: Mapping[str, Any], most: int) -> str:
+    """The first `most` characters of the text."""
+    try:
+        encoded = json.dumps(variables, default=_as_dict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise MoespecError(f"messages and tools must be values that JSON can hold: {error}") from None
+    return call(_render, source, encoded, most, seconds=_MAX_SECONDS, failure="the chat template failed")
+
+
+def _render(source: str, variables: str, most: int) -> str:
+    return _compiled(source).render(json.loads(variables))[:most]
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"got {type(value).__name__}")
+    return dict(value)
 
 
 class _GenerationTag(Extension):
@@ -42,26 +64,3 @@ def _compiled(source: str) -> jinja2.Template:
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)
-
-
-def _answer(source: str, variables: dict[str, Any], seconds: float, memory: int, most: int) -> dict[str, str]:
-    """No more than `most` characters come back."""
-    # The timer's signal ends the process, even in the middle of one long computation.
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    resource.setrlimit(resource.RLIMIT_DATA, (memory if hard < 0 else min(memory, hard), hard))
-    try:
-        return {"text": _compiled(source).render(variables)[:most]}
-    except MemoryError:
-        return {"error": f"it needs more than its limit of {memory:,} bytes of memory"}
-    except Exception as error:  # a template is a program, and can fail in any way
-        return {"error": str(error)[:most]}
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-
-
-if __name__ == "__main__":
-    for number in (signal.SIGPROF, signal.SIGPIPE):
-        signal.signal(number, signal.SIG_DFL)
-    for line in sys.stdin:
-        print(json.dumps(_answer(**json.loads(line))), flush=True)
