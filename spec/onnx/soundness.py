@@ -1,5 +1,6 @@
 """Refusing a damaged model before onnx's C++ code, which trusts its input, is given it."""
 
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 
 from google.protobuf.message import Message
@@ -18,19 +19,23 @@ _PROSE = frozenset({"doc_string", "producer_name", "producer_version", "metadata
 
 
 def require_sound(model: ModelProto) -> None:
-    _require_few_nodes(model)
+    _require_few_entries(model)
     _require_utf8(model)
     _require_bounded_calls(model)
 
 
-def _require_few_nodes(model: ModelProto) -> None:
-    """Counts a scope's nodes before it looks into any of them."""
-    count, pending = 0, list[Scope]([model.graph, *model.functions])
+def _require_few_entries(model: ModelProto) -> None:
+    """Counts a scope's nodes, inputs, value_info and so on before it looks into any of them."""
+    counts, pending = Counter[str](), list[ModelProto | Scope]([model])
     while pending:
-        scope = pending.pop()
-        if (count := count + len(scope.node)) > MAX_NODES:
-            raise MoespecError(f"the model has more than {MAX_NODES:,} nodes")
-        pending += subgraphs(scope)
+        holder = pending.pop()
+        for field, value in holder.ListFields():
+            if not isinstance(value, int | str | bytes | Message):
+                counts[field.name] += len(value)
+                if counts[field.name] > MAX_NODES:
+                    what = "nodes" if field.name == "node" else f"entries of {field.name}"
+                    raise MoespecError(f"the model has more than {MAX_NODES:,} {what}")
+        pending += [holder.graph, *holder.functions] if isinstance(holder, ModelProto) else subgraphs(holder)
 
 
 def _require_utf8(message: Message) -> None:

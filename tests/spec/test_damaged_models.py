@@ -56,10 +56,11 @@ def test_calls_that_would_take_too_long(read, levels, calls, words):
 
 
 @each_reader
-def test_too_many_nodes(read):
+@pytest.mark.parametrize(("field", "words"), [("node", "nodes"), ("value_info", "entries of value_info")])
+def test_too_many_entries(read, field, words):
     model = router()
-    model.graph.MergeFromString(onnx.GraphProto(node=[onnx.NodeProto()]).SerializeToString() * 10**6)
-    with pytest.raises(moespec.MoespecError, match="more than 1,000,000 nodes"):
+    model.graph.MergeFromString(onnx.GraphProto(**{field: [{}]}).SerializeToString() * (10**6 + 1))
+    with pytest.raises(moespec.MoespecError, match=f"more than 1,000,000 {words}"):
         read(model)
 
 
