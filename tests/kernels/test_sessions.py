@@ -44,6 +44,15 @@ def test_a_model_may_be_a_path_or_bytes_and_options_may_be_reused(tmp_path, capf
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("length", [0, 100, -1])
+def test_a_model_that_is_cut_short_is_refused(tmp_path, length):
+    data = moespec.make_model("Experts", experts_call()).SerializeToString()[:length]
+    (tmp_path / "model.onnx").write_bytes(data)
+    for source in (data, tmp_path / "model.onnx"):
+        with pytest.raises(moespec.MoespecError, match="cut short"):
+            moespec.session(source)
+
+
 def test_a_model_may_be_in_onnxruntimes_own_format(tmp_path):
     inputs = experts_call()
     options = onnxruntime.SessionOptions()

@@ -33,7 +33,7 @@ def checked_source(source: Source) -> str | bytes:
         except (EncodeError, ValueError):
             raise MoespecError(f"the model is too large: {_TOO_LARGE}") from None
     if isinstance(source, bytes):
-        _check_serialized(source)
+        _check_serialized(source, "the model")
         return source
     if not isinstance(source, str | os.PathLike):
         raise MoespecError(f"expected a ModelProto, its bytes or a path, got {type(source).__name__}")
@@ -43,7 +43,7 @@ def checked_source(source: Source) -> str | bytes:
         raise MoespecError(f"{path} is not a file: expected an ONNX model")
     if path.stat().st_size > _MAX_MODEL_BYTES:
         raise MoespecError(f"{path} is too large: {_TOO_LARGE}")
-    _check_serialized(path.read_bytes())
+    _check_serialized(path.read_bytes(), path)
     return str(path)
 
 
@@ -59,10 +59,14 @@ def rewritten_source(model: ModelProto, path: Path, options: SessionOptions) -> 
     return model.SerializeToString()
 
 
-def _check_serialized(data: bytes) -> None:
-    # It may be in onnxruntime's own format. If it is not, onnxruntime says so.
+def _check_serialized(data: bytes, what: object) -> None:
+    if data[4:8] == b"ORTM":  # onnxruntime's own format, which only it can read
+        return
     with suppress(DecodeError):
-        _refuse_hidden_faults(ModelProto.FromString(data))
+        if (model := ModelProto.FromString(data)).HasField("graph"):
+            _refuse_hidden_faults(model)
+            return
+    raise MoespecError(f"{what} is not in ONNX's format, or is cut short")
 
 
 def _refuse_hidden_faults(model: ModelProto) -> None:
