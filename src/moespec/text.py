@@ -28,7 +28,9 @@ def _is_harmless(character: str) -> bool:
 def without_own_folders(text: str) -> str:
     """With `.` for the current folder and `~` for the home folder, whose names are not for publishing."""
     home = os.path.expanduser("~")
-    for folder, short in ((os.getcwd(), "."), (home, "~"), (os.path.realpath(home), "~")):
+    shorts = {home: "~", os.path.realpath(home): "~", os.getcwd(): "."}
+    # Either may lie inside the other, and the inner one goes first.
+    for folder, short in sorted(shorts.items(), reverse=True):
         if folder != "/" and folder in text:
             text = re.sub(rf"(?<![\w.~/-]){re.escape(folder)}(?![\w.-])", short, text)
     return text

@@ -11,6 +11,7 @@ import pytest
 from moespec.conformance.cases import suite
 from moespec.conformance.claims import Claims
 from moespec.conformance.tensorfile import decode
+from moespec.text import without_own_folders
 from support.runner import (
     ADAPTERS,
     QUICK_COMBINE,
@@ -249,6 +250,12 @@ def test_a_broken_entry_point_does_not_take_the_others_down(tmp_path, monkeypatc
     assert "pip install foo-driver" in foo
     assert "Combine: float32" in foo
     assert reference.startswith("reference: ready")
+
+
+def test_the_home_folder_is_hidden_from_a_run_above_it_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "alice"))
+    monkeypatch.chdir(tmp_path)
+    assert without_own_folders(f"{tmp_path}/alice/mine.py {tmp_path}/out") == "~/mine.py ./out"
 
 
 def test_a_certificate_does_not_name_the_users_folders(tmp_path, monkeypatch):
