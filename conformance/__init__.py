@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from moespec.spec.tensors import Array, Attrs, Tensors
-from .backend import Backend, Unavailable, Unsupported, all_dtypes
+from .backend import Backend, Misbehaved, Unavailable, Unsupported, all_dtypes
 from .memory import memory_of
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ __all__ = [
     "Backend",
     "ConformanceWarning",
     "InconclusiveError",
+    "Misbehaved",
     "Tensors",
     "Unavailable",
     "Unsupported",

@@ -13,6 +13,14 @@ class Unsupported(Exception):
     """Raised by `Backend.run` for a call that the kernel cannot take. Inside a claim, it is no pass."""
 
 
+class Misbehaved(RuntimeError):
+    """Raised by `Backend.run` when the adapter sees its kernel do wrong. That is never a refusal."""
+
+    def __init__(self, message: str, *, modified_input: bool = False) -> None:
+        super().__init__(message)
+        self.modified_input = modified_input
+
+
 class Unavailable(MoespecError):
     """Raised by a backend's constructor when it cannot run here. Say why, and what to install."""
 

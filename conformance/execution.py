@@ -11,7 +11,7 @@ import numpy as np
 from moespec.spec.opsets import attrs_in
 from moespec.spec.tensors import Attrs, Tensors
 from moespec.text import excerpt, shorten
-from .backend import Backend, Unsupported
+from .backend import Backend, Misbehaved, Unsupported
 from .memory import Layout, checksums, laid_out
 from .tensorfile import can_encode
 
@@ -76,6 +76,10 @@ def execute(backend: Backend, call: BackendCall) -> Outcome:
         outcome = _collect(returned, call)
     except Unsupported as error:
         outcome = Outcome(trouble="unsupported", message=excerpt(f"Unsupported: {with_notes(error)}"))
+    except Misbehaved as error:
+        outcome = Outcome(
+            trouble="modified" if error.modified_input else "malformed", message=with_notes(error)
+        )
     except Exception as error:
         # A long message must not crowd out the frames.
         log = excerpt(

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from moespec.conformance import Attrs, Backend, Tensors, Unavailable, all_dtypes, memory_of
+from moespec.conformance import Attrs, Backend, Misbehaved, Tensors, Unavailable, all_dtypes, memory_of
 
 if TYPE_CHECKING:
     import torch
@@ -85,10 +85,11 @@ class TorchDeviceBackend(Backend, ABC):
         # The kernels saw copies, so the suite's own check of the inputs cannot see this.
         for name, memory in memories.items():
             if not same_bytes(to_numpy(blocks[name]), memory.flat):
-                raise RuntimeError(f"{op} modified its input {name}, or the memory beside it, on the device")
+                message = f"{op} modified its input {name}, or the memory beside it, on the device"
+                raise Misbehaved(message, modified_input=True)
         for name, tensor in outputs.items():
             if tensor.device.type != self.device.type:
-                raise RuntimeError(f"{op} left its output {name} on {tensor.device}, not on {self.device}")
+                raise Misbehaved(f"{op} left its output {name} on {tensor.device}, not on {self.device}")
         return {name: to_numpy(tensor) for name, tensor in outputs.items()}
 
     def describe(self) -> Mapping[str, str]:

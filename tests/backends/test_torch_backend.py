@@ -1,12 +1,16 @@
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 from moespec.backends.torch import TorchBackend, TorchDeviceBackend
 from moespec.conformance import Unavailable, all_dtypes
+from moespec.conformance.checks import check
+from moespec.conformance.execution import execute
 from moespec.conformance.memory import laid_out
+from moespec.conformance.problem import Problem
 from moespec.errors import MoespecError
 from moespec.spec.registry import operator, operators
 from moespec.spec.tensors import dtype_of
@@ -75,14 +79,21 @@ def test_every_bit_pattern_survives_the_way_to_torch_and_back(dtype, bits):
     assert to_numpy(tensor).tobytes() == array.tobytes()
 
 
+def result_on_an_invalid_call(backend):
+    problem = Problem("Combine", [COMBINE | {"weights": np.ones((1, 3), np.float32)}], {}, breaks="a shape")
+    result = check(problem, partial(execute, backend)).result
+    return result.status, result.cause
+
+
 def test_an_input_modified_on_the_device_is_noticed():
     class Scribbler(TorchBackend):
         def compute(self, op, tensors, attrs):
             tensors["rows"][1, 3] = 2
-            return super().compute(op, tensors, attrs)
+            return {"out": torch.zeros(1, 4)}
 
     with pytest.raises(RuntimeError, match="modified its input rows"):
         Scribbler("cpu").run("Combine", COMBINE, {})
+    assert result_on_an_invalid_call(Scribbler("cpu")) == ("failed", "modified")
 
 
 @pytest.mark.parametrize(("layout", "stride"), [("dense", 4), ("strided", 8)])
@@ -128,6 +139,7 @@ def test_an_output_on_another_device_is_noticed():
 
     with pytest.raises(RuntimeError, match="left its output out on meta"):
         Stray("cpu").run("Combine", COMBINE, {})
+    assert result_on_an_invalid_call(Stray("cpu")) == ("failed", "accepted")
 
 
 @pytest.mark.parametrize(("options", "expected"), [((), "ieee"), (("tf32",), "tf32")])
