@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +17,8 @@ from moespec.distributed import register_group
 from moespec.runtime import instruction_set, library_operators
 
 Answer = TypeVar("Answer")
+# A session keeps the working memory of its calls, so that of a larger call is not kept.
+_SMALL_BYTES = 4 << 20
 
 
 def _asked(question: Callable[[], Answer]) -> Answer:
@@ -24,6 +27,13 @@ def _asked(question: Callable[[], Answer]) -> Answer:
         return question()
     except (MoespecError, OSError) as error:
         raise Unavailable(str(error)) from None
+
+
+def _new_session(model: bytes, threads: int | None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    # Spinning threads would only take a core from the judge.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return session(model, options, threads=threads)
 
 
 class CpuBackend(Backend):
@@ -35,17 +45,18 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         self._instruction_set = _asked(instruction_set)
+        # The suite repeats calls, and a session takes longer to make than most calls take to run.
+        self._recent_session = lru_cache(maxsize=2)(_new_session)
 
     def run(self, op: str, inputs: Tensors, attrs: Attrs) -> Tensors:
-        options = onnxruntime.SessionOptions()
-        # A session lives for one call, so spinning threads would only take a core from the judge.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        model = make_model(op, inputs, attrs).SerializeToString()
+        is_small = sum(array.nbytes for array in inputs.values()) <= _SMALL_BYTES
         with ExitStack() as registered:
             groups = [registered.enter_context(register_group(*each)) for each in self.groups.items()]
             # The ranks of a case usually share one machine.
             ranks = math.prod(group.size for group in groups)
             threads = max(1, (os.cpu_count() or 1) // ranks) if groups else None
-            return run(session(make_model(op, inputs, attrs), options, threads=threads), inputs)
+            return run((self._recent_session if is_small else _new_session)(model, threads), inputs)
 
     def describe(self) -> Mapping[str, str]:
         return {

@@ -54,6 +54,9 @@ def command(
     Exit 0: every claimed case passed. 1: some failed. 2: it could not start.
     3: none failed, but some did not run, or a full run is below the coverage floor.
     """
+    # Before NumPy loads. Its BLAS threads would spin between the judge's products, on the worker's cores.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
     from moespec.cli.progress import ProgressDisplay
     from moespec.cli.summary import conclude
     from moespec.conformance.certificate.waivers import read_waivers
