@@ -50,8 +50,8 @@ class CaseResult(Result):
     @staticmethod
     def of(case: Case, result: Result) -> "CaseResult":
         found = {each.name: getattr(result, each.name) for each in fields(Result)}
-        texts = {name: without_own_folders(found[name]) for name in ("message", "log", "shrunk")}
-        return CaseResult(**identity(case), **(found | texts))
+        found |= {name: without_own_folders(found[name]) for name in ("message", "log", "shrunk")}
+        return CaseResult(**identity(case), **found)
 
     def to_json(self) -> dict[str, Any]:
         entries = {"id": self.id, "status": self.status, **vars(self)}

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from moespec.cli.main import build_app
 from moespec.conformance import calibration, faults
-from moespec.conformance.cases import suite
+from moespec.conformance.cases import digest, suite
 from moespec.conformance.faults import Fault, FaultyBackend, catalogue, hunt, possible
 from moespec.conformance.faults.defects import crash, truncated
 from moespec.conformance.faults.fault import after, instead
@@ -97,6 +97,20 @@ def test_a_fault_that_only_low_precision_hides_survives(monkeypatch):
     monkeypatch.setattr(faults, "catalogue", lambda: (Fault("zeros", "Zeros.", Combine, zeros),))
     result = faults_command("--op", "Combine", "--tier", "quick", "--seeds", "0")
     assert (result.exit_code, "SURVIVED in low-precision" in result.output) == (1, True)
+
+
+def test_a_false_alarm_on_any_seed_fails_the_command(monkeypatch):
+    seen = []
+
+    class WrongOnce(CorrectBackend):
+        def run_ranks(self, op, inputs, attrs):
+            seen.append(digest(inputs))
+            return [{}] if len(seen) == 6 else super().run_ranks(op, inputs, attrs)
+
+    monkeypatch.setattr(calibration, "correct_backends", lambda: [WrongOnce()])
+    result = faults_command("--op", "RandomRouting", "--tier", "quick", "--seeds", "2")
+    assert (result.exit_code, len(set(seen))) == (1, 6)
+    assert "and 2 seeds: 1." in result.output
 
 
 def test_a_fault_that_only_a_repeated_call_shows_is_caught_although_it_says_nothing_of_state():

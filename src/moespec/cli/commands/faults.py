@@ -83,17 +83,20 @@ def command(
 
     scores: list[Score] = []
     if seeds and not fault:
-        # Most cases lie inside several of the claims.
-        drawn = {
-            repr(case): case
-            for number in range(seed, seed + seeds)
-            for claim in selected
-            for case in _inside(claim, tier.value, number, claim.supports)
-        }
-        scores = calibrate(tracked("Correct backends", list(drawn.values())))
+        numbers = range(seed, seed + seeds)
+        scores = calibrate(case for number in numbers for case in _shown_cases(selected, tier.value, number))
         _print_scores(console, scores, seeds)
     if not findings or not all(each.caught for each in findings) or any(each.false_alarms for each in scores):
         raise typer.Exit(1)
+
+
+def _shown_cases(selected: Sequence["Claims"], tier: str, seed: int) -> Iterable["Case"]:
+    """Each case once, though most lie inside several of the claims."""
+    from moespec.cli.progress import tracked
+
+    listed = tracked(f"Listing the cases of seed {seed}", selected)
+    cases = {repr(case): case for claims in listed for case in _inside(claims, tier, seed, claims.supports)}
+    return tracked(f"Correct backends on seed {seed}", list(cases.values()))
 
 
 def _inside(claims: "Claims", tier: str, seed: int, ops: Iterable[str]) -> list["Case"]:
