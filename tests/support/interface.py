@@ -20,7 +20,13 @@ from moespec.spec.registry import operators, versions
 
 PAGE = Path(__file__).parents[2] / "docs" / "interface.md"
 # Their imports need torch or Triton.
-WITH_EXTRAS = ("moespec.export", "moespec.backends.torch", "moespec.backends.cuda", "torch.ops")
+WITH_EXTRAS = (
+    "moespec.export",
+    "moespec.quantize_experts",
+    "moespec.backends.torch",
+    "moespec.backends.cuda",
+    "torch.ops",
+)
 # Only our own code passes these.
 PRIVATE_ARGUMENTS = {
     "moespec.conformance.cases.suite": ("within", "wanted_ids", "progress"),
