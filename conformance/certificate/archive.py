@@ -13,7 +13,7 @@ from pathlib import Path
 
 from moespec.documents import MAX_JSON_BYTES, parse_json, read_json
 from moespec.errors import FormatError
-from moespec.files import inside, read_bytes
+from moespec.files import file_digest, inside, read_bytes
 from moespec.text import shorten
 from .report import parse_report
 
@@ -95,11 +95,6 @@ def open_certificate(path: Path) -> Iterator[Certificate]:
             if is_view and file_digest(named) != hashlib.sha256(certificate.read(REPORT)).hexdigest():
                 raise FormatError(f"{named} is not the report of the certificate beside it, {path}")
             yield certificate
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class _ModestReader(io.BufferedReader):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from moespec.documents import read_json
 from moespec.errors import FormatError
-from moespec.files import inside, make_folder, refuse_foreign, staged, write_bytes
-from .archive import CERTIFICATE, JUNIT, MANIFEST, PAGE, REPORT, file_digest
+from moespec.files import file_digest, inside, make_folder, refuse_foreign, staged, write_bytes
+from .archive import CERTIFICATE, JUNIT, MANIFEST, PAGE, REPORT
 from .evidence import SAVED_CASE, Member
 from .html import render_html
 from .junit import render_junit

@@ -10,14 +10,13 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
 from moespec.errors import MoespecError
-from moespec.files import append_file, require_space, staged
+from moespec.files import append_file, is_lfs_pointer, require_space, staged
 from moespec.progress import showing
 from .graphs import scopes
 from .soundness import require_sound
 
 # Runtimes map external data into memory, so each file that is appended keeps its alignment to pages.
 _ALIGNMENT = 2**16
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def rewrite(
@@ -67,11 +66,8 @@ def load_model(path: Path) -> ModelProto:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise MoespecError(
-                    f"{path} is a Git LFS pointer: fetch the model with `git lfs pull`"
-                ) from None
+        if is_lfs_pointer(path):
+            raise MoespecError(f"{path} is a Git LFS pointer: fetch the model with `git lfs pull`") from None
         raise MoespecError(f"{path} is not an ONNX model, or is cut short") from None
     if not model.HasField("graph"):
         raise MoespecError(f"{path} is not an ONNX model: it has no graph")

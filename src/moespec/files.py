@@ -1,6 +1,7 @@
 """Reading files that may be a stranger's, and writing files whole or not at all."""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -51,6 +52,19 @@ def refuse_foreign(path: Path, beginning: bytes | None = None) -> None:
                 if not (head := file.read(1 << 20)) or (beginning and re.match(beginning, head)):
                     return
         raise FormatError(f"{path} is in the way, and moespec did not write it; move it, or write elsewhere")
+
+
+def file_digest(path: Path) -> str:
+    """Its SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    """Whether it is the note that git leaves in place of a large file that was not fetched."""
+    start = b"version https://git-lfs"
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
 
 
 def make_folder(path: Path) -> None:

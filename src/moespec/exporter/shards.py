@@ -8,13 +8,13 @@ from zipfile import ZIP_STORED, ZipFile, is_zipfile
 import torch
 from safetensors import safe_open
 
+from moespec.files import is_lfs_pointer
 from moespec.text import shorten
 from .errors import ExportError, first_line
 from .matrices import ALL, InMemory, Matrix
 
 # Of a file of torch's. safetensors has the same limit for its header.
 _MAX_LIST_BYTES = 100_000_000
-_LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2": torch.float8_e5m2,
@@ -53,9 +53,8 @@ class Raw(Matrix):
 def read_shard(path: Path) -> dict[str, Matrix]:
     """The tensors of a .safetensors file, or of one that torch saved. Their values are not read yet."""
     try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the weights")
+        if is_lfs_pointer(path):
+            raise ValueError("it is a Git LFS pointer; `git lfs pull` fetches the weights")
         return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickled(path)
     except (ValueError, PermissionError, MemoryError) as error:
         raise ExportError(f"cannot load {path}: {first_line(error)}") from error

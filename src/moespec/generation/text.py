@@ -1,6 +1,5 @@
 """From a prompt to streamed text."""
 
-import hashlib
 import os
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import onnxruntime
 from onnx import ModelProto
 
 from moespec.errors import MoespecError
+from moespec.files import file_digest
 from moespec.runtime.attention import CacheType, with_own_attention
 from moespec.runtime.folder import MODEL_FILE, Manifest, read_manifest
 from moespec.runtime.recurrence import with_own_recurrence
@@ -189,14 +189,9 @@ class TextModel:
 def _require_undamaged(graph: Path, manifest: Manifest) -> None:
     """The graph holds the small weights and the places of the large ones, so damage may give wrong text."""
     expected = manifest.digests.get(MODEL_FILE)
-    if expected and (graph.stat().st_size != expected.size or _sha256(graph) != expected.sha256):
+    if expected and (graph.stat().st_size != expected.size or file_digest(graph) != expected.sha256):
         raise MoespecError(f"{graph} is damaged or was edited; copy or export the folder again")
     require_sound(load_model(graph))
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _overridden(settings: Settings, **options: Any) -> Settings:
