@@ -90,3 +90,12 @@ def test_gloo(fault, tmp_path):
     assert "rank 0 of group 'ep' lost contact with the others" in survivor.stderr
     assert ("heard Ctrl-C" in survivor.stdout) == (fault == "hang")
     assert_results_are_those_of_one_rank(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of threads")
+def test_gloo_lets_go_of_the_buffers_before_the_interpreter_ends():
+    """Or its worker thread aborts a process that has done its work."""
+    pytest.importorskip("torch")
+    command = [sys.executable, PROGRAM.with_name("slow_worker.py")]
+    job = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=PATIENCE)
+    assert (job.returncode, job.stdout) == (0, "released\n"), job.stderr

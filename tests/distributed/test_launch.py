@@ -99,8 +99,8 @@ def test_with_the_variables_of_torchrun(generate, exports):
         start([*generate, "Hi"], RANK="0", **job) as first,
         start([*generate, "Hi"], RANK="1", **job) as other,
     ):
-        outputs = [rank.communicate("", PATIENCE)[0] for rank in (first, other)]
-    assert (outputs, first.returncode, other.returncode) == ([answers(exports, "Hi"), ""], 0, 0)
+        outputs, errors = zip(*(rank.communicate("", PATIENCE) for rank in (first, other)), strict=True)
+    assert (outputs, first.returncode, other.returncode) == ((answers(exports, "Hi"), ""), 0, 0), errors
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Collectives over a torch.distributed process group that can move CPU tensors, as gloo does."""
 
+import atexit
 import ctypes
+import time
 from collections.abc import Sequence
 from datetime import timedelta
+from weakref import WeakValueDictionary
 
 import torch
 from torch.distributed import ProcessGroup, Work
@@ -14,6 +17,9 @@ from .engine import LIKELY_CAUSES, Bytes
 _LONGEST_WAIT = timedelta(seconds=0.25)
 # torch has no time-out that means never, and a far longer one overflows its clock.
 _TEN_YEARS = 3.2e8
+_RELEASE_SECONDS = 5
+# The buffers of finished collectives that torch's worker threads have yet to let go of.
+_lent = WeakValueDictionary[int, Bytes]()
 
 
 class TorchEngine:
@@ -30,30 +36,46 @@ class TorchEngine:
         )
 
     def all_gather(self, send: Bytes, receive: Bytes) -> None:
-        parts = list(torch.from_numpy(receive.reshape(self.size, send.size)))
-        self._finish(self._group.allgather([parts], [torch.from_numpy(send)], self._gather_options))
+        views = receive.reshape(self.size, send.size), send.view()
+        parts, own = map(torch.from_numpy, views)
+        self._finish(self._group.allgather([list(parts)], [own], self._gather_options), views)
 
     def all_to_all(
         self, send: Bytes, send_bytes: Sequence[int], receive: Bytes, receive_bytes: Sequence[int]
     ) -> None:
-        tensors = torch.from_numpy(receive), torch.from_numpy(send)
-        self._finish(
-            self._group.alltoall_base(*tensors, list(receive_bytes), list(send_bytes), self._exchange_options)
-        )
+        views = receive.view(), send.view()
+        arguments = *map(torch.from_numpy, views), list(receive_bytes), list(send_bytes)
+        self._finish(self._group.alltoall_base(*arguments, self._exchange_options), views)
 
     def abandon(self, status: int = 1) -> None:
         """The others hear of this rank's exit when its connections close."""
 
-    def _finish(self, work: Work) -> None:
+    def _finish(self, work: Work, views: Sequence[Bytes]) -> None:
+        """`views` are the arrays under its tensors, which nothing else refers to."""
         try:
             while not _has_ended(work):
                 pass
         except RuntimeError as error:
+            # The traceback may hold the views until the exit, so nobody could wait for their release.
+            _keep_forever(work)
             raise ConnectionError(f"{LIKELY_CAUSES}. torch says: {error}") from None
         except BaseException:
             # The group's destructor would wait for the worker thread that is still in this collective.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, work)))
+            _keep_forever(self._group, work)
             raise
+        _lent.update({id(view): view for view in views})
+
+
+@atexit.register
+def _await_release() -> None:
+    """A worker thread needs the interpreter to free a buffer, and aborts the process if that has ended."""
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while _lent and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _keep_forever(*objects: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 def _has_ended(work: Work) -> bool:
