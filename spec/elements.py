@@ -5,9 +5,10 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
-from .tensors import Array
+from .tensors import Array, binade
 
 
+@cache
 def bits_of(element: str) -> int:
     return int((ml_dtypes.finfo if "float" in element else ml_dtypes.iinfo)(element).bits)
 
@@ -17,6 +18,7 @@ def middle(element: str) -> int:
     return 0 if "float" in element else 1 << bits_of(element) - 1
 
 
+@cache
 def top(element: str) -> float:
     """The largest level."""
     return float(ml_dtypes.finfo(element).max) if "float" in element else middle(element) - 1.0
@@ -34,8 +36,7 @@ def spacing(values: Array, element: str) -> Array:
     if "float" not in element:
         return np.ones_like(values)
     info = ml_dtypes.finfo(element)
-    _, exponent = np.frexp(np.maximum(np.abs(values), float(info.smallest_normal)))
-    return np.asarray(np.ldexp(1.0, exponent - 1 - info.nmant))
+    return np.asarray(np.maximum(binade(values), float(info.smallest_normal)) * float(info.eps))
 
 
 def encode(levels: Array, element: str) -> Array:

@@ -45,7 +45,12 @@ def round_to(values: Array, dtype: npt.DTypeLike) -> Array:
         if values.dtype != np.float64 or dtype_of(dtype).name != "bfloat16":
             return values.astype(dtype_of(dtype))
         # ml_dtypes goes through float32 and so rounds twice. Round to 8 bits first.
-        _, exponent = np.frexp(values)
-        step = np.ldexp(1.0, np.maximum(exponent, -125) - 8)
+        step = np.clip(binade(values), 2.0**-126, 2.0**127) * 2.0**-7
         rounded: Array = (np.rint(values / step) * step).astype(dtype_of(dtype))
         return rounded
+
+
+def binade(values: Array) -> Array:
+    """The power of two at or below each float64 value's magnitude. It is infinite for infinity and NaN."""
+    exponents: Array = np.asarray(values, np.float64).view(np.int64) & 0x7FF0_0000_0000_0000
+    return exponents.view(np.float64)

@@ -68,5 +68,7 @@ class Exact:
 def error_over_bound(golden: Estimate, got: Array) -> Array:
     """Infinite for NaN, and for any error where none is permitted; 0 where the bound is infinite."""
     error = np.abs(got - golden.value)
-    ratios = np.where(error == 0, 0.0, error / golden.bound)
-    return np.where(np.isinf(golden.bound), 0.0, np.where(np.isnan(ratios), np.inf, ratios))
+    ratios: Array = error / golden.bound
+    if (undefined := np.isnan(ratios)).any():
+        return np.where((error == 0) | np.isinf(golden.bound), 0.0, np.where(undefined, np.inf, ratios))
+    return ratios

@@ -9,9 +9,11 @@ import numpy as np
 from moespec.spec.tensors import Array
 from .float_types import FLOAT32, FloatType
 
+_NO_ERROR = np.broadcast_to(0.0, ())
+
 
 def _none() -> Array:
-    return np.zeros(())
+    return _NO_ERROR
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Estimate:
     @property
     def reach(self) -> Array:
         """The largest magnitude that a kernel can hold here."""
-        magnitude: Array = np.abs(self.value) + self.bound
+        magnitude: Array = np.abs(self.value) if self.is_exact else np.abs(self.value) + self.bound
         return magnitude
 
     def fields(self) -> list[Array]:
@@ -64,6 +66,8 @@ class Estimate:
 
     def times(self, other: "Estimate") -> "Estimate":
         """The product, computed in float32 or wider."""
+        if self.is_exact and other.is_exact:
+            return Estimate(self.value * other.value).in_float32()
         mine, theirs = self.value**2, other.value**2 + other.variance
         return Estimate(
             self.value * other.value,
@@ -106,6 +110,15 @@ class Estimate:
         """Unspecified wherever ``reach`` overflows the format."""
         overflows = reach > number_format.largest
         return replace(self, value=np.where(overflows, np.nan, self.value)) if overflows.any() else self
+
+
+def stacked(parts: Sequence[Estimate]) -> Estimate:
+    """Join along axis 0."""
+    if len(parts) == 1:
+        return parts[0]
+    if all(part.is_exact for part in parts):
+        return Estimate(np.concatenate([part.value for part in parts]))
+    return Estimate(*map(np.concatenate, zip(*(part.fields() for part in parts), strict=True)))
 
 
 def side_by_side(parts: Sequence[Estimate]) -> Estimate:

@@ -1,13 +1,12 @@
 """Float types, and rounding to them in float64."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from moespec.spec.tensors import Array, dtype_of, largest
-
-_EXPONENT_BITS = np.int64(0x7FF0_0000_0000_0000)
+from moespec.spec.tensors import Array, binade, dtype_of, largest
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,7 @@ class FloatType:
 
     def spacing(self, values: Array) -> Array:
         """The distance between the type's two values on either side of each float64 value."""
-        binade = (np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        step: Array = np.maximum(binade, self.tiny)
+        step: Array = np.maximum(binade(values), self.tiny)
         step *= 2 * self.unit
         return step
 
@@ -56,7 +54,8 @@ BFLOAT16 = FloatType(8, 2.0**-126, largest("bfloat16"))
 TF32 = FloatType(11, FLOAT32.tiny, FLOAT32.largest)
 
 
-def float_type(dtype: npt.DTypeLike) -> FloatType:
+@cache
+def float_type(dtype: str | np.dtype[Any]) -> FloatType:
     return {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}[dtype_of(dtype).name]
 
 

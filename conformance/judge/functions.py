@@ -128,10 +128,10 @@ def gelu_argument(z: Array) -> Array:
 def normal_cdf(z: Array) -> Array:
     """To 1e-15, by a cubic about the nearest point of a table: NumPy has no erf."""
     z = np.clip(z, -_CDF_RANGE, _CDF_RANGE)
-    steps = np.rint(np.nan_to_num(z) * _CDF_STEPS)
+    steps = np.rint(np.fmax(z, -_CDF_RANGE) * _CDF_STEPS)  # NaN takes the first point.
     at = steps / _CDF_STEPS
     offset = z - at
-    cdf, density = _cdf_table()[:, steps.astype(np.intp) + _CDF_RANGE * _CDF_STEPS]
+    cdf, density = _cdf_table().take(steps.astype(np.intp) + _CDF_RANGE * _CDF_STEPS, axis=1)
     result: Array = cdf + density * offset * (1 - offset * (at / 2 - offset * (at * at - 1) / 6))
     return result
 

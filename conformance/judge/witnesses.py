@@ -5,6 +5,7 @@ before such a test fails a kernel, it is tried on these.
 """
 
 import random
+from functools import cache
 
 import numpy as np
 
@@ -116,7 +117,7 @@ class Witness(Arithmetic):
     def total(self, terms: Estimate) -> Estimate:
         order = list(range(terms.value.shape[1]))
         if self.number:
-            draw = self._draw("order")
+            draw = _draws(self.number, "order")
             order.sort(key=lambda _: draw.random())
         running = terms.value[:, order[0]]
         for slot in order[1:]:
@@ -136,15 +137,12 @@ class Witness(Arithmetic):
         return Estimate(target.nearest(values * stretch) / stretch)
 
     def _stretch(self, site: str) -> float:
-        return 1 + self._draw(site).random() / 8 if self.shifted else 1.0
-
-    def _draw(self, site: str) -> random.Random:
-        return random.Random(f"{self.number} {site}")
+        return 1 + _first_draw(self.number, site) / 8 if self.shifted else 1.0
 
     def _takes(self, site: str) -> bool:
         if self.tf32 and self.lean < 0:
             return False  # An operand that is already rounded loses nothing more to tf32.
-        return self._draw(site).random() < self.share
+        return _first_draw(self.number, site) < self.share
 
     def _flushed(self, values: Array, number_format: FloatType) -> Array:
         """In place."""
@@ -192,6 +190,15 @@ class Wary(Witness):
 
     def _rounded(self, values: Array, site: str, target: FloatType, stretch: float) -> Estimate:
         return Estimate(values).within(target, 4 * np.abs(values))
+
+
+def _draws(number: int, site: str) -> random.Random:
+    return random.Random(f"{number} {site}")
+
+
+@cache
+def _first_draw(number: int, site: str) -> float:
+    return _draws(number, site).random()
 
 
 def ideal(like: Arithmetic) -> Witness:

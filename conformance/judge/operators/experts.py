@@ -10,8 +10,8 @@ from moespec.conformance.judge.bounded import Bounded
 from moespec.conformance.judge.call import JudgedCall, Liberties
 from moespec.conformance.judge.codes import Coded
 from moespec.conformance.judge.columns import FEWEST_COLUMNS, Influence, lost_column
-from moespec.conformance.judge.comparisons import Check
-from moespec.conformance.judge.estimate import Estimate
+from moespec.conformance.judge.comparisons import BLOCK_ELEMENTS, Check
+from moespec.conformance.judge.estimate import Estimate, stacked
 from moespec.conformance.judge.evidence import Evidence
 from moespec.conformance.judge.float_types import FLOAT32
 from moespec.conformance.judge.functions import activation, gate_sigmoid, soft_cap
@@ -44,6 +44,7 @@ class Layer:
         self.call = call
         self.inputs, self.attrs = inputs, attrs = call.inputs, call.attrs
         self.inner: int = inputs["w1"].shape[1] // (1 if attrs["gating"] == "none" else 2)
+        self.widest: int = max(inputs["x"].shape[1], inputs["w1"].shape[1])
         self.activations = {n: Activations(attrs, n, inputs.get(f"a{n}")) for n in (1, 2)}
         self.has_scheme = self.activations[1].has_scheme
 
@@ -57,7 +58,7 @@ class Layer:
             x,
             self.model,
             count=len(x),
-            cost=self.inputs["ids"].shape[1] * max(x.shape[1], w1.shape[1]),
+            cost=self.inputs["ids"].shape[1] * self.widest,
             weights=w1.size,
             depth=0 if coarse or allowed.ways else depth,
             stored_like=x if "s1" in self.inputs else w1,
@@ -73,15 +74,20 @@ class Layer:
         return [self.result(arithmetic, block)]
 
     def result(self, arithmetic: Arithmetic, block: slice | Array) -> Estimate:
-        slots = self._slots(block)
-        weight, _, _, h = self._first_half(arithmetic, block, slots)
+        slots, x = self._slots(block), self.received(arithmetic, self.inputs["x"][block])
+        # A few experts at a time, so that their intermediates stay in the cache.
+        groups = slots.in_groups(BLOCK_ELEMENTS[0] // self.widest)
+        terms = stacked([self._terms(arithmetic, x, block, group) for group in groups])
+        return unless_poisoned(arithmetic.total(slots.by_token(terms)), self.inputs["x"][block])
+
+    def _terms(self, arithmetic: Arithmetic, x: Estimate, tokens: slice | Array, slots: Slots) -> Estimate:
+        """What each slot adds to its token's result."""
+        weight, _, _, h = self._first_half(arithmetic, x, tokens, slots)
         terms = self._second_product(arithmetic, h, weight, slots)
         if "gamma" in self.inputs:
             terms = arithmetic.round(arithmetic.normalize(terms, self.attrs["norm_epsilon"]), "norm")
             terms = arithmetic.round(terms.times(arithmetic.read(self.inputs["gamma"][slots.expert])), "gain")
-        if self._weighs_last(arithmetic):
-            terms = arithmetic.round(terms.times(weight), "term")
-        return unless_poisoned(arithmetic.total(slots.by_token(terms)), self.inputs["x"][block])
+        return arithmetic.round(terms.times(weight), "term") if self._weighs_last(arithmetic) else terms
 
     def received(self, arithmetic: Arithmetic, x: Array) -> Estimate:
         """The tokens as the experts get them."""
@@ -92,8 +98,8 @@ class Layer:
 
     def lost_columns(self, evidence: Evidence, tokens: Array) -> Failure | None:
         exactly, errors = ideal(evidence.arithmetic), evidence.got - evidence.golden.value
-        slots = self._slots(tokens)
-        weight, rows, z, h = self._first_half(exactly, tokens, slots)
+        slots, x = self._slots(tokens), self.received(exactly, self.inputs["x"][tokens])
+        weight, rows, z, h = self._first_half(exactly, x, tokens, slots)
         # Each token counts as much as any other, and an unspecified one, whose golden is 0, not at all.
         size = np.linalg.norm(evidence.golden.value, axis=1, keepdims=True)[slots.token]
         of_out = Influence(errors[slots.token] / size, np.ones_like(rows.value)).times(1 / size)
@@ -111,7 +117,8 @@ class Layer:
         arithmetic, tested = evidence.arithmetic, np.asarray(of_out.square.any(axis=1))
         most = max(PROBED_EXPERTS, PROBED_WEIGHTS // self.inputs["w1"][0].size)
         slots = self._slots(tokens, tested[:, None]).of_busiest(most)
-        weight, rows, z, h = self._first_half(arithmetic, tokens, slots)
+        x = self.received(arithmetic, self.inputs["x"][tokens])
+        weight, rows, z, h = self._first_half(arithmetic, x, tokens, slots)
         of_x, of_h = self._influences(ideal(arithmetic), of_out[slots.token], slots, weight, z, h)
         shares = []
         for number, name, given, influence in ((1, "x", rows, of_x), (2, "h", h, of_h)):
@@ -134,11 +141,13 @@ class Layer:
         )
         return Slots.of(local, (ids >= 0) & (local >= 0) & (local < len(self.inputs["w1"])) & wanted)
 
-    def _first_half(self, arithmetic: Arithmetic, tokens: slice | Array, slots: Slots) -> list[Estimate]:
-        """The slots' weights, their rows of x before any quantisation, z, and h likewise."""
+    def _first_half(
+        self, arithmetic: Arithmetic, x: Estimate, tokens: slice | Array, slots: Slots
+    ) -> list[Estimate]:
+        """The slots' weights, their rows of the received x before any quantisation, z, and h likewise."""
         weights, place = slots.pick(self.inputs["weights"][tokens]), arithmetic.way.weighting.place
         weight = common_factor(arithmetic.narrow(weights, "weight"))
-        rows = self.received(arithmetic, self.inputs["x"][tokens])[slots.token]
+        rows = x[slots.token]
         if self.attrs["weight_on_input"] and not self.has_scheme:
             rows = arithmetic.round(rows.times(weight), "term")
         elif self.attrs["weight_on_input"] and place == "x":

@@ -1,6 +1,7 @@
 """What the operators with a weighted sum over slots have in common."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,6 +30,17 @@ class Slots:
         """The slots of the ``count`` experts that have the most."""
         experts, loads = np.unique(self.expert, return_counts=True)
         kept = np.isin(self.expert, experts[np.argsort(-loads, kind="stable")[:count]])
+        return self._only(kept)
+
+    def in_groups(self, least: int) -> list["Slots"]:
+        """Whole experts together, with at least ``least`` slots in each group but the last."""
+        cuts = [0]
+        for start in np.flatnonzero(np.diff(self.expert)) + 1:
+            if start - cuts[-1] >= least:
+                cuts.append(start)
+        return [self._only(slice(*ends)) for ends in pairwise([*cuts, len(self.expert)])]
+
+    def _only(self, kept: Array | slice) -> "Slots":
         return Slots(self.token[kept], self.slot[kept], self.expert[kept], self.shape)
 
     def pick(self, per_slot: Array) -> Array:

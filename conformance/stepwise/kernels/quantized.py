@@ -47,7 +47,7 @@ class QuantizedWeights(Kernel):
         return unpacked(packed, bits)
 
     def decode(self, codes: Array, kind: CodeType) -> Array:
-        return np.asarray(kind.levels[codes])
+        return np.asarray(kind.levels.take(codes))
 
     def scales(self, layer: str, expert: int) -> Array:
         """One for each block."""
