@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import tee
 
 import numpy as np
@@ -18,7 +18,7 @@ from .narrowing import Narrowing
 from .statistics import RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import CANNOT_TELL, Failure, Verdict
 from .ways import Way
-from .witnesses import Witness, extreme_witnesses, ideal, varied_witnesses
+from .witnesses import Flipping, Witness, extreme_witnesses, ideal, varied_witnesses
 
 SAMPLE_TOKENS, SAMPLE_ELEMENTS = 32, 2**17
 """The closer tests look at this many tokens, or at more if those have fewer elements than this."""
@@ -27,6 +27,8 @@ ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 2
 SCALE_MARGIN = 4
 """Its common factor is only one figure, and so always needs a margin."""
 LARGE_ELEMENTS = 2**20
+FLIPPED_STEPS = 2
+"""A code flips by one, but a scale that flips moves the rest of its block too."""
 _LOST = "this token has lost its result, which is no larger than its permitted error; scale the data up"
 _BY_TOKEN = ("token variance", "outlier")
 
@@ -79,28 +81,45 @@ class Bounded:
         output = outputs[self.rank][self.output]
         if len(self.ways) < 2 or self.exact or not self.count:
             return self._verdict(output)
-        check, verdict = self.in_the_kernels_way(output)
-        return verdict if verdict.passed else check._verdict(output)
+        tried = self._tried_ways(output)
+        nearest = _nearest(tried)
+        verdict = tried[nearest] if tried[nearest].passed else self._in(nearest)._verdict(output)
+        if verdict.passed:
+            return verdict
+        # A flip can carry the outputs nearer to a wrong way, in which that code has no variance.
+        ratios = {way: each.variance_ratio for way, each in tried.items() if each.variance_ratio is not None}
+        fittest = min(ratios, key=ratios.__getitem__, default=nearest)
+        if (
+            ratios.get(fittest) != ratios.get(nearest)
+            and (other := self._in(fittest)._verdict(output)).passed
+        ):
+            return other
+        return verdict
 
-    def in_the_kernels_way(self, output: Array) -> tuple["Bounded", Verdict]:
-        """A way that passes within the plain limits, or else the nearest whose hard bounds hold."""
-        if (verdict := self._verdict(output, hasty=True)).passed:
-            return self, verdict
+    def in_the_kernels_way(self, output: Array) -> "Bounded":
+        return self._in(_nearest(self._tried_ways(output)))
+
+    def _tried_ways(self, output: Array) -> dict[Way, Verdict]:
+        """A way that passes within the plain limits, or else all that were tried, the nearest first."""
+        verdicts = {self.ways[0]: self._verdict(output, hasty=True)}
+        if verdicts[self.ways[0]].passed:
+            return verdicts
         samples = [self._near(self._worst_token, output)[1]] if self.large else self.blocks
         distances = {way: sum(self._in(way)._distance(output, rows) for rows in samples) for way in self.ways}
-        ranked, verdicts = sorted(self.ways, key=distances.__getitem__), {self.ways[0]: verdict}
+        ranked = sorted(self.ways, key=distances.__getitem__)
+        nearest = self._in(ranked[0])
+        of_flip = cache(lambda: max(map(nearest._flip_distance, samples)))
         for tried, way in enumerate(ranked):
             # Little data can lie nearest to the wrong way. So all are tried that cost little, or are close.
             if tried and tried * self.size > LARGE_ELEMENTS:
-                census = self._in(ranked[0])._census
-                if distances[way] > 2 * distances[ranked[0]] or any(map(census.is_far_off, samples)):
+                close = 0 if any(map(nearest._census.is_far_off, samples)) else 2 * distances[ranked[0]]
+                if distances[way] > close and distances[way] > close + of_flip():
                     break
             if way not in verdicts:
                 verdicts[way] = self._in(way)._verdict(output, hasty=True)
             if verdicts[way].passed:
-                return self._in(way), verdicts[way]
-        best = next((w for w in ranked if w in verdicts and verdicts[w].error_over_bound <= 1), ranked[0])
-        return self._in(best), verdicts[best]
+                return {way: verdicts[way]}
+        return {way: verdicts[way] for way in ranked if way in verdicts}
 
     def _in(self, way: Way) -> "Bounded":
         if way == self.ways[0]:
@@ -110,14 +129,22 @@ class Bounded:
         return self._others[way]
 
     def _distance(self, output: Array, rows: slice) -> float:
-        """The sum over the tokens of their relative squared errors. None counts for more than 1."""
+        return float(_distances(self._got(output, rows), self._ideal(rows)).sum())
+
+    def _flip_distance(self, rows: slice) -> float:
+        """How far flips can take one token, where so few values matter that they do not average out."""
+        if not self.step:
+            return 0
+        flipped = next(iter(self.model(Flipping(self.arithmetic, FLIPPED_STEPS * self.step), rows))).value
+        distances = _distances(flipped, self._ideal(rows))
+        return float(distances[np.isfinite(flipped).all(axis=1)].max(initial=0))
+
+    def _ideal(self, rows: slice) -> Array:
         if (value := self._unrounded.get(rows.start)) is None:
             value = next(iter(self.model(ideal(self.arithmetic), rows))).value
             if not self.large:
                 self._unrounded[rows.start] = value
-        got = self._got(output, rows)
-        errors, sizes = (np.vecdot(each, each) for each in (got - value, np.abs(got) + np.abs(value)))
-        return float(np.fmin(quotient(errors, sizes), 1).sum())
+        return value
 
     def _got(self, output: Array, rows: slice) -> Array:
         tokens = output.reshape(-1, output.shape[-1])
@@ -341,6 +368,17 @@ class Bounded:
                 result = next(iter(self.model(kernel, rows)))
                 tally.add(rows, golden, kernel.output(result.value, float_type(self.dtype)))
         return [tally.statistics() for tally in tallies]
+
+
+def _nearest(tried: dict[Way, Verdict]) -> Way:
+    """The first whose hard bounds hold, if there is one."""
+    return min(tried, key=lambda way: tried[way].error_over_bound > 1)
+
+
+def _distances(got: Array, value: Array) -> Array:
+    """Each token's relative squared error. None counts for more than 1."""
+    errors, sizes = (np.vecdot(each, each) for each in (got - value, np.abs(got) + np.abs(value)))
+    return np.asarray(np.fmin(quotient(errors, sizes), 1))
 
 
 def _best_fit(goldens: Iterator[Estimate], got: Array) -> Estimate:

@@ -192,6 +192,20 @@ class Wary(Witness):
         return Estimate(values).within(target, 4 * np.abs(values))
 
 
+class Flipping(Witness):
+    """Takes no rounding, but the largest code in each row of h is too large by ``excess`` of itself."""
+
+    def __init__(self, like: Arithmetic, excess: float) -> None:
+        super().__init__(like, share=0)
+        self._excess = excess
+
+    def quantize(self, rows: Estimate, scheme: ActivationScheme, calibrated: Array, site: str) -> Estimate:
+        values = super().quantize(rows, scheme, calibrated, site).value
+        if site == "h":
+            values[np.arange(len(values)), np.abs(values).argmax(axis=1)] *= 1 + self._excess
+        return Estimate(values)
+
+
 def _draws(number: int, site: str) -> random.Random:
     return random.Random(f"{number} {site}")
 

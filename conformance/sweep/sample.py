@@ -65,7 +65,7 @@ class _PoolResults:
         """Under an activation scheme, in the way of quantising that fits these tokens' results."""
         check = replace(self.check_of(tokens), probe=None)
         with np.errstate(all="ignore"):
-            return self._in((check.in_the_kernels_way(out)[0] if len(check.ways) > 1 else check).arithmetic)
+            return self._in((check.in_the_kernels_way(out) if len(check.ways) > 1 else check).arithmetic)
 
     def check_of(self, tokens: Array) -> Bounded:
         """The ordinary check of a call that has just these tokens of the pool."""

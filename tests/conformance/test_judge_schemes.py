@@ -1,5 +1,7 @@
 """The judge of opset 2: every legal way of quantising passes, and no step beyond them does."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from moespec.conformance.judge import bounded, expect, judge
 from moespec.conformance.judge.arithmetic import Arithmetic
 from moespec.conformance.judge.codes import Codes
 from moespec.conformance.judge.estimate import Estimate
+from moespec.conformance.judge.verdict import Failure
 from moespec.conformance.judge.ways import Way
 from moespec.conformance.stepwise import KERNELS, CorrectBackend
 from moespec.conformance.stepwise.styles import FLOAT32, LOW_PRECISION, STYLES, Style
@@ -177,6 +180,41 @@ def test_a_large_call_finds_a_way_that_its_sample_does_not_single_out(monkeypatc
     monkeypatch.setattr(bounded, "LARGE_ELEMENTS", 0)
     op, call, _ = awkward_call(seed)
     assert judge(op, *call, run(op, call, next(style for style in STYLES if style.name == name))).passed
+
+
+def few_tokens(scheme, dtype, style, seed, T, k, activation):
+    """A call in which one flip of h carries this style's result nearer to another way than to its own."""
+    sizes = {"T": T, "k": k, "E": 2, "H": 256, "I": 64}
+    call = scheme_layer(scheme, dtype, seed=seed, weight_on_input=1, activation=activation, **sizes)
+    return *call, run(LAYER, call, next(each for each in STYLES if each.name == style))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("mxfp4", "bfloat16", "every-rounding", 21, 2, 2, "silu"),
+        ("mxfp4", "bfloat16", "tensor-core", 1709, 1, 1, "relu2"),
+        ("mxfp8", "bfloat16", "every-rounding-ties-away", 135, 1, 2, "relu2"),
+        ("nvfp4", "float16", "every-rounding-ties-away", 56, 1, 2, "silu"),
+    ],
+)
+def test_a_flip_does_not_end_the_search_before_the_kernels_way(monkeypatch, call):
+    monkeypatch.setattr(bounded, "LARGE_ELEMENTS", 0)
+    assert judge(LAYER, *few_tokens(*call)).failures == ()
+    monkeypatch.setattr(bounded, "FLIPPED_STEPS", 0)
+    assert not judge(LAYER, *few_tokens(*call)).passed, "this call no longer has such a flip"
+
+
+def test_a_way_that_needs_witnesses_gets_them_though_a_flip_has_made_another_the_nearest(monkeypatch):
+    call = few_tokens("nvfp4", "float16", "every-rounding-ties-away", 56, 1, 2, "silu")
+    verdict = bounded.Bounded._verdict
+
+    def past_the_plain_limits(self, output, *, hasty=False):
+        found = verdict(self, output, hasty=hasty)
+        return replace(found, failures=(Failure(0, "out", "variance", ""),)) if hasty else found
+
+    monkeypatch.setattr(bounded.Bounded, "_verdict", past_the_plain_limits)
+    assert judge(LAYER, *call).passed
 
 
 def test_zero_points_may_be_a_term_of_their_own_under_int8_activations():
