@@ -21,9 +21,10 @@ def session(exported):
     return onnxruntime.InferenceSession(exported / "model.onnx", options)
 
 
-def step(session, **changes):
+def step(session, cached=0, **changes):
     feeds = {"input_ids": [[5, 9]], "position_ids": [[0, 1]], "attention_mask": [[1, 1]]} | changes
-    cache = {f"past_key_values.0.{kind}": np.zeros((1, 2, 0, 16), np.float32) for kind in ("key", "value")}
+    held = np.zeros((1, 2, cached, 16), np.float32)
+    cache = {f"past_key_values.0.{kind}": held for kind in ("key", "value")}
     return session.run(["logits"], {name: np.int64(value) for name, value in feeds.items()} | cache)[0]
 
 
@@ -52,6 +53,8 @@ def test_logits_to_keep_is_optional(session):
         ({"position_ids": [[-1, 0]]}, "a position is outside"),
         ({"attention_mask": [[1, 2]]}, "attention_mask holds something other"),
         ({"attention_mask": [[1, 1, 1]]}, "attention_mask must have a column"),
+        ({"cached": 3, "position_ids": [[3, 4]]}, "attention_mask must have a column"),
+        ({"cached": 3, "position_ids": [[3, 4]], "attention_mask": [[1] * 4]}, "attention_mask must have a"),
         ({"logits_to_keep": [-1]}, "logits_to_keep is negative"),
     ],
 )

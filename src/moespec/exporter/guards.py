@@ -53,9 +53,10 @@ def _faults(
     total = op("Shape", mask, start=1)
     past = op("Sub", total, op("Shape", ids, start=1))
     misfit = op("Less", past, op.scalar(0))
-    for name in [name for name in inputs if name.startswith(PAST_PREFIX) and grows(name)][:1]:
-        # A cache may be longer than the mask says, since it may be a buffer with room to grow.
-        misfit = op("Or", misfit, op("Greater", past, op("Shape", inputs[name], start=2, end=3)))
+    caches = [value for name, value in inputs.items() if name.startswith(PAST_PREFIX) and grows(name)]
+    held = op("Shape", caches[0], start=2, end=3) if caches else None
+    if held is not None:
+        misfit = op("Or", misfit, op("Greater", past, held))
     yield "attention_mask must have a column for each cached position and each new token", misfit
 
     across = op.integers(1)
@@ -71,6 +72,10 @@ def _faults(
 
     is_real = op("Slice", mask, past, total, across)
     positions = op("Mul", inputs["position_ids"], is_real)
+    if held is not None:
+        # A cache may be a buffer with room to grow, so its length alone does not show that the mask is short.
+        is_short = op("And", op("Less", past, held), op("GreaterOrEqual", positions, total))
+        yield "attention_mask must have a column for each position up to the last of position_ids", is_short
     if limit is None:
         yield "a position is negative", op("Less", positions, op.scalar(0))
     else:
