@@ -35,7 +35,7 @@ class Slots:
     def in_groups(self, least: int) -> list["Slots"]:
         """Whole experts together, with at least ``least`` slots in each group but the last."""
         cuts = [0]
-        for start in np.flatnonzero(np.diff(self.expert)) + 1:
+        for start in (np.flatnonzero(np.diff(self.expert)) + 1).tolist():
             if start - cuts[-1] >= least:
                 cuts.append(start)
         return [self._only(slice(*ends)) for ends in pairwise([*cuts, len(self.expert)])]

@@ -44,8 +44,9 @@ class TorchEngine:
         self, send: Bytes, send_bytes: Sequence[int], receive: Bytes, receive_bytes: Sequence[int]
     ) -> None:
         views = receive.view(), send.view()
-        arguments = *map(torch.from_numpy, views), list(receive_bytes), list(send_bytes)
-        self._finish(self._group.alltoall_base(*arguments, self._exchange_options), views)
+        into, own = map(torch.from_numpy, views)
+        sizes = list(receive_bytes), list(send_bytes)
+        self._finish(self._group.alltoall_base(into, own, *sizes, self._exchange_options), views)
 
     def abandon(self, status: int = 1) -> None:
         """The others hear of this rank's exit when its connections close."""
