@@ -18,7 +18,7 @@ from moespec.conformance.judge.arithmetic import Arithmetic
 from moespec.conformance.judge.bounded import Bounded
 from moespec.conformance.judge.call import JudgedCall
 from moespec.conformance.judge.comparisons import Check, blocks, error_over_bound
-from moespec.conformance.judge.estimate import Estimate
+from moespec.conformance.judge.estimate import Estimate, stacked
 from moespec.conformance.judge.evidence import Evidence
 from moespec.conformance.judge.operators import CHECKS
 from moespec.spec.registry import SUITE_VERSION, operator
@@ -83,10 +83,7 @@ class _PoolResults:
         if (key := (type(arithmetic), *vars(arithmetic).values())) not in self._kept:
             with np.errstate(all="ignore"):
                 parts = [part for rows in self._check.blocks for part in self._check.model(arithmetic, rows)]
-            fields = zip(
-                *([part.value] if parts[0].is_exact else part.fields() for part in parts), strict=True
-            )
-            self._kept[key] = Estimate(*map(np.concatenate, fields))
+            self._kept[key] = stacked(parts)
         return self._kept[key]
 
 

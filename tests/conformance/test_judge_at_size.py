@@ -249,7 +249,7 @@ def test_a_large_call_fails_on_three_witnesses_of_a_few_tokens(monkeypatch):
 
     monkeypatch.setattr(Witness, "accumulate", counting)
     assert "scale up" in rules("Experts", call, outputs, hidden=False)
-    assert sum(rows) == 32 * 2 * 3 * 2  # tokens, slots, witnesses and products
+    assert rows == [32] * 2 * 3 * 2  # the sample, for each expert, witness and product
 
 
 def test_int8_activations_of_a_shard_that_no_token_reaches_give_zeros():
