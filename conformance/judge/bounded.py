@@ -13,24 +13,20 @@ from .census import Census, far_from_witnesses, least_doubted
 from .comparisons import error_over_bound
 from .estimate import Estimate, quotient, repetition
 from .evidence import Evidence, Probe
-from .float_types import FLOAT32, float_type
+from .float_types import float_type
 from .narrowing import Narrowing
-from .statistics import RULES, Statistic, Tally, bias_among, spread_among
+from .shortcut import scouted_limits
+from .statistics import BY_TOKEN, RULES, Statistic, Tally, bias_among, spread_among
 from .verdict import CANNOT_TELL, Failure, Verdict
 from .ways import Way
 from .witnesses import Flipping, Witness, extreme_witnesses, ideal, varied_witnesses
 
 SAMPLE_TOKENS, SAMPLE_ELEMENTS = 32, 2**17
 """The closer tests look at this many tokens, or at more if those have fewer elements than this."""
-ORDINARY_DEGREES, ODD_DATA_MARGIN = 64, 2
-"""With fewer degrees of freedom, one witness says little about another kernel, and needs a margin."""
-SCALE_MARGIN = 4
-"""Its common factor is only one figure, and so always needs a margin."""
 LARGE_ELEMENTS = 2**20
 FLIPPED_STEPS = 2
 """A code flips by one, but a scale that flips moves the rest of its block too."""
 _LOST = "this token has lost its result, which is no larger than its permitted error; scale the data up"
-_BY_TOKEN = ("token variance", "outlier")
 
 
 @dataclass
@@ -296,8 +292,9 @@ class Bounded:
             return Verdict()
         statistics = tally.statistics()
         if sample and any(each.is_exceeded for each in statistics.values()):
-            verdict = self._held_to(self._scouted_limits(statistics, sample), statistics, output)
-            if not verdict.passed:
+            dtype, has_dots = float_type(self.dtype), self.depth > 0
+            generous = scouted_limits(statistics, sample, dtype, self.count, has_dots=has_dots)
+            if not (verdict := self._held_to(generous, statistics, output)).passed:
                 return verdict
         limits = {rule: self._limit(rule, statistic) for rule, statistic in statistics.items()}
         return self._held_to(limits, statistics, output)
@@ -309,36 +306,11 @@ class Bounded:
             at = int((observed / limit).argmax())
             closest = max(closest, float(observed[at] / limit[at]))
             if observed[at] > limit[at]:
-                index = self._token_index(at, output) if rule in _BY_TOKEN else ()
+                index = self._token_index(at, output) if rule in BY_TOKEN else ()
                 detail, got, bound = RULES[rule].format(at), float(observed[at]), float(limit[at])
                 failures.append(Failure(self.rank, self.output, rule, detail, index, got=got, bound=bound))
         variance = float(statistics["variance"].observed)
         return Verdict(tuple(failures), variance_ratio=variance, statistic_over_limit=closest)
-
-    def _scouted_limits(self, statistics: dict[str, Statistic], sample: Evidence) -> dict[str, Array]:
-        """From the three witnesses that take every rounding. They say nothing of the other tokens."""
-        scouts: list[dict[str, Statistic]] = []
-        for kernel in extreme_witnesses(self.arithmetic)[:3]:
-            # In float32, and without tf32 or int8, the unbiased one has no error to speak of.
-            idle = self.depth and kernel.storage == FLOAT32 and not (kernel.tf32 or kernel.lean)
-            result = sample.golden.value if idle else sample.result_of(kernel)
-            tally = Tally(self.count, sample.got.shape[1])
-            tally.add(sample.tokens, sample.golden, kernel.output(result, float_type(self.dtype)))
-            scouts.append(tally.statistics())
-        odd = tally.degrees_of_freedom < ORDINARY_DEGREES or any(
-            each.is_exceeded for each in scouts[0].values()
-        )
-        elsewhere = np.full(self.count, np.inf)
-        elsewhere[sample.tokens] = 0
-        limits = {}
-        for rule, statistic in statistics.items():
-            figures = [each[rule].observed for each in scouts]
-            plain = statistic.limit * (SCALE_MARGIN if "scale" in rule else 1)
-            limit = (np.maximum(plain, spread_among(figures[:1])) + bias_among(figures)) * (
-                ODD_DATA_MARGIN if odd else 1
-            )
-            limits[rule] = limit + elsewhere if rule in _BY_TOKEN else limit
-        return limits
 
     def _limit(self, rule: str, statistic: Statistic) -> Array:
         """Witnesses can only raise a limit, so they are called only when it is exceeded."""

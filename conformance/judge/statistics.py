@@ -27,6 +27,8 @@ RULES = {
     "scale up": "the output as a whole is too large by this share: is a factor wrong?",
     "scale down": "the output as a whole is too small by this share: a wrong factor, or casts that truncate?",
 }
+BY_TOKEN = ("token variance", "outlier")
+"""The rules that have a figure for each token."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Witness(Arithmetic):
 
     def dequantize_floats(self, levels: Array, scales: Array, whole: Array | None) -> Estimate:
         def rounded(values: Array, site: str) -> Array:
-            return self.storage.nearest(values) if self._takes(site) else values
+            return self._nearest(values, site, self.storage) if self._takes(site) else values
 
         scale = rounded(self.read(scales).value, "scale")
         if whole is not None:
@@ -133,8 +133,12 @@ class Witness(Arithmetic):
         if not self._takes(site):
             return Estimate(values)
         if stretch == 1:
-            return Estimate(self._flushed(target.nearest(values, ties_away=self.lean > 0), target))
+            rounded = self._nearest(values, site, target, ties_away=self.lean > 0)
+            return Estimate(self._flushed(rounded, target))
         return Estimate(target.nearest(values * stretch) / stretch)
+
+    def _nearest(self, values: Array, site: str, target: FloatType, *, ties_away: bool = False) -> Array:
+        return target.nearest(values, ties_away=ties_away)
 
     def _stretch(self, site: str) -> float:
         return 1 + _first_draw(self.number, site) / 8 if self.shifted else 1.0
