@@ -9,7 +9,8 @@ VENV ?= .venv
 ALL_EXTRAS := test,lint,export,genai,cuda,mpi
 # mypy reads the types of every extra.
 EXTRAS ?= $(if $(filter lint,$(MAKECMDGOALS)),$(ALL_EXTRAS),test)
-PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
+# xdist would start the files with the fewest tests last, and those are among the longest.
+PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 BIN := $(VENV)/bin
 comma := ,

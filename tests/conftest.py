@@ -2,6 +2,8 @@
 
 import gc
 
+gc.set_threshold(50_000)
+
 
 def pytest_collection_finish():
     gc.freeze()
