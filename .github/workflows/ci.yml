@@ -39,12 +39,13 @@ jobs:
             "$(grep -om1 'torch==[0-9.]*' .ci/run)"
       - name: Run every check
         run: PATH="$RUNNER_TEMP/micromamba:$PATH" .ci/run
-      - name: Once a week, sanitize every case, hunt faults inside every claim, and try the newest releases of other projects' kernels
+      - name: Once a week, run whole what each commit samples, and try the newest releases of other projects' kernels
         if: github.event_name == 'schedule'
         run: |
           export PATH="$PWD/.venv/bin:$RUNNER_TEMP/micromamba:$PATH"
           .ci/check-sanitizers full
           .ci/check-faults full
+          .ci/check-upstream full
           .ci/check-upstream --newest
           .ci/check-newest-triton triton
 
