@@ -53,19 +53,19 @@ class _Measuring(Witness):
 
     def __init__(self, like: Arithmetic) -> None:
         super().__init__(like)
-        self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(2))
+        self.notes: dict[str, Array] = defaultdict(lambda: np.zeros(2))
 
     @property
     def factors(self) -> float:
         """The sum of their magnitudes."""
-        return sum(abs(float(quotient(*sums))) for sums in self._sums.values())
+        return sum(abs(float(quotient(*sums))) for sums in self.notes.values())
 
     def _nearest(self, values: Array, site: str, target: FloatType, *, ties_away: bool = False) -> Array:
         rounded = super()._nearest(values, site, target, ties_away=ties_away)
         squares = np.ravel(np.vecdot(values, values))
         changes = np.ravel(np.vecdot(rounded, values)) - squares
         finite = np.isfinite(changes)
-        self._sums[site] += changes[finite].sum(), squares[finite].sum()
+        self.notes[site] += changes[finite].sum(), squares[finite].sum()
         return rounded
 
 

@@ -59,7 +59,7 @@ class _PoolResults:
 
     def __init__(self, check: Bounded) -> None:
         self._check = check
-        self._kept: dict[object, Estimate] = {}
+        self._kept: dict[object, tuple[Estimate, dict[str, Array]]] = {}
 
     def golden(self, tokens: Array, out: Array) -> Estimate:
         """Under an activation scheme, in the way of quantising that fits these tokens' results."""
@@ -80,11 +80,16 @@ class _PoolResults:
         return replace(self._check, count=len(tokens), blocks=whole, model=model, probe=probe)
 
     def _in(self, arithmetic: Arithmetic) -> Estimate:
-        if (key := (type(arithmetic), *vars(arithmetic).values())) not in self._kept:
+        """What a witness notes as it computes is no setting. It is kept and handed on with the results."""
+        settings = dict(vars(arithmetic))
+        notes = settings.pop("notes", {})
+        if (key := (type(arithmetic), *settings.values())) not in self._kept:
             with np.errstate(all="ignore"):
                 parts = [part for rows in self._check.blocks for part in self._check.model(arithmetic, rows)]
-            self._kept[key] = stacked(parts)
-        return self._kept[key]
+            self._kept[key] = stacked(parts), notes
+        results, first_notes = self._kept[key]
+        notes.update(first_notes)
+        return results
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from moespec.conformance.judge import bounded, judge
+from moespec.conformance.judge.call import JudgedCall
+from moespec.conformance.judge.operators import CHECKS
 from moespec.conformance.stepwise import CorrectBackend
 from moespec.conformance.stepwise.styles import Style
+from moespec.conformance.sweep.sample import _PoolResults
 from support.calls import make_call
 
 SOME_ROUNDINGS = Style("some roundings", frozenset({"z", "h", "y", "dequantised"}))
@@ -47,3 +50,17 @@ def test_a_factor_that_the_sample_cannot_show_is_left_to_all_the_witnesses(monke
     as_large = broken_rules("Experts", call, 0.997)["scale down"]
     monkeypatch.setattr(bounded, "LARGE_ELEMENTS", np.inf)
     assert broken_rules("Experts", call, 0.997)["scale down"] == as_large
+
+
+def test_a_pool_gives_the_shortcut_the_same_limits_when_its_results_are_kept():
+    op = "QuantizedExperts"
+    call = make_call(op, "bfloat16", T=64, H=1024, I=512, E=2, weights="equal", limit=0.7)
+    (outputs,) = CorrectBackend(SOME_ROUNDINGS).run_ranks(op, *call)
+    outputs = [{"out": (outputs["out"].astype(np.float32) * 0.985).astype(outputs["out"].dtype)}]
+    direct = judge(op, *call, outputs).failures
+    assert "scale down" in {failure.rule for failure in direct}
+    pool = _PoolResults(*CHECKS[op](JudgedCall(*call, False, frozenset(), 2)))
+    for _ in range(2):
+        with np.errstate(all="ignore"):
+            failures = pool.check_of(np.arange(64)).judge(outputs).failures
+        assert [each.bound for each in failures] == pytest.approx([each.bound for each in direct])
