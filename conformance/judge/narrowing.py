@@ -14,7 +14,7 @@ from .estimate import Estimate, quotient, repetition
 from .evidence import Evidence
 from .float_types import BFLOAT16, FLOAT16, FLOAT32, TF32, FloatType
 from .matrices import Matrices
-from .statistics import Tally, share_of, without_factor
+from .statistics import Tally, share_of, shared_by_tokens, without_factor
 from .verdict import CANNOT_TELL, Failure
 from .witnesses import Witness
 
@@ -52,7 +52,10 @@ class Narrowing:
                 slice(None), replace(golden, variance=golden.variance * suspected[:, None]), golden.value
             )
             redundancy = np.count_nonzero(self._weight) / tally.degrees_of_freedom
-            self._share, self._doubt = share_of(pattern, self._scatter(evidence.got), redundancy)
+            errors = self._scatter(evidence.got)
+            self._share, self._doubt = share_of(pattern, errors, redundancy)
+            if self.failure:  # Tokens that point one way meet the same errors of the weights.
+                self._doubt *= max(1, shared_by_tokens(pattern, errors) / tally.repeats()) ** 0.5
             self._size = (pattern**2).sum()
 
     @property

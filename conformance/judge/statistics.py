@@ -70,7 +70,7 @@ class Tally:
 
     @property
     def degrees_of_freedom(self) -> float:
-        spread = (self._counts * self._redundancy()).sum() * self._repeats()
+        spread = (self._counts * self._redundancy()).sum() * self.repeats()
         return float(quotient(self._counts.sum() ** 2, spread))
 
     @property
@@ -79,7 +79,7 @@ class Tally:
 
     def statistics(self) -> dict[str, Statistic]:
         """By the names in ``RULES``. Call it only if ``degrees_of_freedom`` is above zero."""
-        counts, redundancy, repeats = self._counts, self._redundancy(), self._repeats()
+        counts, redundancy, repeats = self._counts, self._redundancy(), self.repeats()
         elements, signal = counts.sum(), self._signals.sum()
         scale = quotient(self._projections.sum(), signal)
         scale_deviation = quotient(np.sqrt((self._signals * redundancy).sum() * repeats), signal)
@@ -98,18 +98,18 @@ class Tally:
             "scale down": Statistic(-scale, scale_limit),
         }
 
-    def _redundancy(self) -> Array:
-        """For each token, how many of its elements tell as much as one independent element would."""
-        overlap = np.minimum(quotient(self._overlaps, self._counts), 1)
-        redundancy: Array = 1 + np.maximum(self._counts - 1, 0) * overlap**2
-        return redundancy
-
-    def _repeats(self) -> float:
+    def repeats(self) -> float:
         """How often a typical token occurs. Equal tokens have equal errors."""
         _, occurrences = np.unique(
             self._fingerprints[self._counts > 0].astype(np.float32), return_counts=True
         )
         return max(1.0, float(quotient((occurrences**2).sum(), occurrences.sum())))
+
+    def _redundancy(self) -> Array:
+        """For each token, how many of its elements tell as much as one independent element would."""
+        overlap = np.minimum(quotient(self._overlaps, self._counts), 1)
+        redundancy: Array = 1 + np.maximum(self._counts - 1, 0) * overlap**2
+        return redundancy
 
 
 def mean_square_limit(degrees: Array | float, tests: int = 1) -> Array:
@@ -125,6 +125,18 @@ def share_of(pattern: Array, errors: Array, redundancy: float = 1) -> tuple[floa
     """How much of a pattern the errors hold, and how much chance can give if their signs are unrelated."""
     size, products = (pattern**2).sum(), errors * pattern
     return products.sum() / size, np.sqrt(2 * EXPONENT * redundancy * (products**2).sum()) / size
+
+
+def shared_by_tokens(pattern: Array, errors: Array) -> float:
+    """The factor by which tokens that err alike raise the variance of a pattern's share.
+
+    It pairs each column of the pattern with the other columns of the errors, where a true share adds little.
+    """
+    products = pattern * errors
+    all_pairs = np.einsum("tn,tm,un,um->", pattern, errors, pattern, errors, optimize=True)
+    together = all_pairs - (products.sum(axis=0) ** 2).sum()
+    apart = np.vecdot(pattern, pattern) @ np.vecdot(errors, errors) - (products**2).sum()
+    return float(quotient(together, apart))
 
 
 def without_factor(errors: Array, values: Array) -> Array:

@@ -93,6 +93,26 @@ def test_bfloat16_operands_fail_where_eleven_bits_are_due(dtype, options):
     assert rules("RaggedMatMul", call, outputs, options=options) == {"narrowing"}
 
 
+@pytest.mark.parametrize(("tokens", "width", "seed"), [(64, 16, 25), (64, 64, 13), (256, 8, 29)])
+def test_tokens_that_share_a_flushed_weight_are_not_taken_for_narrowing(tokens, width, seed):
+    random, depth = np.random.default_rng(seed), 2048
+    rows = np.abs(random.normal(size=(tokens, depth)))
+    rows[:, 0] = depth / 2
+    weights, bias = np.abs(random.normal(size=(1, width, depth)) / depth), random.normal(size=(1, width))
+    floats = {"rows": rows, "weights": weights, "bias": bias}
+    inputs = {name: each.astype(np.float16) for name, each in floats.items()} | {"counts": np.array([tokens])}
+    call = [inputs], {"transB": 1, "padded": 0}
+    outputs = run("RaggedMatMul", call, Style("flushing", ALL_ROUNDINGS, flushes=True))
+    assert judge("RaggedMatMul", *call, outputs).failures == ()
+
+
+@pytest.mark.parametrize(("tokens", "width", "rule"), [(32, 64, "narrowing"), (256, 16, "cannot tell")])
+def test_tokens_that_point_one_way_do_not_hide_rounded_weights(tokens, width, rule):
+    call = make_call("RaggedMatMul", "float32", T=tokens, H=4096, I=width, E=1, k=1, x="positive")
+    outputs = run("RaggedMatMul", call, weights=through("float16"))
+    assert rules("RaggedMatMul", call, outputs, hidden=False) == {rule}
+
+
 def test_too_few_results_to_tell_tf32_are_no_pass():
     call = make_call("RaggedMatMul", "float32", T=1, H=8192, I=32, E=1)
     assert judge("RaggedMatMul", *call, run("RaggedMatMul", call)).passed
